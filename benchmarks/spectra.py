@@ -14,6 +14,8 @@ import sgd_dynamics as sgd
 from benchmarks.eigenvalues import pyhessian_object
 from benchmarks.timing import Row, fastest, once, race
 from benchmarks.workloads import Workload
+from sgd_dynamics.curvature.fisher_traces import fisher_trace
+from sgd_dynamics.curvature.hessian_minus_fisher import remainder_draws
 from sgd_dynamics.linalg import random_signs, stochastic_trace
 
 TRACE_RUNS = 5
@@ -63,7 +65,10 @@ def _reference_trace(workload: Workload) -> tuple[float, float]:
     """The more precise of two long runs that share only the objective, and that must agree."""
     objective = workload.objective()
     plain = stochastic_trace(sgd.Hessian(objective), 0.005, max_products=400)
-    split, draws = objective.trace(fisher=True).total, objective.remainder(UNUSED_SEEDS)
+    split, draws = (
+        fisher_trace(objective, fisher=True).total,
+        remainder_draws(objective, UNUSED_SEEDS),
+    )
     if draws is not None:
         rest = draws.sum(1)
         stderr = math.hypot(split.stderr, float(rest.std()) / len(rest) ** 0.5)

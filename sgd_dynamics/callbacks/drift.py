@@ -17,11 +17,11 @@ from sgd_dynamics.callbacks.subsets import halves
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.samplers import Incremental
-from sgd_dynamics.theory.drift_sums import Found, sampled_drift
-from sgd_dynamics.theory.hypotheses import outside_the_theory
-from sgd_dynamics.theory.local_model import LocalModel
-from sgd_dynamics.theory.regularizer import sampled_trace
-from sgd_dynamics.theory.saddles import overlaps
+from sgd_dynamics.theory.drift.hypotheses import outside_the_theory
+from sgd_dynamics.theory.drift.local_model import LocalModel
+from sgd_dynamics.theory.drift.regularizer import sampled_trace
+from sgd_dynamics.theory.drift.sums import Found, sampled_drift
+from sgd_dynamics.theory.saddles.prediction import overlaps
 from sgd_dynamics.theory.sgd_epoch import Epoch
 
 

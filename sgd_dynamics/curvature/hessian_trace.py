@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.arguments import positive
+from sgd_dynamics.curvature.fisher_traces import DEFAULT_TOL, fisher_trace
+from sgd_dynamics.curvature.hessian_minus_fisher import remainder_draws
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective
-from sgd_dynamics.objective.traces import DEFAULT_TOL
 
 MIN_FREEDOM = 7  # degrees of freedom behind the rest's standard error
 MAX_DRAWS = 1000
@@ -23,8 +24,8 @@ def hessian_trace(objective: Objective, tol: float | None) -> Estimate | None:
     """
     if tol is not None:
         positive("tol", tol)
-    draws = objective.remainder(range(1))
-    fisher = objective.trace(fisher=True, tol=tol).total
+    draws = remainder_draws(objective, range(1))
+    fisher = fisher_trace(objective, fisher=True, tol=tol).total
     if draws is None:
         return fisher
     for _ in range(MAX_ROUNDS):
@@ -39,11 +40,13 @@ def hessian_trace(objective: Objective, tol: float | None) -> Estimate | None:
             return None
         elif fisher.stderr > rest.stderr:
             finer = 0.7 * fisher.stderr / (abs(fisher.value) or fisher.stderr)
-            fisher = objective.trace(fisher=True, tol=finer).total
+            fisher = fisher_trace(objective, fisher=True, tol=finer).total
             continue
         else:
             more = math.ceil(count / 4)
-        draws = torch.cat([draws, cast(Tensor, objective.remainder(range(count, count + more)))])
+        draws = torch.cat(
+            [draws, cast(Tensor, remainder_draws(objective, range(count, count + more)))]
+        )
     return total
 
 

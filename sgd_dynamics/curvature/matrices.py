@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.curvature.example_space import top_from_gram
+from sgd_dynamics.curvature.fisher_diagonal import fisher_diagonal
+from sgd_dynamics.curvature.fisher_traces import Trace, fisher_trace
+from sgd_dynamics.curvature.hessian_minus_fisher import remainder_draws
 from sgd_dynamics.curvature.hessian_trace import hessian_trace
 from sgd_dynamics.curvature.matrix import DiagonalSource, Matrix
 from sgd_dynamics.linalg import Eigenpairs, Estimate
 from sgd_dynamics.linalg.dense import DENSE_DIM, exact_diagonal
 from sgd_dynamics.objective import Objective
-from sgd_dynamics.objective.traces import Trace
 
 
 class Hessian(Matrix):
@@ -31,13 +33,13 @@ class Hessian(Matrix):
         objective = self.objective
         if not objective.separable:
             return super()._diagonal_source()
-        linear = objective.remainder(range(0)) is None
+        linear = remainder_draws(objective, range(0)) is None
         fisher = _squares(objective, fisher=True)
         if linear:
             return fisher
 
         def draw(seed: int) -> Tensor:
-            (rest,) = cast(Tensor, objective.remainder(range(seed, seed + 1), entries=True))
+            (rest,) = cast(Tensor, remainder_draws(objective, range(seed, seed + 1), entries=True))
             return rest + (fisher if isinstance(fisher, Tensor) else fisher(seed))
 
         return draw
@@ -81,7 +83,7 @@ class Fisher(_SumOfSquares):
         return self._norms(tol).total
 
     def _norms(self, tol: float | None) -> Trace:
-        return self.objective.trace(fisher=True, tol=tol)
+        return fisher_trace(self.objective, fisher=True, tol=tol)
 
     def _diagonal_source(self) -> DiagonalSource:
         if not self.objective.separable:
@@ -103,7 +105,7 @@ class _GradientMoment(_SumOfSquares):
         return pairs or super()._top(k, start, **options)
 
     def _norms(self, tol: float | None) -> Trace:
-        return self.objective.trace(fisher=False, tol=tol)
+        return fisher_trace(self.objective, fisher=False, tol=tol)
 
 
 class EmpiricalFisher(_GradientMoment):
@@ -125,7 +127,7 @@ class GradientCovariance(_GradientMoment):
 
     def trace(self, tol: float | None = None) -> Estimate:
         mean = float(self.objective.gradient().square().sum())
-        moment = self.objective.trace(fisher=False, tol=tol, less=mean).total
+        moment = fisher_trace(self.objective, fisher=False, tol=tol, less=mean).total
         if not moment.stderr and self._drowned(moment.value - mean):
             return GradientCovariance(self.objective.double()).trace(tol)
         return Estimate(max(moment.value - mean, 0.0), moment.stderr)
@@ -156,5 +158,9 @@ class GradientCovariance(_GradientMoment):
 
 
 def _squares(objective: Objective, fisher: bool) -> DiagonalSource:
-    exact = objective.diagonal(fisher)
-    return (lambda seed: cast(Tensor, objective.diagonal(fisher, seed))) if exact is None else exact
+    exact = fisher_diagonal(objective, fisher)
+    return (
+        (lambda seed: cast(Tensor, fisher_diagonal(objective, fisher, seed)))
+        if exact is None
+        else exact
+    )

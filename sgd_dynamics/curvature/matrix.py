@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.curvature.density import Density
+from sgd_dynamics.curvature.fisher_traces import DEFAULT_TOL
 from sgd_dynamics.linalg import (
     Eigenpairs,
     Estimate,
@@ -21,7 +22,6 @@ from sgd_dynamics.linalg import (
 )
 from sgd_dynamics.linalg.dense import DENSE_DIM, exact_diagonal
 from sgd_dynamics.objective import Objective, untouched
-from sgd_dynamics.objective.traces import DEFAULT_TOL
 
 # A diagonal (d,), or a function from a seed to an unbiased draw of it.
 DiagonalSource = Tensor | Callable[[int], Tensor]

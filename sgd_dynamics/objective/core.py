@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -10,22 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from sgd_dynamics.objective.batch import Batch
-from sgd_dynamics.objective.chunks import Chunks, default_memory
-from sgd_dynamics.objective.diagonals import fisher_diagonal
-from sgd_dynamics.objective.examples import Examples
-from sgd_dynamics.objective.graph import NOT_ATTRIBUTABLE, Graph
+from sgd_dynamics.objective.autograd import Gradients
+from sgd_dynamics.objective.chunking.chunks import Chunks, default_memory
+from sgd_dynamics.objective.chunking.derivative_check import check_custom_functions
+from sgd_dynamics.objective.chunking.graph import NOT_ATTRIBUTABLE, Graph
+from sgd_dynamics.objective.chunking.ranks import require_same_on_all_ranks
+from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.objective.data.examples import Examples
+from sgd_dynamics.objective.data.trees import map_tensors
 from sgd_dynamics.objective.isolation import untouched
-from sgd_dynamics.objective.per_example import PerExample
-from sgd_dynamics.objective.ranks import require_same_on_all_ranks
-from sgd_dynamics.objective.remainder import remainder_draws
-from sgd_dynamics.objective.smoothness import check_custom_functions
-from sgd_dynamics.objective.snapshot import Forward, Selection, Snapshot, select_parameters
-from sgd_dynamics.objective.stored import StoredGradients
-from sgd_dynamics.objective.survey import survey
-from sgd_dynamics.objective.tape import Gradients
-from sgd_dynamics.objective.traces import EXACT_PASSES, Trace, Traces
-from sgd_dynamics.objective.trees import map_tensors
+from sgd_dynamics.objective.model.snapshot import Forward, Selection, Snapshot, select_parameters
+from sgd_dynamics.objective.model.survey import survey
+from sgd_dynamics.objective.per_example.norms import EXACT_PASSES, Norms
+from sgd_dynamics.objective.per_example.splitting import PerExample
+from sgd_dynamics.objective.per_example.stored_gradients import StoredGradients
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -75,7 +73,7 @@ class Objective:
     ) -> None:
         if memory is not None and not (isinstance(memory, int | float) and memory > 0):
             raise ValueError(f"memory must be a positive number of bytes, not {memory!r}.")
-        self._distributed, self._factor = distributed, 1.0
+        self._distributed, self.factor = distributed, 1.0
         with untouched():
             snapshot = Snapshot(model, loss_fn, forward, parameters, modes)
         self._memory = int(memory or default_memory(snapshot.device, distributed))
@@ -140,12 +138,12 @@ class Objective:
     @_isolated
     def separable(self) -> bool:
         """Whether the loss is a mean or sum over examples, as per-example quantities need."""
-        return self._chunks.separable
+        return self.chunks.separable
 
     @property
     @_isolated
     def reduction(self) -> str:
-        return "sum" if self._chunks.is_sum else "mean"
+        return "sum" if self.chunks.is_sum else "mean"
 
     # Relatives
 
@@ -179,7 +177,7 @@ class Objective:
         return self._with(examples=self.examples.take(torch.as_tensor(indices).cpu()))
 
     def rescaled(self, factor: float) -> "Objective":
-        return self._with(_factor=self._factor * factor)
+        return self._with(factor=self.factor * factor)
 
     # Measurements
 
@@ -200,12 +198,12 @@ class Objective:
             pullback = None if w is None else graph.by_example().pull_back(w[rows])
             return (graph.hessian_product(vector, pullback) for vector in vectors)
 
-        return self._columns(self._chunks.total(products, len(vectors)), v)
+        return self._columns(self.chunks.total(products, len(vectors)), v)
 
     @_isolated
     def fisher_product(self, v: Tensor) -> Tensor:
         vectors = self._directions(v)
-        sums = self._chunks.total(lambda graph, _: map(graph.fisher_product, vectors), len(vectors))
+        sums = self.chunks.total(lambda graph, _: map(graph.fisher_product, vectors), len(vectors))
         return self._columns(sums, v)
 
     @_isolated
@@ -218,18 +216,18 @@ class Objective:
         def slopes(graph: Graph, _: slice) -> Tensor:
             return torch.column_stack([graph.slopes(vector) for vector in vectors])
 
-        return self._columns(self._chunks.per_example(slopes, len(vectors)).T, v)
+        return self._columns(self.chunks.per_example(slopes, len(vectors)).T, v)
 
     @_isolated
     def gram(self) -> Tensor | None:
         """g_z·g_y for every pair of examples, or None where that costs more than a solve."""
         gram = None if self._stored is None else self._stored.gram
-        return None if gram is None else gram * self._factor**2
+        return None if gram is None else gram * self.factor**2
 
     @_isolated
     def curvatures(self, a: Tensor, b: Tensor) -> Tensor:
         """aᵀH_z b for every example: (n,) or (n, m). Two blocks are paired column by column."""
-        chunks = self._per_example.chunks
+        chunks = self.per_example.chunks
         firsts, seconds = self._directions(a), self._directions(b)
         partners = [seconds] if a.dim() == 1 else [[second] for second in seconds]
 
@@ -240,37 +238,17 @@ class Objective:
         return self._columns(chunks.per_example(curvatures, len(seconds)).T, b)
 
     @_isolated
-    def trace(self, fisher: bool, tol: float | None = None, less: float = 0.0) -> Trace:
-        """The trace of the Fisher or the empirical Fisher matrix; see `Traces.compute`."""
-        if fisher:
-            return self._fisher_traces.compute(tol).times(self._factor)
-        return self._gradient_traces.compute(tol, less / self._factor**2).times(self._factor**2)
-
-    @_isolated
-    def diagonal(self, fisher: bool, seed: int | None = None) -> Tensor | None:
-        """That of the Fisher or the empirical Fisher matrix; see `fisher_diagonal`."""
-        found = fisher_diagonal(self._fisher_traces if fisher else self._gradient_traces, seed)
-        return None if found is None else found.mul_(self._factor ** (1 if fisher else 2))
-
-    @_isolated
-    def remainder(self, seeds: range, entries: bool = False) -> Tensor | None:
-        """Draws of the trace or the diagonal of H − Fisher; see `remainder_draws`."""
-        assert self._twice_differentiable
-        found = remainder_draws(self._per_example, seeds, entries)
-        return None if found is None else found.mul_(self._factor)
-
-    @_isolated
     def gradient_norms(self) -> Tensor | None:
         """‖g_z‖² in each parameter, (n, parameters), or None where that takes too many passes."""
-        affordable = self._gradient_traces.exact_passes <= EXACT_PASSES
-        return self.trace(fisher=False).terms if affordable else None
+        norms = self.norms(fisher=False)
+        return self.factor**2 * norms.exact() if norms.exact_passes <= EXACT_PASSES else None
 
     @_isolated
     def batch_curvatures(
         self, batch_size: int, shift: Tensor | None = None, limit: int | None = None
     ) -> tuple[Tensor, Tensor]:
         """gᵀH_B g and ‖g‖², with g = g_B + shift, for the first `limit` consecutive batches B."""
-        chunks, groups = self._chunks, self.examples.groups(batch_size)
+        chunks, groups = self.chunks, self.examples.groups(batch_size)
         groups = [group for group in groups if group.size == batch_size][:limit] or groups[:limit]
         table = self._snapshot.theta.new_zeros(2, len(groups))
         for index in range(chunks.rank, len(groups), chunks.ranks):
@@ -296,32 +274,37 @@ class Objective:
     @_isolated
     def outputs(self) -> list[tuple[Any, Any]]:
         """(output, target) for each chunk."""
-        graphs = (self._chunks.graph(i, keep=False) for i in range(len(self._chunks.parts)))
+        graphs = (self.chunks.graph(i, keep=False) for i in range(len(self.chunks.parts)))
         return [map_tensors(Tensor.detach, graph.result) for graph in graphs]
 
-    # Shared work
+    # For the estimators in `curvature`, which work under `untouched` and multiply by `factor`
 
     @cached_property
-    def _chunks(self) -> Chunks:
+    def chunks(self) -> Chunks:
         return Chunks(self._snapshot, self._survey, self.examples, self._memory, self._distributed)
 
     @cached_property
-    def _per_example(self) -> PerExample:
-        if not self._chunks.separable:
+    def per_example(self) -> PerExample:
+        if not self.chunks.separable:
             raise ValueError(NOT_ATTRIBUTABLE)
-        return PerExample(self._chunks)
+        return PerExample(self.chunks)
 
     @cached_property
     def _stored(self) -> StoredGradients | None:
-        return StoredGradients.collect(self._per_example)
+        return StoredGradients.collect(self.per_example)
+
+    def norms(self, fisher: bool) -> Norms:
+        return self.shared(("norms", fisher), lambda: Norms(self.per_example, fisher))
+
+    def shared(self, key: Hashable, compute: Callable[[], R]) -> R:
+        """`compute()`, once for each key on this objective."""
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return self._shared[key]
 
     @cached_property
-    def _fisher_traces(self) -> Traces:
-        return Traces(self._per_example, fisher=True)
-
-    @cached_property
-    def _gradient_traces(self) -> Traces:
-        return Traces(self._per_example, fisher=False)
+    def _shared(self) -> dict[Hashable, Any]:
+        return {}
 
     @cached_property
     @_isolated
@@ -329,21 +312,21 @@ class Objective:
         def spread(graph: Graph, _: slice) -> Tensor:
             return (graph.loss / graph.size).expand(graph.size, 1)
 
-        return self._factor * self._chunks.per_example(spread, 1, keep=False).mean()
+        return self.factor * self.chunks.per_example(spread, 1, keep=False).mean()
 
     @cached_property
     @_isolated
     def _gradient(self) -> Tensor:
         if vars(self).get("_stored"):  # then it needs no backward pass
             return self._weighted_gradient(self._snapshot.theta.new_ones(self.n))
-        return self._factor * self._chunks.total(lambda graph, _: [graph.pullback.gradient], 1)[0]
+        return self.factor * self.chunks.total(lambda graph, _: [graph.pullback.gradient], 1)[0]
 
     @_isolated
     def _weighted_gradient(self, weights: Tensor) -> Tensor:
         w = self._example_weights(weights)
         if self._stored is not None:
             return self._columns(self._stored.gradients(w), weights)
-        sums = self._chunks.total(
+        sums = self.chunks.total(
             lambda graph, rows: map(graph.weighted_gradient, w[:, rows]), len(w)
         )
         return self._columns(sums, weights)
@@ -359,23 +342,23 @@ class Objective:
         return Batch(self._snapshot.place(whole.data), whole.size, True)
 
     def _batch_scale(self, size: int) -> float:
-        return self._factor * (self.n / size if self.reduction == "sum" else 1.0)
+        return self.factor * (self.n / size if self.reduction == "sum" else 1.0)
 
     def _forward_passes(self, batch: Batch) -> list[Batch]:
         """A batch in the groups that batch norm sees, as under gradient accumulation."""
         return batch.split(self.examples.batch_size or batch.size) if self.interacting else [batch]
 
     @cached_property
-    def _twice_differentiable(self) -> bool:
+    def twice_differentiable(self) -> bool:
         check_custom_functions(self._snapshot, self._survey)
         return True
 
     def _directions(self, v: Tensor) -> list[list[Tensor]]:
-        assert self._twice_differentiable
+        assert self.twice_differentiable
         return [self._snapshot.unflatten(row) for row in self._rows(v)]
 
     def _example_weights(self, weights: Tensor) -> Tensor:
-        return self._rows(weights, self._per_example.chunks.n)
+        return self._rows(weights, self.per_example.chunks.n)
 
     def _rows(self, columns: Tensor, length: int | None = None) -> Tensor:
         length = length or self.dim
@@ -387,5 +370,5 @@ class Objective:
         return columns.detach().to(self._snapshot.theta).reshape(length, -1).T.contiguous()
 
     def _columns(self, rows: Tensor, like: Tensor) -> Tensor:
-        rows = rows if self._factor == 1 else rows * self._factor
+        rows = rows if self.factor == 1 else rows * self.factor
         return rows[0] if like.dim() == 1 else rows.T

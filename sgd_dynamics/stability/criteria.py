@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from sgd_dynamics.linalg.kernel import log10_abs_kernel
+from sgd_dynamics.theory.drift.kernel import log10_abs_kernel
 
 
 def batch_variance_factor(n: int, size: int, replacement: bool = False) -> float:

@@ -1,24 +1,24 @@
 """What theory predicts of shuffled SGD, and the instruments that check it."""
 
-from sgd_dynamics.linalg.kernel import drift_kernel
-from sgd_dynamics.theory.brownian import EpochedBrownianMotion
-from sgd_dynamics.theory.drift import DriftPrediction, predict_drift
-from sgd_dynamics.theory.escape import EscapeTimes, measure_escape
-from sgd_dynamics.theory.given_batches import batch_deviation, mean_batch_deviation
-from sgd_dynamics.theory.gradient_noise import CovarianceRoot, noise_weights
-from sgd_dynamics.theory.measurement import DriftMeasurement, measure_drift
-from sgd_dynamics.theory.overlay import model_paths, sgd_paths
-from sgd_dynamics.theory.regularizer import erf_weight, weighted_trace
-from sgd_dynamics.theory.replacement import replacement_bias, replacement_covariance
-from sgd_dynamics.theory.risks import Quadratic, Risk
-from sgd_dynamics.theory.saddles import EscapePrediction, predict_escape
-from sgd_dynamics.theory.variance import (
+from sgd_dynamics.theory.continuous_time.brownian import EpochedBrownianMotion
+from sgd_dynamics.theory.continuous_time.gradient_noise import CovarianceRoot, noise_weights
+from sgd_dynamics.theory.continuous_time.overlay import model_paths, sgd_paths
+from sgd_dynamics.theory.continuous_time.risks import Quadratic, Risk
+from sgd_dynamics.theory.continuous_time.young import YoungEquation
+from sgd_dynamics.theory.drift.given_batches import batch_deviation, mean_batch_deviation
+from sgd_dynamics.theory.drift.kernel import drift_kernel
+from sgd_dynamics.theory.drift.measurement import DriftMeasurement, measure_drift
+from sgd_dynamics.theory.drift.prediction import DriftPrediction, predict_drift
+from sgd_dynamics.theory.drift.regularizer import erf_weight, weighted_trace
+from sgd_dynamics.theory.drift.replacement import replacement_bias, replacement_covariance
+from sgd_dynamics.theory.drift.variance import (
     partial_sum_covariance,
     partial_sum_factor,
     stationary_error,
 )
+from sgd_dynamics.theory.saddles.measurement import EscapeTimes, measure_escape
+from sgd_dynamics.theory.saddles.prediction import EscapePrediction, predict_escape
 from sgd_dynamics.theory.vector_estimate import Agreement, VectorEstimate, agreement
-from sgd_dynamics.theory.young import YoungEquation
 
 __all__ = [
     "Agreement",

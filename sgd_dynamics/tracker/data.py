@@ -19,7 +19,7 @@ from torch.utils.data import (
 
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.objective import Examples, untouched
-from sgd_dynamics.objective.batch import merge
+from sgd_dynamics.objective.data.batch import merge
 from sgd_dynamics.samplers import EpochSampler, Incremental, RandomReshuffle, WithReplacement
 from sgd_dynamics.stability import Setting
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sgd_dynamics.objective import untouched
-from sgd_dynamics.objective.snapshot import Forward, Snapshot
+from sgd_dynamics.objective.model.snapshot import Forward, Snapshot
 
 
 @contextmanager

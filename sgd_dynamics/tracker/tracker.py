@@ -19,7 +19,7 @@ from sgd_dynamics.callbacks import Callback, Context, defaults
 from sgd_dynamics.callbacks.context import START
 from sgd_dynamics.callbacks.values import report_failure
 from sgd_dynamics.objective import Examples, untouched
-from sgd_dynamics.objective.snapshot import Forward, Selection
+from sgd_dynamics.objective.model.snapshot import Forward, Selection
 from sgd_dynamics.run import Outcome, Record, Run, Summary
 from sgd_dynamics.run.writer import RunWriter
 from sgd_dynamics.stability import Setting, read_update

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import sgd_dynamics as sgd
-from sgd_dynamics.objective import kernels, untouched
+from sgd_dynamics.objective import untouched
+from sgd_dynamics.objective.layers import kernels
 from tests.curvature.cases import CASES
 from tests.curvature.dense import Dense
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import sgd_dynamics as sgd
-from sgd_dynamics.curvature import matrices, matrix
-from sgd_dynamics.objective import diagonals, remainder
-from sgd_dynamics.objective.linearity import curved_parameters
+from sgd_dynamics.curvature import fisher_diagonal, hessian_minus_fisher, matrices, matrix
+from sgd_dynamics.curvature.hessian_minus_fisher import remainder_draws
+from sgd_dynamics.curvature.linearity import curved_parameters
 from tests.curvature.cases import CASES, classifier, general, image
 from tests.curvature.dense import Dense
 from tests.curvature.models import mlp, two_layers
@@ -44,9 +44,9 @@ class Enumerated:
     """
 
     def __init__(self, monkeypatch):
-        self.signs, self.used = remainder.random_signs, 0
-        monkeypatch.setattr(remainder, "chunk_generator", self.start)
-        monkeypatch.setattr(remainder, "random_signs", self.draw)
+        self.signs, self.used = hessian_minus_fisher.random_signs, 0
+        monkeypatch.setattr(hessian_minus_fisher, "chunk_generator", self.start)
+        monkeypatch.setattr(hessian_minus_fisher, "random_signs", self.draw)
 
     def start(self, graph, rows, seed, purpose):
         self.used = 0
@@ -65,7 +65,7 @@ class Enumerated:
 def test_every_case(name, monkeypatch):
     case = CASES[name]()
     dense, objective = Dense(case), build(case).double()
-    monkeypatch.setattr(diagonals, "EXACT_PASSES", 1000)
+    monkeypatch.setattr(fisher_diagonal, "EXACT_PASSES", 1000)
     for kind in MATRICES[1:]:
         diagonal = getattr(sgd, kind)(objective).diagonal()
         assert_close(diagonal.value, getattr(dense, kind).diagonal(), 1e-9)
@@ -73,7 +73,7 @@ def test_every_case(name, monkeypatch):
 
     # A block that is not probed must be zero.
     rest, slices = (dense.Hessian - dense.Fisher).diagonal(), list(objective.slices.values())
-    for position in curved_parameters(objective._chunks.graph(0, keep=True)):
+    for position in curved_parameters(objective.chunks.graph(0, keep=True)):
         rest[slices[position]] = 0
     assert rest.abs().max() <= 1e-9 * dense.Hessian.abs().max()
 
@@ -82,12 +82,12 @@ def test_every_case(name, monkeypatch):
 def test_the_probes_have_exactly_the_right_mean(name, monkeypatch):
     case = CASES[name]()
     dense, objective, signs = Dense(case), build(case).double(), Enumerated(monkeypatch)
-    objective.remainder(range(1))
+    remainder_draws(objective, range(1))
     rows = range(2 ** (signs.used - 1).bit_length())
     expected = (dense.Hessian - dense.Fisher).diagonal()
-    assert_close(objective.remainder(rows, entries=True).mean(0), expected, 1e-8)
-    one = objective.remainder(range(5, 6)).sum()
-    assert_close(objective.remainder(range(5, 6), entries=True).sum(), one, 1e-8)
+    assert_close(remainder_draws(objective, rows, entries=True).mean(0), expected, 1e-8)
+    one = remainder_draws(objective, range(5, 6)).sum()
+    assert_close(remainder_draws(objective, range(5, 6), entries=True).sum(), one, 1e-8)
 
 
 def two_hidden_layers():
@@ -116,7 +116,7 @@ def convolutional(*middle):
 def test_only_curved_parameters_are_probed(make, curved):
     case = make()
     objective = build(case)
-    assert curved_parameters(objective._chunks.graph(0, keep=True)) == curved
+    assert curved_parameters(objective.chunks.graph(0, keep=True)) == curved
     if not curved:
         trace, expected = sgd.Hessian(objective).trace(), Dense(case).Hessian
         assert trace.stderr == 0
@@ -127,7 +127,7 @@ def test_only_curved_parameters_are_probed(make, curved):
 @pytest.mark.parametrize("kind", MATRICES)
 @pytest.mark.parametrize("name", ["class weights", "tied embedding", "penalty under a sum"])
 def test_sampled_diagonals_lie_within_their_errors(name, kind, monkeypatch):
-    monkeypatch.setattr(diagonals, "EXACT_PASSES", 0)
+    monkeypatch.setattr(fisher_diagonal, "EXACT_PASSES", 0)
     case = CASES[name]()
     expected = getattr(Dense(case), kind).diagonal()
     found = getattr(sgd, kind)(build(case, memory=20_000)).diagonal(tol=1e-9, max_draws=40)

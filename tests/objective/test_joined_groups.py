@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import sgd_dynamics as sgd
-from sgd_dynamics.objective import chunks
+from sgd_dynamics.objective.chunking import chunks
 from tests.curvature import models
 from tests.curvature.cases import Case, cross_entropies
 from tests.curvature.dense import Dense
@@ -86,7 +86,7 @@ def test_groups_are_joined_only_where_that_changes_nothing(name, device, monkeyp
 
     dense = Dense(Case(model, F.cross_entropy, (x, y), terms))
     objective = sgd.Objective(model.to(device), F.cross_entropy, (x, y), batch_size=GROUP).double()
-    assert [part[0].groups for part in objective._chunks.parts] == ([4, 1] if joinable else [1] * 5)
+    assert [part[0].groups for part in objective.chunks.parts] == ([4, 1] if joinable else [1] * 5)
     a, b = torch.randn(2, objective.dim, dtype=torch.float64)
     for matrix in ("Hessian", "Fisher", "GradientCovariance"):
         product = getattr(sgd, matrix)(objective) @ a

@@ -8,8 +8,9 @@ from torch.testing import assert_close
 
 import sgd_dynamics as sgd
 from sgd_dynamics.samplers import SAMPLERS, EpochSampler
-from sgd_dynamics.theory import EpochedBrownianMotion, brownian
-from sgd_dynamics.theory.copulas import overlap
+from sgd_dynamics.theory import EpochedBrownianMotion
+from sgd_dynamics.theory.continuous_time import brownian
+from sgd_dynamics.theory.continuous_time.copulas import overlap
 
 SHUFFLES = [scheme for scheme in SAMPLERS.values() if not scheme.replacement]
 

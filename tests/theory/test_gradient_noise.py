@@ -7,11 +7,11 @@ from torch.testing import assert_close
 import sgd_dynamics as sgd
 from sgd_dynamics.theory import (
     CovarianceRoot,
-    gradient_noise,
     model_paths,
     noise_weights,
     sgd_paths,
 )
+from sgd_dynamics.theory.continuous_time import gradient_noise
 
 N = 6
 

@@ -12,7 +12,7 @@ from sgd_dynamics.experiments.comparison.problem import Problem, trainable
 from sgd_dynamics.experiments.loop import Loop
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.samplers import EpochSampler
-from sgd_dynamics.theory.gradient_noise import noise_weights
+from sgd_dynamics.theory.continuous_time.gradient_noise import noise_weights
 
 Backward = Callable[[Loop, Tensor], Tensor]
 

@@ -15,7 +15,7 @@ from sgd_dynamics.experiments.reproductions._exponents import tick_at
 from sgd_dynamics.experiments.reproductions._runs import base_config
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.theory import Agreement, VectorEstimate, agreement, measure_drift, predict_drift
-from sgd_dynamics.theory.hypotheses import SMALL
+from sgd_dynamics.theory.drift.hypotheses import SMALL
 
 BATCH_SIZE, EPOCHS = 50, 5
 SMITH, OURS, REPLACED = (

@@ -15,7 +15,7 @@ from sgd_dynamics.experiments.reproductions import Claim, Settings
 from sgd_dynamics.experiments.reproductions._exponents import exponent, show_all
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.theory import EscapePrediction, EscapeTimes, measure_escape, predict_escape
-from sgd_dynamics.theory.escape import METHODS, NOISY_GD
+from sgd_dynamics.theory.saddles.measurement import METHODS, NOISY_GD
 
 N, BATCH_SIZE, LR, U, DISTANCE = 16, 2, 0.05, 0.2, 0.5
 RESHUFFLE, REPLACEMENT = "random-reshuffle", "with-replacement"

@@ -23,7 +23,7 @@ from sgd_dynamics.experiments.reproductions._exponents import (
 from sgd_dynamics.samplers import RandomReshuffle
 from sgd_dynamics.schedules import PowerLaw
 from sgd_dynamics.theory import EpochedBrownianMotion, Quadratic, YoungEquation
-from sgd_dynamics.theory.young import Solution
+from sgd_dynamics.theory.continuous_time.young import Solution
 
 KAPPA = torch.tensor([[1.0, 0.5, 0.0], [0.5, 1.0, 0.3], [0.0, 0.3, 1.5]], dtype=torch.float64)
 TRUTH = torch.tensor([1.0, -2.0, 0.5], dtype=torch.float64)

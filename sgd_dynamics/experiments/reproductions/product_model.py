@@ -12,8 +12,8 @@ from sgd_dynamics import plotting
 from sgd_dynamics.experiments.reproductions import Claim, Settings
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.samplers import SAMPLERS
-from sgd_dynamics.theory.escape import NOISY_GD, batch_noise
 from sgd_dynamics.theory.replicas import Stepper
+from sgd_dynamics.theory.saddles.measurement import NOISY_GD, batch_noise
 from sgd_dynamics.theory.sgd_epoch import Epoch
 
 GD, WITH, WITHOUT = "full-batch", "with-replacement", "random-reshuffle"

@@ -20,8 +20,8 @@ from sgd_dynamics.experiments.reproductions._exponents import (
 )
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.theory import stationary_error
+from sgd_dynamics.theory.drift.variance import LEADING_TERMS
 from sgd_dynamics.theory.schemes import Scheme
-from sgd_dynamics.theory.variance import LEADING_TERMS
 
 FORMULAS = ("η/2", "η²n/12", "η³n²/24", "η⁴n³/45", "η⁵n⁴/45")
 # In units of 1/(ηn) epochs; what is then left of the start is e⁻⁷ of the error.

@@ -1,0 +1,217 @@
+"""One chunk's autograd graph, kept so that many products can share it."""
+
+from collections import Counter
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sgd_dynamics.objective.autograd import Gradients, node_uses, or_zeros, pull
+from sgd_dynamics.objective.chunking.likelihood import (
+    class_axis,
+    logits_behind,
+    normalization_curvature,
+)
+from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.objective.data.layout import Layout
+from sgd_dynamics.objective.data.trees import map_tensors, tensors, with_tensors
+from sgd_dynamics.objective.isolation import seed_streams
+from sgd_dynamics.objective.layers.gradient_rules import Tap
+from sgd_dynamics.objective.model.snapshot import Snapshot
+from sgd_dynamics.objective.model.survey import Survey
+
+NOT_ATTRIBUTABLE = (
+    "Per-example quantities need a loss that is a mean or a sum over examples, and that sees the "
+    "model only through outputs with a part for each example. Let forward= return all that the "
+    "loss needs in that form, as logits are. The Hessian works without."
+)
+
+
+class Pullback(NamedTuple):
+    """The gradient with a weight on each example, as a differentiable function of everything."""
+
+    gradient: Gradients
+    example_weights: Tensor
+    at_heads: Gradients  # what flowed back through `heads`, in which the gradient is linear
+
+
+class Graph:
+    """The user's loss on one chunk. "Example z" below means z's share of that loss.
+
+    A chunk is one batch, or several whose outputs are joined for a loss that needs them all.
+    """
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        survey: Survey,
+        weights: list[Tensor],
+        chunk: list[Batch],
+        seed: int,
+    ) -> None:
+        self.weights, self.size = weights, sum(batch.size for batch in chunk)
+        batches = [snapshot.place((b.copy() if survey.changes_input else b).data) for b in chunk]
+        seed_streams(seed, snapshot.device)
+        with snapshot.installed(weights, survey.rules) as mode:
+            results = []
+            for batch, data in zip(chunk, batches, strict=True):
+                with mode.grouped(batch.groups):
+                    results.append(snapshot.predict(data))
+            result = _joined(results, survey.layouts)
+            # Views of their own, so that one output's gradient never includes another's.
+            self.result = map_tensors(lambda t: t.view_as(t) if t.requires_grad else t, result)
+            self.loss = snapshot.loss(*self.result)
+        if not self.loss.requires_grad:
+            raise ValueError(
+                "The loss does not depend on the measured parameters. "
+                "Look for detach() or no_grad in the model, and check parameters=."
+            )
+        self.taps: list[Tap] = getattr(mode, "taps", [])
+        self._logits: dict[Any, Tensor] = mode.logits
+        everything = tensors(self.result)
+        self._loss_nodes = node_uses([self.loss], stop={t.grad_fn for t in everything})
+        used = [i for i, tensor in enumerate(everything) if tensor.grad_fn in self._loss_nodes]
+        self.outputs = [everything[i] for i in used]
+        self.result_layouts = survey.layouts_in(everything, self.size)
+        self.layouts = [self.result_layouts[i] for i in used]
+        self.penalized = any(weight.grad_fn in self._loss_nodes for weight in weights)
+        if len(chunk) > 1 and self._reads_activations():
+            raise ValueError(
+                "loss_fn reads a value that the forward pass left on the model, and so sees only "
+                "the last of several batches. Let forward= return that value as part of the output."
+            )
+
+    @cached_property
+    def uses(self) -> Counter[Any]:
+        return node_uses([self.loss])
+
+    @cached_property
+    def attributable(self) -> bool:
+        """Whether the loss sees the data only through outputs whose examples can be told apart."""
+        if not all(self.layouts) or not self.outputs:
+            return False
+        if not self.penalized:
+            return True
+        # A penalty adds to the loss. A parameter that changes its slopes is more than that.
+        in_slopes = node_uses(self.residuals, stop={output.grad_fn for output in self.outputs})
+        entangled = any(weight.grad_fn in in_slopes for weight in self.weights)
+        return not entangled and not self._reads_activations()
+
+    def _reads_activations(self) -> bool:
+        """Whether the loss reaches into the forward pass other than through the outputs."""
+        model = node_uses(self.outputs, stop={weight.grad_fn for weight in self.weights})
+        shared = {node for node in model if node in self._loss_nodes}
+        return not shared <= {tensor.grad_fn for tensor in (*self.outputs, *self.weights)}
+
+    def by_example(self) -> "Graph":
+        """This graph, for a use that must tell its examples apart."""
+        if not self.attributable:
+            raise ValueError(NOT_ATTRIBUTABLE)
+        return self
+
+    @cached_property
+    def residuals(self) -> list[Tensor]:
+        """∂loss/∂outputs, differentiable."""
+        return self._slopes_at(self.outputs)
+
+    def _slopes_at(self, places: list[Tensor]) -> list[Tensor]:
+        return or_zeros(pull([self.loss], [torch.ones_like(self.loss)], places, True), places)
+
+    def weigh(self, cotangents: list[Tensor], example_weights: Tensor) -> list[Tensor]:
+        pairs = zip(self.layouts, cotangents, strict=True)
+        return [(layout or Layout()).scale(tensor, example_weights) for layout, tensor in pairs]
+
+    def seeds(self, example_weights: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """Roots and cotangents whose backward pass gives Σ_z weight_z · (example z's gradient)."""
+        mean = example_weights.mean()
+        if not self.attributable:
+            return [self.loss], [mean]
+        if not self.penalized:
+            return self.outputs, self.weigh(self.residuals, example_weights)
+        # Each example bears an equal part of a penalty on the parameters.
+        return [*self.outputs, self.loss], [
+            *self.weigh(self.residuals, example_weights - mean),
+            mean,
+        ]
+
+    def weighted_gradient(self, example_weights: Tensor) -> Gradients:
+        return pull(*self.by_example().seeds(example_weights), self.weights)
+
+    def pull_back(self, example_weights: Tensor) -> Pullback:
+        example_weights = example_weights.detach().requires_grad_()
+        count = len(self.weights)
+        found = pull(*self.seeds(example_weights), [*self.weights, *self.heads], True)
+        return Pullback(found[:count], example_weights, found[count:])
+
+    @cached_property
+    def pullback(self) -> Pullback:
+        return self.pull_back(self.weights[0].new_ones(self.size))
+
+    def hessian_product(self, vector: list[Tensor], pullback: Pullback | None = None) -> Gradients:
+        return pull((pullback or self.pullback).gradient, vector, self.weights)
+
+    def slopes(self, vector: list[Tensor]) -> Tensor:
+        """Each example's gradient · vector."""
+        return self._per_example(self.pullback.gradient, vector)
+
+    def curvatures(self, a: list[Tensor], others: list[list[Tensor]]) -> list[Tensor]:
+        """Each example's aᵀ·Hessian·b, for every b in `others`."""
+        product = pull(self.pullback.gradient, a, self.weights, differentiable=True)
+        return [self._per_example(product, b) for b in others]
+
+    def _per_example(self, weighted_sum: Gradients, vector: list[Tensor]) -> Tensor:
+        weights = [self.by_example().pullback.example_weights]
+        return or_zeros(pull(weighted_sum, vector, weights), weights)[0]
+
+    @cached_property
+    def heads(self) -> list[Tensor]:
+        """The outputs, or the logits if the model ends by turning them into probabilities."""
+        if len(self.outputs) != 1:
+            return self.outputs
+        logits = logits_behind(self.outputs[0], self._logits, self._loss_nodes)
+        return self.outputs if logits is None else [logits]
+
+    @cached_property
+    def class_axes(self) -> dict[int, int]:
+        """By position, the axes along which heads are log-probabilities and not logits."""
+        axes = {position: class_axis(head) for position, head in enumerate(self.heads)}
+        return {position: axis for position, axis in axes.items() if axis is not None}
+
+    @cached_property
+    def _head_residuals(self) -> list[Tensor]:
+        return self.residuals if self.heads is self.outputs else self._slopes_at(self.heads)
+
+    def loss_curvature(self, directions: list[Tensor]) -> list[Tensor]:
+        """The loss's Hessian in the heads, times directions of their shapes."""
+        products = or_zeros(pull(self._head_residuals, directions, self.heads), self.heads)
+        for i, axis in self.class_axes.items():
+            more = normalization_curvature(
+                self.heads[i], axis, self._head_residuals[i], directions[i]
+            )
+            products[i] = products[i] + more
+        return products
+
+    def fisher_product(self, vector: list[Tensor]) -> Gradients:
+        moved = or_zeros(pull(self.pullback.gradient, vector, self.pullback.at_heads), self.heads)
+        return pull(self.heads, self.loss_curvature(moved), self.weights)
+
+
+def _joined(results: list[Any], layouts: list[Layout | None]) -> Any:
+    if len(results) == 1:
+        return results[0]
+    joined = []
+    for layout, parts in zip(layouts, zip(*map(tensors, results), strict=True), strict=True):
+        if layout is None and all(torch.equal(part, parts[0]) for part in parts):
+            joined.append(parts[0])  # shared by all examples, as a learned noise level
+            continue
+        axis = (layout or Layout()).axis
+        shapes = {(part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
+        if parts[0].dim() == 0 or len(shapes) > 1 or (layout is None and any(layouts)):
+            raise ValueError(
+                "The loss is not a mean or a sum over examples, so it needs all outputs at once, "
+                "but they cannot be joined. Let forward= return outputs such as logits, "
+                "not a loss, and pad them to one length."
+            )
+        joined.append(torch.cat(parts, axis))
+    return with_tensors(results[0], joined)

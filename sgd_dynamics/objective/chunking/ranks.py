@@ -1,0 +1,29 @@
+"""The precondition for sharing one objective among ranks."""
+
+import torch
+import torch.distributed as dist
+
+from sgd_dynamics.objective.data.examples import Examples
+from sgd_dynamics.objective.data.trees import tensors
+from sgd_dynamics.objective.model.snapshot import Snapshot
+
+
+def require_same_on_all_ranks(examples: Examples, snapshot: Snapshot) -> None:
+    """Compare checksums of the weights and the examples, and give all ranks the first's buffers."""
+    data = [tensor for batch in examples.batches for tensor in tensors(batch.data)]
+    sums = [sum(float(t.nansum()) for t in group) for group in ([snapshot.theta], data)]
+    extremes = snapshot.theta.new_tensor([sums, [-value for value in sums]])
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    weights_agree, examples_agree = torch.isclose(extremes[0], -extremes[1]).tolist()
+    if not weights_agree:
+        raise ValueError(
+            "The ranks hold different weights. Wrap the model in DDP before measuring."
+        )
+    if not examples_agree:
+        raise ValueError(
+            "The ranks read different examples. Give every rank the whole data set, "
+            "and let a sampler share it out."
+        )
+    for buffers in snapshot.buffers:
+        for buffer in buffers.values():
+            dist.broadcast(buffer, src=0)

@@ -1,0 +1,1 @@
+"""The user's data, read once into batches that never change."""

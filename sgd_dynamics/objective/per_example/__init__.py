@@ -1,0 +1,1 @@
+"""One backward pass, split into its examples."""

@@ -1,0 +1,1 @@
+"""Shuffled SGD as a differential equation driven by epoched Brownian motion (Perko)."""

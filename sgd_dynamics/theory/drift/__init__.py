@@ -1,0 +1,1 @@
+"""How a shuffled epoch departs from gradient descent (Beneventano)."""

@@ -1,0 +1,1 @@
+"""How long SGD takes to leave a saddle, predicted and measured."""
