@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from torch.nn.modules.batchnorm import _BatchNorm
 
 import sgd_dynamics as sgd
@@ -23,12 +22,13 @@ from sgd_dynamics.experiments.evaluation import evaluate
 from sgd_dynamics.experiments.folder import checkpoint_to_resume, make_folder, plain_options
 from sgd_dynamics.experiments.loop import Loop, backpropagate
 from sgd_dynamics.experiments.models import LOSSES
-from sgd_dynamics.experiments.progress import progress_bar
 from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.isolation import seed_streams
+from sgd_dynamics.progress import training_bar
 from sgd_dynamics.run import Summary, holds_run
 from sgd_dynamics.run.summary import BLOW_UP
 from sgd_dynamics.samplers import SAMPLERS
+from sgd_dynamics.seeds import derive_seed
 
 if TYPE_CHECKING:
     from sgd_dynamics.tracker import Tracker
@@ -151,7 +151,7 @@ class _Training:
 
     def _train(self, progress: bool) -> str:
         loop, last = self.loop, self.milestones[-1]
-        with progress_bar(loop, self.config.epochs, shown=progress) as show:
+        with training_bar(loop, self.config.epochs, shown=progress) as show:
             for milestone in (step for step in self.milestones if step > loop.step):
                 self._reseed()
                 for loss in map(float, loop.run(milestone)):
@@ -184,9 +184,8 @@ class _Training:
 
     def _reseed(self) -> None:
         """Seeding anew at each checkpoint lets dropout resume with no random state to save."""
-        place = (distributed.rank(), self.loop.step)
-        (seed,) = np.random.SeedSequence(self.config.seed, spawn_key=place).generate_state(1)
-        seed_streams(int(seed), self.data.train[0].device)
+        seed = derive_seed(self.config.seed, distributed.rank(), self.loop.step)
+        seed_streams(seed, self.data.train[0].device)
 
     def _accuracy(self, context: Any) -> dict[str, Any]:
         """A callback. Scoring all examples at every measurement could outweigh a short run."""

@@ -12,6 +12,7 @@ from torch.utils.data import DistributedSampler
 
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.samplers.passes import Pass, Place
+from sgd_dynamics.seeds import numpy_generator
 
 
 class EpochSampler(DistributedSampler[int]):
@@ -104,9 +105,7 @@ class EpochSampler(DistributedSampler[int]):
 
     @classmethod
     def _orders(cls, seed: int, draw: int, replicas: int, n: int) -> Tensor:
-        # torch's CPU generator keeps 32 bits of a seed, so some (seed, draw) pairs would coincide.
-        rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(draw,)))
-        return torch.from_numpy(cls._draw(rng, replicas, n))
+        return torch.from_numpy(cls._draw(numpy_generator(seed, draw), replicas, n))
 
     @staticmethod
     def _draw(rng: np.random.Generator, replicas: int, n: int) -> np.ndarray:

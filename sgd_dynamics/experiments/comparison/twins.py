@@ -14,9 +14,9 @@ from sgd_dynamics.experiments.analysis.groups import GD_TWIN
 from sgd_dynamics.experiments.comparison import gradients
 from sgd_dynamics.experiments.comparison.problem import Problem
 from sgd_dynamics.experiments.loop import Loop, backpropagate
-from sgd_dynamics.experiments.progress import progress_bar
 from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.isolation import seed_streams
+from sgd_dynamics.progress import training_bar
 from sgd_dynamics.run import Outcome, Run, holds_run, load_run
 from sgd_dynamics.run.folder import HEADER, RECORDS
 from sgd_dynamics.run.summary import blew_up
@@ -197,7 +197,7 @@ class Trainer:
 
     def _train(self, loop: Loop, tracker: Tracker) -> Outcome:
         epochs = math.ceil(self.steps[-1] / loop.steps_per_epoch)
-        with progress_bar(loop, epochs, shown=self.progress) as show:
+        with training_bar(loop, epochs, shown=self.progress) as show:
             for loss in map(float, loop.run(self.steps[-1])):
                 show(loss, tracker.records[-1].get("stability/ratio"))
                 if not math.isfinite(loss) or tracker.diverged:

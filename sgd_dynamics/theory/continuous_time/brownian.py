@@ -12,12 +12,12 @@ from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sgd_dynamics.arguments import positive, whole_number
 from sgd_dynamics.samplers import EpochSampler
+from sgd_dynamics.seeds import numpy_generator
 from sgd_dynamics.theory.continuous_time.copulas import (
     broadcast,
     copula,
@@ -187,8 +187,7 @@ class EpochedBrownianMotion:
             yield iter([noise[orders.T, torch.arange(paths)]])
 
     def _normal(self, stream: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
-        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=stream))
-        return torch.from_numpy(rng.standard_normal(shape))
+        return torch.from_numpy(numpy_generator(self.seed, *stream).standard_normal(shape))
 
 
 def _accumulated(epochs: Iterator[Iterator[Tensor]]) -> Iterator[Tensor]:

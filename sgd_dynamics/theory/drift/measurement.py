@@ -8,8 +8,8 @@ from torch import Tensor
 
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.objective import Objective, untouched
+from sgd_dynamics.progress import Advance, progress_bar
 from sgd_dynamics.samplers import Incremental, RandomReshuffle
-from sgd_dynamics.theory.progress import Advance, progress_bar
 from sgd_dynamics.theory.replicas import Stepper, blocks
 from sgd_dynamics.theory.schemes import Scheme, as_scheme
 from sgd_dynamics.theory.sgd_epoch import Epoch

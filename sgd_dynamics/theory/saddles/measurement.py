@@ -11,7 +11,7 @@ from sgd_dynamics.arguments import positive, whole_number
 from sgd_dynamics.curvature import GradientCovariance
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective, untouched
-from sgd_dynamics.theory.progress import Advance, progress_bar
+from sgd_dynamics.progress import Advance, progress_bar
 from sgd_dynamics.theory.replicas import FULL_BATCH_CHUNK, Stepper, blocks
 from sgd_dynamics.theory.saddles.prediction import escape_direction
 from sgd_dynamics.theory.schemes import Scheme, as_scheme
