@@ -59,6 +59,15 @@ def checked_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
     return checked
 
 
+def checked_loggers(loggers: Any) -> list[Any]:
+    checked = list(loggers) if isinstance(loggers, Iterable) else None
+    if checked is None or not all(map(callable, checked)):
+        raise TypeError(
+            f"loggers must be a list of functions of a record, as in [wandb.log], not {loggers!r}."
+        )
+    return checked
+
+
 def require_same_sizes(saved: Setting, present: Setting) -> None:
     for name in ("n", "batch_size", "steps_per_epoch", "examples", "optimizer"):
         if getattr(saved, name) != getattr(present, name):

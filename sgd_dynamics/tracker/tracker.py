@@ -3,7 +3,6 @@
 import copy
 import math
 import os
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
@@ -15,23 +14,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sgd_dynamics.arguments import positive, whole_number
-from sgd_dynamics.callbacks import Callback, Context, defaults
+from sgd_dynamics.callbacks import Callback, defaults
 from sgd_dynamics.callbacks.context import START
-from sgd_dynamics.callbacks.values import report_failure
-from sgd_dynamics.objective import Examples, untouched
+from sgd_dynamics.objective import Examples
 from sgd_dynamics.objective.model.snapshot import Forward, Selection
 from sgd_dynamics.run import Outcome, Record, Run, Summary
-from sgd_dynamics.run.writer import RunWriter
-from sgd_dynamics.stability import Setting, read_update
+from sgd_dynamics.stability import Setting
 from sgd_dynamics.tracker.checks import (
     check_model_and_loss,
     checked_callbacks,
+    checked_loggers,
     plain_config,
     require_same_sizes,
 )
 from sgd_dynamics.tracker.data import TrainingData
 from sgd_dynamics.tracker.grid import Every, make_grid
-from sgd_dynamics.tracker.probe import Measurement, Probe, caveats
+from sgd_dynamics.tracker.journal import Journal, Logger
+from sgd_dynamics.tracker.loop_loss import LoopLoss
+from sgd_dynamics.tracker.measurement import Moment, measure
 from sgd_dynamics.tracker.steps import StepHooks, plain_optimizer
 
 
@@ -61,6 +61,7 @@ class Tracker:
         seed: picks the subset.
         distributed: whether all ranks measure together; by default they do, if there are several.
         averages_batches: whether the loop divides by `accumulate` a loss that is a sum.
+        loggers: functions that are each called with every finished record, such as `wandb.log`.
     """
 
     def __init__(
@@ -86,6 +87,7 @@ class Tracker:
         seed: int = 0,
         distributed: bool | None = None,
         averages_batches: bool = False,
+        loggers: Iterable[Logger] = (),
     ) -> None:
         check_model_and_loss(model, loss_fn)
         self._model, self._optimizer = model, plain_optimizer(optimizer)
@@ -93,7 +95,6 @@ class Tracker:
         ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
         together = ranks > 1 and distributed is not False
         path = None if log_dir is None else Path(log_dir).expanduser().absolute()
-        self._writer = RunWriter(path) if path and not (together and dist.get_rank()) else None
         batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
         data = TrainingData(
             loader,
@@ -111,23 +112,27 @@ class Tracker:
             parameters = list(parameters)  # It may be an iterator, and is needed many times.
         options = {"forward": forward, "parameters": parameters, "memory": memory}
         summed = data.rank_batch_size // (accumulate if averages_batches else 1)
-        self._probe = Probe(model, loss_fn, data, summed, {**options, "distributed": together})
+        self._loss = LoopLoss(model, loss_fn, data, summed, {**options, "distributed": together})
 
         setting = data.setting(type(self._optimizer).__name__)
         if steps_per_epoch is not None:
             steps = whole_number("steps_per_epoch", steps_per_epoch, minimum=1)
             setting = replace(setting, steps_per_epoch=steps)
-        self.run = Run(setting, config=plain_config(config), path=path)
+        run = Run(setting, config=plain_config(config), path=path)
+        self._journal = Journal(run, checked_loggers(loggers), not (together and dist.get_rank()))
         self.step = 0
         self._grid = make_grid(every, setting, model)
         self._next_step = math.inf
-        self._identity, self._resumable = uuid.uuid4().hex, False
         self._callback_state: dict[str, Any] = {}
         self._weights_before: dict[Tensor, Tensor] | None = None
         self._closed_state: dict[str, Any] | None = None
         self._started = False
         self._rate_factor = 1.0
         self._hooks = StepHooks(model, self._optimizer, self._before_step, self._after_step)
+
+    @property
+    def run(self) -> Run:
+        return self._journal.run
 
     @property
     def records(self) -> list[Record]:
@@ -142,15 +147,23 @@ class Tracker:
     @property
     def examples(self) -> Examples:
         """The frozen examples that are measured."""
-        return self._probe.data.examples
+        return self._loss.data.examples
 
     def note(self, *notes: str) -> None:
         """Add caveats to the verdict."""
-        self.run.notes += [note for note in notes if note not in self.run.notes]
+        self._journal.note(*notes)
+
+    def start_at(self, step: int) -> None:
+        """Count from `step`, for training that is resumed without a tracker's state."""
+        self.step = whole_number("step", step, minimum=0)
+
+    def describe(self, **changes: Any) -> None:
+        """Correct fields of the run's `Setting` that the data cannot tell."""
+        self.run.setting = replace(self.run.setting, **changes)
 
     def scale_loss(self, factor: float) -> None:
         """Measure `factor` times the loss, for a loop whose steps descend that multiple of it."""
-        self._probe = replace(self._probe, factor=positive("factor", factor))
+        self._loss = replace(self._loss, factor=positive("factor", factor))
         self.note(f"A step descends {factor:g} times the loss, and that is what was measured.")
 
     def scale_rate(self, factor: float) -> None:
@@ -184,7 +197,7 @@ class Tracker:
                 self._measure()
             self.run.outcome = "diverged" if self.diverged else outcome
         finally:
-            self._write(closing=True)
+            self._journal.write(end=self.step)
 
     def __enter__(self) -> Self:
         return self
@@ -196,9 +209,9 @@ class Tracker:
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resumed run needs, as tensors and plain values that `weights_only` loads."""
-        if not self._resumable:
-            self._resumable = True
-            self._write()
+        if not self._journal.resumable:
+            self._journal.resumable = True
+            self._journal.write()
         return _copied(self._closed_state) if self._closed_state else self._state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -209,15 +222,13 @@ class Tracker:
         require_same_sizes(saved, self.run.setting)
         state = _copied(state)
         run = replace(self.run, setting=saved, records=state["records"], notes=state["notes"])
-        if self._writer:
-            self._writer.claim(state["id"], run)
-        self.run, self.step, self._callback_state = run, state["step"], state["callbacks"]
-        self._identity, self._resumable = state["id"], True
+        self._journal.resume(state["id"], run)
+        self.step, self._callback_state = state["step"], state["callbacks"]
         self._hooks.load_state_dict(state["latest_step"])
 
     def _state(self) -> dict[str, Any]:
         state = {
-            "id": self._identity,
+            "id": self._journal.identity,
             "step": self.step,
             "setting": asdict(self.run.setting),
             "records": self.records,
@@ -234,7 +245,7 @@ class Tracker:
             if self.step == 0 or not self.records:
                 self._measure()
             else:
-                self._write()
+                self._journal.write()
             self._started, self._next_step = True, self._grid(self.step)
         if self.step + 1 >= self._next_step:
             trained = (p for p in self._model.parameters() if p.requires_grad)
@@ -248,64 +259,15 @@ class Tracker:
             self._measure(weights_before)
 
     def _measure(self, weights_before: dict[Tensor, Tensor] | None = None) -> Record:
-        if self._writer:
-            self._writer.claim(self._identity, self.run)
-        earlier = [record for record in self.records if record["step"] < self.step]
-        groups = self._hooks.groups or self._optimizer.param_groups
-        record = {
-            "step": self.step,
-            "epoch": self.step / self.run.setting.steps_per_epoch,
-            "lr": float(groups[0].get("lr") or 0),
-        }
-        measurement = Measurement(record, strict=not earlier)
-        with untouched(next(self._model.parameters()).device), measurement.guarded("measurement"):
-            context = self._context(record, earlier, weights_before)
-            measurement.take(context, self._callbacks)
-            self.note(*caveats(context))
-        self.records[:] = [*earlier, record]
-        if self._writer:
-            self._writer.keep(len(earlier))
-        self._write(measurement.figures, strict=not earlier)
-        return record
-
-    def _context(
-        self, record: Record, earlier: list[Record], weights_before: dict[Tensor, Tensor] | None
-    ) -> Context:
-        build = partial(self._probe.objective, self._hooks.present_modes())
-        objective = build()
-        parameters = list(objective.parameters.values())
-        update = read_update(self._optimizer, parameters, objective.theta, self._hooks.groups)
-        update = update and update.on_loss_times(self._rate_factor, objective.theta)
-        self.run.setting = replace(self.run.setting, update=update.kind if update else "unknown")
-        return Context(
-            **record,
-            setting=self.run.setting,
-            model=self._model,
-            optimizer=self._optimizer,
-            objective=objective,
-            update=update,
-            records=earlier,
-            state=self._callback_state,
-            draws=self.run.path is not None,
-            weights_before=weights_before,
-            objective_on=build,
+        self._journal.claim()
+        hooks = self._hooks
+        moment = Moment(
+            self.step, self._model, self._optimizer, hooks.groups, weights_before, self._rate_factor
         )
-
-    def _write(
-        self, figures: Mapping[str, Any] | None = None, strict: bool = False, closing: bool = False
-    ) -> None:
-        if not (self._writer and self.records):
-            return
-        try:
-            with untouched():  # TensorBoard and matplotlib are imported in here.
-                self._writer.write(self.run, figures or {}, self._identity, self._resumable)
-                if closing:
-                    self._writer.finish(self.run, self.step)
-        except Exception as error:
-            if strict:
-                self.records.clear()
-                raise
-            self.note(f"Writing to log_dir failed: {report_failure('Writing the run', error)}")
+        objective_on = partial(self._loss.objective, hooks.present_modes())
+        measurement = measure(objective_on, self._callbacks, self.run, moment, self._callback_state)
+        self._journal.add(measurement)
+        return measurement.record
 
 
 def _copied(state: Mapping[str, Any]) -> dict[str, Any]:
