@@ -11,12 +11,15 @@ __version__ = "0.1.0"
 _SUBMODULES = ("callbacks", "instruments", "stability", "theory")
 _EXPORTS = {
     "samplers": (
+        "BlockShuffle",
         "EpochSampler",
         "FlipFlopRandomReshuffle",
         "FlipFlopSingleShuffle",
         "Incremental",
         "RandomReshuffle",
+        "ShuffleBuffer",
         "SingleShuffle",
+        "Stratified",
         "WithReplacement",
     ),
     "schedules": ("PowerDecay", "PowerLaw"),

@@ -30,6 +30,8 @@ class EpochSampler(DistributedSampler[int]):
     redraw_every: ClassVar[int | None] = 1
     flip_flop: ClassVar[bool] = False
     replacement: ClassVar[bool] = False
+    # False where the order is built to differ from a uniform one, which the theory assumes.
+    uniform: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
