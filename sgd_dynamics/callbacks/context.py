@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sgd_dynamics.callbacks.subsets import MIN_PARTS, PARTS, widened, with_subset_error
 from sgd_dynamics.curvature import EmpiricalFisher, Fisher, GradientCovariance, Hessian
+from sgd_dynamics.estimation.parts import PARTS, with_subset_error
 from sgd_dynamics.linalg import Eigenpairs, Estimate
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.stability import Setting, Update, batch_variance_factor
@@ -63,6 +63,9 @@ class Context:
     draws: bool
     weights_before: Mapping[Tensor, Tensor] | None
     objective_on: Callable[[int], Objective]
+    accuracy: float | None = None
+    seed: int = 0
+    advance: Callable[[float, str], None] = lambda work, note: None
     _shared: dict[Hashable, Any] = field(default_factory=dict, init=False)
     _demands: dict[str, _Demand] = field(default_factory=dict, init=False)
     _solved: dict[str, tuple[_Demand, Eigenpairs]] = field(default_factory=dict, init=False)
@@ -82,6 +85,11 @@ class Context:
         return replace(self, objective=self.objective_on(limit), state=dict(self.state))
 
     # The loss and its gradients
+
+    def basics(self) -> dict[str, Any]:
+        """The values that every record holds."""
+        norm = self.gradient.norm()  # First, since it keeps the graphs that the loss reads.
+        return {"probe/loss": self.loss, "probe/gradient_norm": norm}
 
     @cached_property
     def loss(self) -> float:
@@ -217,11 +225,9 @@ class Context:
         trace = matrix.trace(SUBSET_TRACE_TOL)
         if not self.objective.separable:
             return Estimate(trace.value, math.nan)
-        if hasattr(matrix, "trace_terms"):
-            if (terms := matrix.trace_terms(SUBSET_TRACE_TOL)) is not None:
-                return Estimate(trace.value, math.hypot(trace.stderr, self.stderr(terms)))
-            if len(chunks := matrix.trace_by_chunk(SUBSET_TRACE_TOL)) >= MIN_PARTS:
-                return widened(self, trace, chunks)
+        terms = matrix.trace_terms(SUBSET_TRACE_TOL) if hasattr(matrix, "trace_terms") else None
+        if terms is not None:
+            return Estimate(trace.value, math.hypot(trace.stderr, self.stderr(terms)))
         names = _MOMENTS if name in _MOMENTS else (name,)
         return self.shared(("traces by parts", names), lambda: self._traces_by_parts(names))[name]
 
@@ -233,7 +239,7 @@ class Context:
             return {name: part._matrix(name).trace(tol) for name in names}
 
         whole = {name: self._matrix(name).trace(SUBSET_TRACE_TOL) for name in names}
-        return with_subset_error(self, whole, on_part)
+        return with_subset_error(self.objective, self.subset_factor, whole, on_part)
 
     def _matrix(self, name: str) -> Any:
         if name not in MATRICES:

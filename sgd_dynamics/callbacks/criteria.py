@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.callbacks.context import Context
-from sgd_dynamics.instruments.moments import representative
+from sgd_dynamics.estimation.parts import representative
 from sgd_dynamics.linalg import Eigenpairs, Estimate
 from sgd_dynamics.stability import (
     Proposition8,

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.callbacks.context import Context
-from sgd_dynamics.callbacks.subsets import halves
+from sgd_dynamics.estimation.parts import halves
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.samplers import Incremental
+from sgd_dynamics.statistics import propagate
 from sgd_dynamics.theory.drift.hypotheses import outside_the_theory
 from sgd_dynamics.theory.drift.local_model import LocalModel
 from sgd_dynamics.theory.drift.regularizer import sampled_trace
@@ -162,10 +163,7 @@ def _shortened(length: Estimate, excess: float, error: float) -> Estimate:
 
 
 def _ratio(above: Estimate, below: Estimate) -> Estimate | None:
-    if not below.value:
-        return None
-    value = above.value / below.value
-    return Estimate(value, math.hypot(above.stderr, value * below.stderr) / below.value)
+    return propagate(torch.div, [above, below]) if below.value else None
 
 
 def _epoch(context: Context) -> Epoch | str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sgd_dynamics.callbacks.context import Context
-from sgd_dynamics.callbacks.subsets import with_subset_error
+from sgd_dynamics.estimation.parts import with_subset_error
 from sgd_dynamics.instruments.layers import VECTOR_TOL, Groups, Layers, per_layer
 from sgd_dynamics.linalg import Estimate
 
@@ -23,7 +23,8 @@ class PerLayer:
         top = context.top("hessian", 1, VECTOR_TOL)
         layers = per_layer(context.objective, self.groups, tol=self.tol, top=top)
         cells = with_subset_error(
-            context,
+            context.objective,
+            context.subset_factor,
             _cells(layers),
             lambda part: _cells(per_layer(part, self.groups, tol=3 * self.tol)),
             unshrunk=[(group, "eigenvector_share") for group in layers.table],

@@ -6,7 +6,7 @@ from typing import Any
 
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.callbacks.context import Context
-from sgd_dynamics.callbacks.subsets import with_subset_error
+from sgd_dynamics.estimation.parts import with_subset_error
 from sgd_dynamics.instruments.noise import VECTOR_TOL, Noise
 from sgd_dynamics.linalg import Eigenpairs, Estimate
 
@@ -93,7 +93,8 @@ def _population(context: Context) -> int:
 
 def _by_parts(context: Context, measure: Callable[[Noise], dict[str, Estimate]]) -> dict[str, Any]:
     return with_subset_error(
-        context,
+        context.objective,
+        context.subset_factor,
         measure(_noise(context)),
         lambda part: measure(Noise(part, _population(context))),
         unshrunk=("noise/overlap", "noise/gradient_share", "noise/tic_diagonal"),

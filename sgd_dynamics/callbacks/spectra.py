@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sgd_dynamics.callbacks.context import MATRICES, Context
-from sgd_dynamics.callbacks.subsets import with_subset_error
 from sgd_dynamics.curvature import Hessian
+from sgd_dynamics.estimation.parts import with_subset_error
 from sgd_dynamics.instruments import plot_density_history, plot_diagonal, pyhessian_eigenvalues
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective
@@ -21,7 +21,8 @@ class HessianTrace:
         def measure(objective: Objective, tol: float = 3 * self.tol) -> dict[str, Estimate]:
             return {"hessian/trace": Hessian(objective).trace(tol)}
 
-        return with_subset_error(context, measure(context.objective, self.tol), measure)
+        whole = measure(context.objective, self.tol)
+        return with_subset_error(context.objective, context.subset_factor, whole, measure)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from sgd_dynamics.objective import Objective
 from sgd_dynamics.objective.chunking.graph import Graph
 from sgd_dynamics.objective.per_example.norms import EXACT_PASSES, Pass, Passes
 from sgd_dynamics.objective.per_example.splitting import Splitter
+from sgd_dynamics.seeds import torch_generator
 
 
 def fisher_diagonal(objective: Objective, fisher: bool, seed: int | None = None) -> Tensor | None:
@@ -57,4 +58,4 @@ def _exact_squares(splitter: Splitter, passes: Passes) -> Iterator[tuple[int, fl
 
 def chunk_generator(graph: Graph, rows: slice, seed: int, purpose: int) -> torch.Generator:
     """A stream of its own for each chunk, seed and purpose, whichever rank has the chunk."""
-    return torch.Generator(graph.loss.device).manual_seed(hash((seed, rows.start, purpose)) % 2**63)
+    return torch_generator(seed, rows.start, purpose, device=graph.loss.device)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sgd_dynamics.curvature.fisher_diagonal import chunk_generator
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective, untouched
 from sgd_dynamics.objective.chunking.graph import Graph
@@ -72,7 +73,7 @@ class _Traces:
                 self.norms.per_example.splitter(graph),
                 Passes(graph, self.norms.fisher),
             )
-            generator = torch.Generator(graph.loss.device).manual_seed(done + 2048 * rows.start)
+            generator = chunk_generator(graph, rows, done, 2)
             columns, sums = [], torch.zeros_like(self._sums[rows])
             for _ in range(count):
                 own, pooled = pass_norms(splitter, passes.sampled(generator))

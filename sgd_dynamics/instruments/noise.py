@@ -9,7 +9,6 @@ from torch import Tensor
 
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.curvature import EmpiricalFisher, Fisher, GradientCovariance, Hessian
-from sgd_dynamics.instruments.moments import Moment, propagate
 from sgd_dynamics.linalg import (
     Eigenpairs,
     Estimate,
@@ -20,6 +19,7 @@ from sgd_dynamics.linalg import (
 )
 from sgd_dynamics.objective import Objective, untouched
 from sgd_dynamics.stability import batch_variance_factor, population_gradient_norm
+from sgd_dynamics.statistics import Design, Moment, propagate
 from sgd_dynamics.theory.fluctuations import noise_as_weights
 
 VECTOR_TOL = 0.01  # radians
@@ -145,7 +145,7 @@ class Noise:
     # Shared statistics
 
     def _of(self, formula: Callable[..., Tensor], *moments: Moment) -> Estimate:
-        return propagate(formula, list(moments), self._factor)
+        return propagate(formula, moments, Design(self._factor))
 
     def _solve(self, name: str, k: int) -> Eigenpairs:
         if (name, k) not in self._solved:

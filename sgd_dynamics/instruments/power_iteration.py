@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sgd_dynamics.arguments import whole_number
-from sgd_dynamics.instruments.moments import representative
+from sgd_dynamics.estimation.parts import representative
 from sgd_dynamics.objective import Objective, untouched
 from sgd_dynamics.objective.isolation import seed_streams
 

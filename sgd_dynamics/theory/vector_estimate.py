@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.linalg import Estimate
+from sgd_dynamics.statistics import jackknife
 
 # A regression over fewer groups could add more noise than it removes.
 _GROUPS_FOR_CONTROL = 8
@@ -46,7 +47,8 @@ class VectorEstimate:
         """The true vector's length. Unlike `value.norm()`, it is not inflated by the noise."""
         gram = (self.groups @ self.groups.T).cpu()
         square = float(_square(gram).clamp(min=0))
-        error = math.sqrt(_jackknife(lambda rows: _square(gram[rows][:, rows]), len(gram)))
+        groups = torch.arange(len(gram))
+        error = jackknife(lambda rows: _square(gram[rows][:, rows]), groups, None).stderr
         return Estimate(math.sqrt(square), math.sqrt(square + error) - math.sqrt(square))
 
 
@@ -145,9 +147,9 @@ def agreement(prediction: VectorEstimate, measurement: VectorEstimate) -> Agreem
 
     def estimate(statistic: Callable[[Tensor, Tensor], Tensor]) -> Estimate:
         rows, columns = torch.arange(len(first)), torch.arange(len(second))
-        variance = _jackknife(lambda kept: statistic(kept, columns), len(rows))
-        variance += _jackknife(lambda kept: statistic(rows, kept), len(columns))
-        return Estimate(float(statistic(rows, columns)), math.sqrt(variance))
+        by_rows = jackknife(lambda kept: statistic(kept, columns), rows, None)
+        by_columns = jackknife(lambda kept: statistic(rows, kept), columns, None)
+        return Estimate(by_rows.value, math.hypot(by_rows.stderr, by_columns.stderr))
 
     return Agreement(estimate(cosine), estimate(ratio))
 
@@ -156,12 +158,3 @@ def _square(gram: Tensor) -> Tensor:
     """An unbiased squared length of the groups' common mean, from their Gram matrix."""
     count = len(gram)
     return gram[0, 0] if count == 1 else (gram.sum() - gram.trace()) / (count * (count - 1))
-
-
-def _jackknife(statistic: Callable[[Tensor], Tensor], count: int) -> float:
-    """The variance of a statistic of `count` groups, from its values with each one left out."""
-    if count == 1:
-        return 0.0
-    rows = torch.arange(count)
-    values = torch.stack([statistic(rows[rows != row]) for row in range(count)])
-    return float((count - 1) * values.var(correction=0))

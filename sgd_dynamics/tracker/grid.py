@@ -12,21 +12,35 @@ from sgd_dynamics.stability import Setting
 
 Every = int | str | Collection[int] | None
 
-# What the default callbacks cost, in plain gradients on the measured examples.
-MEASUREMENT_COST = 50
+# What the default callbacks cost: in plain gradients on a fixed subset, and in the gradients of
+# single examples for a sample that is drawn to an accuracy of 5%.
+SUBSET_COST, SAMPLE_COST = 50, 15_000
 # Batch norm ties the examples together, so that per-example quantities lose their shortcuts.
 # A recurrent layer is measured step by step, while training has a fused kernel for it.
-SLOW_LAYERS, SLOW_COST = (_BatchNorm, nn.RNNBase), 200
-OVERHEAD = 0.25
+SLOW_LAYERS = (_BatchNorm, nn.RNNBase)
+SLOW_SUBSET_COST, SLOW_SAMPLE_COST = 200, 35_000
+# The share that the widest gap adds. With a sample it leaves room for the close early steps.
+SUBSET_OVERHEAD, SAMPLE_OVERHEAD = 0.25, 0.1
 FIRST_GAP = 8
 
 
-def make_grid(every: Every, setting: Setting, model: nn.Module) -> Callable[[int], float]:
+def measurement_cost(setting: Setting, model: nn.Module, accuracy: float | None = None) -> float:
+    """Roughly, in training's gradients of one example. `accuracy` is None for a fixed subset."""
+    slow = any(isinstance(module, SLOW_LAYERS) for module in model.modules())
+    per_example = SLOW_SUBSET_COST if slow else SUBSET_COST
+    if accuracy is None:
+        return per_example * setting.examples
+    sampled = (SLOW_SAMPLE_COST if slow else SAMPLE_COST) * (0.05 / accuracy) ** 2
+    return min(sampled, per_example * setting.n)
+
+
+def make_grid(
+    every: Every, setting: Setting, model: nn.Module, accuracy: float | None = None
+) -> Callable[[int], float]:
     """A function from a step to the next measured step after it, or infinity."""
     if every is None:
-        slow = any(isinstance(module, SLOW_LAYERS) for module in model.modules())
-        cost = SLOW_COST if slow else MEASUREMENT_COST
-        affordable = cost * setting.examples / (OVERHEAD * setting.batch_size)
+        overhead = SUBSET_OVERHEAD if accuracy is None else SAMPLE_OVERHEAD
+        affordable = measurement_cost(setting, model, accuracy) / (overhead * setting.batch_size)
         return lambda step: _next_doubling(step, affordable)
     gap = setting.steps_per_epoch if isinstance(every, str) and every == "epoch" else every
     if _is_step(gap) and isinstance(gap, Integral) and gap:

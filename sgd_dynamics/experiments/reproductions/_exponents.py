@@ -1,6 +1,5 @@
 """Power laws fitted to simulated paths, with error bars from leaving groups of paths out."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,19 +13,11 @@ from sgd_dynamics.samplers import (
     RandomReshuffle,
     SingleShuffle,
 )
+from sgd_dynamics.statistics import jackknife
 
 SHUFFLES = (SingleShuffle, RandomReshuffle, FlipFlopSingleShuffle, FlipFlopRandomReshuffle)
 # The claims are limits. This much of an exponent is put down to finite sizes and horizons.
 ALLOWANCE = 0.05
-_GROUPS = 16
-
-
-def jackknife(statistic: Callable[[Tensor], Tensor], samples: Tensor) -> Estimate:
-    """A statistic of independent samples (along the first axis), with its standard error."""
-    groups = torch.arange(len(samples)) % _GROUPS
-    left_out = torch.stack([statistic(samples[groups != group]) for group in groups.unique()])
-    stderr = left_out.std(correction=0) * math.sqrt(len(left_out) - 1)
-    return Estimate(float(statistic(samples)), float(stderr))
 
 
 def slope(x: Tensor, y: Tensor) -> Tensor:

@@ -17,7 +17,6 @@ from sgd_dynamics.experiments.reproductions import Claim, Settings
 from sgd_dynamics.experiments.reproductions._exponents import (
     SHUFFLES,
     exponent,
-    jackknife,
     matches,
     rms,
     show,
@@ -28,6 +27,7 @@ from sgd_dynamics.experiments.reproductions._exponents import (
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.samplers import EpochSampler, WithReplacement
 from sgd_dynamics.schedules import PowerLaw
+from sgd_dynamics.statistics import jackknife
 from sgd_dynamics.theory import EpochedBrownianMotion, Quadratic, YoungEquation
 
 BETAS = (0.3, 0.5, 0.7)

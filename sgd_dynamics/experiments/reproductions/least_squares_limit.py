@@ -13,7 +13,6 @@ from sgd_dynamics import plotting
 from sgd_dynamics.experiments.reproductions import Claim, Settings
 from sgd_dynamics.experiments.reproductions._exponents import (
     exponent,
-    jackknife,
     matches,
     rms,
     show,
@@ -22,6 +21,7 @@ from sgd_dynamics.experiments.reproductions._exponents import (
 )
 from sgd_dynamics.samplers import RandomReshuffle
 from sgd_dynamics.schedules import PowerLaw
+from sgd_dynamics.statistics import jackknife
 from sgd_dynamics.theory import EpochedBrownianMotion, Quadratic, YoungEquation
 from sgd_dynamics.theory.continuous_time.young import Solution
 

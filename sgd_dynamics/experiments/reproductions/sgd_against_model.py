@@ -25,7 +25,6 @@ from sgd_dynamics.experiments.reproductions import Claim, Settings
 from sgd_dynamics.experiments.reproductions._exponents import (
     SHUFFLES,
     exponent,
-    jackknife,
     matches,
     show,
     show_all,
@@ -34,6 +33,7 @@ from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.samplers import EpochSampler, WithReplacement
 from sgd_dynamics.schedules import PowerLaw
+from sgd_dynamics.statistics import jackknife
 from sgd_dynamics.theory import model_paths, sgd_paths
 
 SCHEMES = (*SHUFFLES, WithReplacement)

@@ -1,56 +1,55 @@
 """The error of measuring on a subset, for values that have no term for each example."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import TypeVar
 
 import torch
 
-from sgd_dynamics.instruments.moments import representative
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective
-
-if TYPE_CHECKING:
-    from sgd_dynamics.callbacks.context import Context
+from sgd_dynamics.statistics import scatter
 
 K = TypeVar("K", bound=Hashable)
 PARTS = 8
 MIN_PARTS = 4
 
 
+def representative(objective: Objective, indices: torch.Tensor) -> Objective:
+    """The objective of some examples, scaled to stand for all of them if the loss is a sum."""
+    factor = objective.n / len(indices) if objective.reduction == "sum" else 1.0
+    return objective.subset(indices).rescaled(factor)
+
+
 def with_subset_error(
-    context: "Context",
+    objective: Objective,
+    factor: float,
     values: Mapping[K, Estimate],
     measure: Callable[[Objective], Mapping[K, Estimate]],
     unshrunk: Collection[K] = (),
 ) -> dict[K, Estimate]:
     """Add an error from how far `measure` on disjoint parts of the examples lies from `values`.
 
+    `factor` is the objective's `batch_variance_factor` as a subset of all the data.
     That distance shrinks with the root of the number of parts, as a mean's does, except for the
     keys `unshrunk`. Those are for what settles more slowly, such as eigenvectors whose values
     are close, or a sum over coordinates that few examples reach.
     The parts together cost one more measurement. The error is NaN if there are too few of them.
     """
-    if not context.subset_factor:
+    if not factor:
         return dict(values)
-    objective = context.objective
     parts = _parts(objective)
     if not parts:
         return {key: Estimate(estimate.value, math.nan) for key, estimate in values.items()}
     size = len(parts[0])
     results = [measure(representative(objective, part)) for part in parts]
-    counts = {key: objective.n if key in unshrunk else size for key in values}
-    return {
-        key: widened(context, whole, [(counts[key], result[key].value) for result in results])
-        for key, whole in values.items()
-    }
 
+    def widened(key: K, whole: Estimate) -> Estimate:
+        sizes = [objective.n if key in unshrunk else size] * len(parts)
+        variance = factor * scatter(whole.value, sizes, [result[key].value for result in results])
+        return Estimate(whole.value, math.sqrt(whole.stderr**2 + variance))
 
-def widened(context: "Context", whole: Estimate, parts: Sequence[tuple[int, float]]) -> Estimate:
-    """With the subset's error, from the sizes and values of disjoint parts of the examples."""
-    scatter = sum(size * (value - whole.value) ** 2 for size, value in parts)
-    stderr = math.sqrt(scatter * context.subset_factor / (len(parts) - 1))
-    return Estimate(whole.value, math.hypot(whole.stderr, stderr))
+    return {key: widened(key, whole) for key, whole in values.items()}
 
 
 def halves(objective: Objective) -> list[Objective]:
