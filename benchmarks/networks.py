@@ -8,9 +8,9 @@ from torch import Tensor, nn
 class Block(nn.Module):
     """Written in plain layers, which is what the peers' per-example rules support."""
 
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, causal: bool = False) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.causal = heads, causal
         self.mix = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.project = nn.Linear(width, width)
         self.feed = nn.Sequential(
@@ -19,8 +19,10 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.mix(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attention = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1)
-        x = x + self.project((attention @ v).transpose(1, 2).flatten(2))
+        scores = q @ k.mT / q.shape[-1] ** 0.5
+        if self.causal:
+            scores = scores + scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
+        x = x + self.project((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
         return x + self.feed(x)
 
 
@@ -39,20 +41,35 @@ class Transformer(nn.Module):
         return self.head(self.blocks(tokens).mean(1))
 
 
-def vgg() -> nn.Module:
+class CharacterModel(nn.Module):
+    """Two causal blocks that predict each next character. The logits are (n, characters, time)."""
+
+    def __init__(self, characters: int, length: int, width: int) -> None:
+        super().__init__()
+        self.token, self.position = nn.Embedding(characters, width), nn.Embedding(length, width)
+        blocks = (Block(width, 2, causal=True) for _ in range(2))
+        self.blocks = nn.Sequential(*blocks, nn.LayerNorm(width), nn.Linear(width, characters))
+
+    def forward(self, text: Tensor) -> Tensor:
+        places = torch.arange(text.shape[1], device=text.device).repeat(len(text), 1)
+        return self.blocks(self.token(text) + self.position(places)).mT
+
+
+def vgg(width: int = 32, side: int = 32) -> nn.Module:
     layers: list[nn.Module] = []
-    for fan_in, fan_out in [(3, 32), (32, 64), (64, 64)]:
+    for fan_in, fan_out in [(3, width), (width, 2 * width), (2 * width, 2 * width)]:
         layers += [nn.Conv2d(fan_in, fan_out, 3, padding=1), nn.GroupNorm(8, fan_out), nn.ReLU()]
         layers += [nn.MaxPool2d(2)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 256), nn.ReLU(), nn.Linear(256, 10))
+    layers += [nn.Flatten(), nn.Linear(2 * width * (side // 8) ** 2, 8 * width), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(8 * width, 10))
 
 
 class RowReader(nn.Module):
     """An LSTM that reads an MNIST image row by row."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = 96) -> None:
         super().__init__()
-        self.cell, self.head = nn.LSTM(28, 96, batch_first=True), nn.Linear(96, 10)
+        self.cell, self.head = nn.LSTM(28, width, batch_first=True), nn.Linear(width, 10)
 
     def forward(self, images: Tensor) -> Tensor:
         # oneDNN's LSTM has no forward-mode derivative, which curvlinops needs.
@@ -77,25 +94,55 @@ class Mixing(nn.Module):
 
 
 class Mixer(nn.Module):
-    """An MLP-Mixer of three blocks over a CIFAR-10 image's 64 patches."""
+    """An MLP-Mixer of three blocks over a CIFAR-10 image's patches of 4 × 4."""
 
-    def __init__(self, width: int = 96) -> None:
+    def __init__(self, width: int = 96, side: int = 32) -> None:
         super().__init__()
         self.patch, self.head = nn.Conv2d(3, width, 4, stride=4), nn.Linear(width, 10)
-        self.blocks = nn.Sequential(*(Mixing(64, width) for _ in range(3)), nn.LayerNorm(width))
+        blocks = (Mixing((side // 4) ** 2, width) for _ in range(3))
+        self.blocks = nn.Sequential(*blocks, nn.LayerNorm(width))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.blocks(self.patch(images).flatten(2).mT).mean(1))
 
 
-def mobile() -> nn.Module:
+def mobile(width: int = 32) -> nn.Module:
     """Depthwise and pointwise convolutions, with batch norm and SiLU."""
 
     def unit(fan_in: int, fan_out: int, size: int, **options: int) -> list[nn.Module]:
         convolution = nn.Conv2d(fan_in, fan_out, size, padding=size // 2, bias=False, **options)
         return [convolution, nn.BatchNorm2d(fan_out), nn.SiLU()]
 
-    layers = unit(3, 32, 3, stride=2)
-    for fan_in, fan_out, stride in [(32, 64, 1), (64, 128, 2), (128, 128, 1), (128, 256, 2)]:
+    layers = unit(3, width, 3, stride=2)
+    for narrow, wide, stride in [(1, 2, 1), (2, 4, 2), (4, 4, 1), (4, 8, 2)]:
+        fan_in, fan_out = narrow * width, wide * width
         layers += unit(fan_in, fan_in, 3, stride=stride, groups=fan_in) + unit(fan_in, fan_out, 1)
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 10))
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8 * width, 10))
+
+
+def lenet() -> nn.Module:
+    """LeNet-5 on MNIST, with tanh and max pooling."""
+    layers: list[nn.Module] = []
+    for fan_in, fan_out in [(1, 6), (6, 16)]:
+        layers += [nn.Conv2d(fan_in, fan_out, 5), nn.MaxPool2d(2), nn.Tanh()]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(256, 84), nn.Tanh(), nn.Linear(84, 10))
+
+
+class Gated(nn.Module):
+    """A residual network of three gated dense blocks, on a flattened image."""
+
+    def __init__(self, features: int, width: int = 96) -> None:
+        super().__init__()
+        self.first, self.head = nn.Linear(features, width), nn.Linear(width, 10)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GLU(), nn.Linear(width, width)
+            )
+            for _ in range(3)
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = self.first(images.flatten(1))
+        for block in self.blocks:
+            x = x + block(x)
+        return self.head(x)

@@ -27,8 +27,13 @@ class Problem(NamedTuple):
         return float((found / self.truth.cpu() - 1).abs().max())
 
 
-def lanczos(matrix: object, start: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The tridiagonal matrix, and its top values and vectors."""
+def lanczos(
+    matrix: object, start: Tensor, residual: float | None = None, k: int = K
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The tridiagonal matrix, and its top values and vectors.
+
+    It takes STEPS steps, or stops once the residuals are that share of the values.
+    """
     basis = [start / start.norm()]
     tridiagonal = torch.zeros(STEPS + 1, STEPS + 1, dtype=torch.float64)
     for step in range(STEPS):
@@ -39,10 +44,12 @@ def lanczos(matrix: object, start: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         length = float(product.square().sum().sqrt())
         tridiagonal[step, step + 1] = tridiagonal[step + 1, step] = length
         basis.append(product / length)
-    values, vectors = (part[..., -K:].flip(-1) for part in torch.linalg.eigh(tridiagonal[:-1, :-1]))
-    if (length * vectors[-1].abs() > 1e-4 * values).any():
-        raise RuntimeError(f"The reference has not converged in {STEPS} steps. Raise STEPS.")
-    return tridiagonal[:-1, :-1], values, rows.T @ vectors.to(rows)
+        found = tridiagonal[: step + 1, : step + 1]
+        values, vectors = (part[..., -k:].flip(-1) for part in torch.linalg.eigh(found))
+        done = (length * vectors[-1].abs() <= (residual or 1e-4) * values).all()
+        if done and step >= (k + 4 if residual else STEPS - 1):
+            return found, values, rows.T @ vectors.to(rows)
+    raise RuntimeError(f"The reference has not converged in {STEPS} steps. Raise STEPS.")
 
 
 def arpack(operator: LinearOperator, start: np.ndarray, settings: dict) -> np.ndarray:
