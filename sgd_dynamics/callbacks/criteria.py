@@ -78,6 +78,7 @@ class Criteria:
         if not sharpness > 0:
             return {}
         factor = batch_variance_factor(setting.n, setting.batch_size, setting.replacement)
+        factor *= self.update.noise_gain(sharpness)
         if not factor:
             return {"stability/break_even": break_even_ratio(lr, sharpness, 0)}
         deviations = _centred(context.curvatures(self._matrix, [(0, 0)])[0])

@@ -6,6 +6,7 @@ from typing import Any
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.callbacks.context import Context
 from sgd_dynamics.callbacks.criteria import Criteria
+from sgd_dynamics.callbacks.operator_sharpness import operator_sharpness
 from sgd_dynamics.callbacks.values import report_failure, split_values
 from sgd_dynamics.stability import EVENTS, Watch
 from sgd_dynamics.stability.events import CONFIRMED
@@ -26,7 +27,7 @@ class BreakEvenDetector:
         whole_number("confirm", self.confirm, minimum=1)
 
     def announce(self, context: Context) -> None:
-        if context.update is not None:
+        if context.update is not None and context.update.operator is None:
             Criteria(context, context.update).announce(_applicable(context))
 
     def __call__(self, context: Context) -> dict[str, Any]:
@@ -34,7 +35,7 @@ class BreakEvenDetector:
             return {}
         criteria = Criteria(context, context.update)
         events = _applicable(context)
-        values = criteria.measure(events)
+        values = _measure(criteria, events)
         if context.setting.update == "momentum":
             values |= criteria.batch_sharpness()
         if self.confirm > 1 and context.subset_factor:
@@ -52,16 +53,24 @@ class BreakEvenDetector:
         wanted = [
             event
             for event in events
-            if Watch(event, context.setting, context.records).wants_confirmation(record)
+            if Watch.kept_in(
+                context.state, event, context.setting, context.records
+            ).wants_confirmation(record)
         ]
         if not wanted:
             return {}
         larger = context.enlarged(self.confirm * context.objective.n)
         if larger.objective.n <= context.objective.n:
             return {}
-        confirmed = Criteria(larger, criteria.update, noise_from=context).measure(wanted)
+        confirmed = _measure(Criteria(larger, criteria.update, noise_from=context), wanted)
         confirmed["examples"] = larger.objective.n
         return {CONFIRMED + key: value for key, value in confirmed.items()}
+
+
+def _measure(criteria: Criteria, events: list[str]) -> dict[str, Any]:
+    if criteria.update.operator is not None:
+        return operator_sharpness(criteria.context)
+    return criteria.measure(events)
 
 
 def _applicable(context: Context) -> list[str]:

@@ -25,8 +25,7 @@ from sgd_dynamics.experiments.models import LOSSES
 from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.isolation import seed_streams
 from sgd_dynamics.progress import training_bar
-from sgd_dynamics.run import Summary, holds_run
-from sgd_dynamics.run.summary import BLOW_UP
+from sgd_dynamics.run import Summary, blew_up, holds_run
 from sgd_dynamics.samplers import SAMPLERS
 from sgd_dynamics.seeds import derive_seed
 
@@ -169,7 +168,7 @@ class _Training:
         metrics = evaluate(self.loop.model, LOSSES[self.config.loss], self.data)
         loss = metrics["train/loss"].value
         # One hard batch, or batch norm's lagging statistics, can raise one of the two alone.
-        blown_up = not math.isfinite(loss) or min(loss, last_loss) > BLOW_UP * self.first_loss
+        blown_up = blew_up(self.first_loss, min(loss, last_loss) if math.isfinite(loss) else loss)
         if distributed.from_first_rank(blown_up):
             return "diverged"
         self.metrics = {key: estimate.value for key, estimate in metrics.items()}

@@ -12,7 +12,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
-from sgd_dynamics.run.run import Record, Run
+from sgd_dynamics.run.history import Record
+from sgd_dynamics.run.run import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,7 +59,7 @@ LAYOUT = {
 
 
 class Board:
-    """Writes one event file for a run. `rewind` must come first."""
+    """The logger that writes one event file for a run. `rewind` must come first."""
 
     def __init__(self, log_dir: Path) -> None:
         self._writer = SummaryWriter(str(_own_folder(log_dir)), filename_suffix=SUFFIX)
@@ -71,14 +72,18 @@ class Board:
         start = SessionLog(status=SessionLog.START)
         self._writer._get_file_writer().add_event(Event(session_log=start), step)
 
-    def describe(self, run: Run) -> None:
-        """The charts and the hyperparameters, whose metrics are the first record's keys."""
+    def add_layout(self) -> None:
         self._writer.add_custom_scalars(LAYOUT)
-        first = run.records[0]
-        options = {**dict(_flattened(run.config)), **asdict(run.setting), "lr": first["lr"]}
+
+    def add_hyperparameters(self, run: Run) -> None:
+        """The setting, the config and the highest rate. The metrics are the latest record's keys.
+
+        TensorBoard keeps the first that it reads in a folder.
+        """
+        options = {**dict(_flattened(run.config)), **asdict(run.setting), "lr": run.rates()[1]}
         metrics = {
             key: value
-            for key, value in first.items()
+            for key, value in run.records[-1].items()
             if isinstance(value, float) and "/" in key and not key.endswith("_stderr")
         }
         # `add_hparams` would open a second event file and log each metric once more.
@@ -86,11 +91,11 @@ class Board:
         for summary in (experiment, start):
             self._writer._get_file_writer().add_summary(summary, 0)
 
-    def add_record(self, record: Record) -> None:
+    def __call__(self, record: Record) -> None:
         for key, value in record.items():
             if isinstance(value, str):
                 self.add_text(key, value, record["step"])
-            elif not isinstance(value, list):
+            elif isinstance(value, float | int):
                 self._writer.add_scalar(key, float(value), record["step"])
 
     def add_figure(self, key: str, figure: "Figure", step: int) -> None:

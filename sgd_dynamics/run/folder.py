@@ -1,19 +1,18 @@
-"""A run's folder: run.json and records.jsonl. docs/run-format.md describes both."""
+"""A run's folder: run.json and the files of records. docs/run-format.md describes them."""
 
 import json
 import math
 import os
-from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sgd_dynamics.run.run import Record, Run
-from sgd_dynamics.stability import Setting
+from sgd_dynamics.run.history import Record
+from sgd_dynamics.run.run import Run
 
 FORMAT_VERSION = 1
 HEADER = "run.json"
 RECORDS = "records.jsonl"
+WATCHED = "watched.jsonl"
 
 
 def holds_run(log_dir: str | os.PathLike[str]) -> bool:
@@ -25,15 +24,10 @@ def load_run(log_dir: str | os.PathLike[str]) -> Run:
     """Read a run, also one that is still going or was cut off in the middle of a line."""
     path = Path(log_dir)
     header = read_header(path)
+    rows = {"records": _read_records(path / RECORDS), "watched": _read_records(path / WATCHED)}
     try:
-        return Run(
-            setting=Setting(**header["setting"]),
-            records=_read_records(path / RECORDS),
-            config=header["config"],
-            notes=header["notes"],
-            outcome=header["outcome"],
-            path=path,
-        )
+        fields = {name: header[name] for name in ("config", "outcome")}
+        return Run.from_state(header | rows, path=path, **fields)
     except (KeyError, TypeError) as error:
         raise ValueError(f"{path / HEADER} is damaged: {error!r}") from error
 
@@ -54,25 +48,35 @@ def read_header(path: Path) -> dict[str, Any]:
 
 
 def write_header(path: Path, run: Run, *, identity: str, resumable: bool) -> None:
-    header = {
+    header: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "id": identity,
         "resumable": resumable,
         "outcome": run.outcome,
-        "setting": asdict(run.setting),
         "config": run.config,
-        "notes": run.notes,
+        **run.facts(),
     }
+    header["spikes"] = [_plain(spike) for spike in header["spikes"]]
     _replace(path / HEADER, json.dumps(header, indent=2) + "\n")
 
 
-def write_records(path: Path, records: Iterable[Record]) -> None:
-    _replace(path / RECORDS, "".join(map(_line, records)))
+def write_rows(path: Path, run: Run) -> None:
+    _replace(path / RECORDS, "".join(map(_line, run.records)))
+    if run.watched or (path / WATCHED).exists():
+        _replace(path / WATCHED, "".join(map(_line, run.watched)))
 
 
 def append_record(path: Path, record: Record) -> None:
-    with (path / RECORDS).open("a", encoding="utf-8") as file:
-        file.write(_line(record))
+    _append(path / RECORDS, record)
+
+
+def append_watched(path: Path, row: Record) -> None:
+    _append(path / WATCHED, row)
+
+
+def _append(file: Path, row: Record) -> None:
+    with file.open("a", encoding="utf-8") as opened:
+        opened.write(_line(row))
 
 
 def _replace(file: Path, text: str) -> None:
@@ -83,7 +87,11 @@ def _replace(file: Path, text: str) -> None:
 
 
 def _line(record: Record) -> str:
-    return json.dumps({key: _to_json(value) for key, value in record.items()}) + "\n"
+    return json.dumps(_plain(record)) + "\n"
+
+
+def _plain(record: Record) -> Record:
+    return {key: _to_json(value) for key, value in record.items()}
 
 
 def _read_records(file: Path) -> list[Record]:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from sgd_dynamics.run.run import Run
+    from sgd_dynamics.run.history import History
 
 EVENT_MARKERS = {
     "proposition_8": "o",
@@ -41,7 +41,7 @@ _LOSSES: Lines = {
 }
 
 
-def plot_run(run: Run) -> Figure:
+def plot_run(run: History, events: Mapping[str, int | None]) -> Figure:
     """Up to four panels: sharpness, the criteria's ratios, the traces and the loss."""
     ratios = {
         key: {"label": EVENTS[event], "color": EVENT_COLOURS[event]}
@@ -62,7 +62,6 @@ def plot_run(run: Run) -> Figure:
         raise ValueError("This run has no finite measurement to plot yet.")
     shape = (2, 2) if len(panels) == 4 else (1, len(panels))
     fig, axes = plotting.figure(*shape, sharex=True, squeeze=False)
-    events = run.summary().events
     for ax, (title, lines) in zip(axes.flat, panels.items(), strict=True):
         for key, line in lines.items():
             _draw(ax, run, key, line)
@@ -85,7 +84,7 @@ def fit_scale(ax: Axes) -> None:
         ax.tick_params(axis="y", which="minor", labelleft=False)
 
 
-def _sharpness_lines(run: Run) -> Lines:
+def _sharpness_lines(run: History) -> Lines:
     """The threshold is for the sharpness that the optimizer sees, which need not be λ₁."""
     sharpness = run.series("stability/sharpness")
     if sharpness[0] and sharpness != run.series("hessian/lambda_1"):
@@ -100,7 +99,7 @@ def _sharpness_lines(run: Run) -> Lines:
     return {**curves, **limits}
 
 
-def _draw(ax: Axes, run: Run, key: str, line: Mapping[str, Any]) -> None:
+def _draw(ax: Axes, run: History, key: str, line: Mapping[str, Any]) -> None:
     """The curve, with its standard error shaded."""
     steps, values = run.series(key)
     stderrs = dict(zip(*run.series(f"{key}_stderr"), strict=True))

@@ -5,12 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from sgd_dynamics.run.history import ERROR, blew_up
 from sgd_dynamics.stability import EVENTS, Setting, find_event, find_plateau
 from sgd_dynamics.stability.events import CONFIRMED
 
-ERROR = "error/"
-# A loss that ends this many times higher than it began has blown up.
-BLOW_UP = 100
 _OUTCOMES = {
     "running": "Still running, or cut off: last measured at",
     "finished": "Finished at",
@@ -18,10 +16,6 @@ _OUTCOMES = {
     "interrupted": "Interrupted: last measured at",
     "failed": "Stopped by an error: last measured at",
 }
-
-
-def blew_up(first_loss: float, last_loss: float) -> bool:
-    return 0 < BLOW_UP * first_loss < last_loss
 
 
 class Summary:
@@ -161,7 +155,7 @@ class Summary:
         if self.outcome == "finished" and max(self._records) == 0:
             yield "The optimizer took no step. Is it the one that your loop uses?"
         first, last = (self._records[end(self._records)].get("probe/loss", 0) for end in (min, max))
-        if blew_up(first, last):
+        if math.isfinite(last) and blew_up(first, last):
             yield f"The loss BLEW UP, from {first:.3g} to {last:.3g}."
 
     def _caveats(self) -> Iterator[str]:

@@ -19,7 +19,8 @@ def batch_variance_factor(n: int, size: int, replacement: bool = False) -> float
 def break_even_ratio(lr: float, sharpness: float, batch_variance: float) -> float:
     """η(λ₁ + σ²/λ₁)/2 for λ₁ > 0, which is 1 where (1 − ηλ₁)² + η²σ² = 1.
 
-    σ² is the variance over batches of the curvature along the top eigenvector.
+    σ² is the variance over batches of the curvature along the top eigenvector. With momentum, pass
+    2/threshold for η, and σ² times `Update.noise_gain`.
     """
     return lr * (sharpness + batch_variance / sharpness) / 2
 

@@ -1,13 +1,14 @@
 """From a run's records to its events: three measurements in a row at a criterion's edge."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from statistics import fmean, stdev
+from typing import Any, Literal, Self
 
+from sgd_dynamics.stability.readings import Reading, Record, reading
 from sgd_dynamics.stability.setting import Setting
 
-Record = Mapping[str, Any]
 Status = Literal["seen", "true from the start", "not seen", "undetermined", "not applicable"]
 
 EVENTS = {
@@ -26,6 +27,8 @@ CRITERIA = {
 # TensorBoard lists groups alphabetically, and these single points belong after the curves.
 CONFIRMED = "verified/"
 STREAK = 3
+# On fresh samples, a streak's mean less two standard errors must come this close to the level.
+SLACK = 0.05
 # An adaptive optimizer's preconditioner rests on too few gradients in its first steps.
 ADAPTIVE_WARM_UP = 10
 
@@ -54,30 +57,50 @@ def find_event(event: str, setting: Setting, records: Iterable[Record]) -> Findi
 class Watch:
     """Follows one criterion along the records, and says when more data should be consulted.
 
-    On a subset, a streak can begin only at a measurement that was repeated on more data. A fixed
-    subset repeats its error, so the difference found there is added to its later readings.
+    Fresh samples err independently, so a streak grows until its mean is certain enough. On a fixed
+    subset, a streak can begin only at a measurement that was repeated on more data. Such a subset
+    repeats its error, so the difference found there is added to its later readings.
     """
 
     def __init__(self, event: str, setting: Setting, records: Iterable[Record]) -> None:
         self._event, self._setting = event, setting
         self._key, self._level = CRITERIA[event]
+        # All that follows is plain values, which `kept_in` stores.
+        self._read = 0
         self._first_step: int | None = None
         self._last_absent: int | None = None
-        self._streak: list[int] = []
+        self._streak: list[tuple[int, float, float]] = []
         self._possible: list[int] = []  # The streak, if doubtful readings are counted too.
         self._first_possible_event: int | None = None
-        self._peak: tuple[float, int] | None = None
+        self._peak: tuple[int, float, float] | None = None
+        self._confirmed_peak: tuple[int, float, float] | None = None
+        self._too_early = False
+        self._unsound = 0
+        self._unsound_at_edge = 0
         self._offset = 0.0
         self._confirmations = 0
         self._patience = 0
-        for record in records:
-            self._add(record)
-            if self._established:
-                break
+        self._established = False
+        self._follow(records)
+
+    @classmethod
+    def kept_in(
+        cls, state: dict[str, Any], event: str, setting: Setting, records: Sequence[Record]
+    ) -> Self:
+        """The watch over `records`, having read only those added since it was left in `state`."""
+        watch, key = cls(event, setting, ()), f"watch/{event}"
+        if key in state and state[key]["_read"] <= len(records):
+            vars(watch).update(state[key])
+        if not watch._established:
+            watch._follow(records[watch._read :])
+        state[key] = {name: value for name, value in vars(watch).items() if name != "_setting"}
+        return watch
 
     def wants_confirmation(self, record: Record) -> bool:
         """Whether the next measurement, taken on the subset, should be repeated on more data."""
-        if self._established or not self._on_subset or not self._counts(record):
+        if self._established or not self._on_fixed_subset:
+            return False
+        if not (self._counts(record) and self._is_sound(record)):
             return False
         ratio, doubtful = record[self._key], self._is_doubtful(record)
         met = ratio + self._offset >= self._level
@@ -90,75 +113,107 @@ class Watch:
 
     def finding(self) -> Finding:
         if self._established:
-            step = self._streak[0]
+            step = self._streak[0][0]
             if step == self._first_step:
                 return Finding("true from the start", step)
             after = self._first_step if self._last_absent is None else self._last_absent
             return Finding("seen", step, after)
+        if self._unsound_at_edge >= STREAK or (self._unsound and self._peak is None):
+            reason = f"{self._unsound:,} of its measurements did not converge"
+            return Finding("undetermined", reason=reason)
         if self._peak is None:
             return Finding("undetermined", reason=self._why_unmeasured())
-        if self._streak:
-            reason = f"met from step {self._streak[0]:,}, but not yet three times in a row"
+        if 0 < len(self._streak) < STREAK:
+            reason = f"met from step {self._streak[0][0]:,}, but not yet three times in a row"
             return Finding("undetermined", reason=reason)
         if self._first_possible_event is not None:
             return self._doubt(self._first_possible_event)
         if self._possible:
             return self._doubt(self._possible[0])
-        ratio, step = self._peak
-        reason = f"its ratio peaked at {ratio:.3g}, at step {step:,}"
-        if ratio >= self._level:
-            reason += f", but never stayed at {self._level:g} for three measurements"
-        return Finding("not seen", reason=reason)
+        return Finding("not seen", reason=self._how_close(Reading(*self._peak)))
 
     @property
-    def _established(self) -> bool:
-        return len(self._streak) >= STREAK
-
-    @property
-    def _on_subset(self) -> bool:
-        return self._setting.examples < self._setting.n
+    def _on_fixed_subset(self) -> bool:
+        return self._setting.examples < self._setting.n and not self._setting.fresh
 
     def _counts(self, record: Record) -> bool:
         warming_up = self._setting.update == "adaptive" and record["step"] <= ADAPTIVE_WARM_UP
-        return not warming_up and math.isfinite(record.get(self._key, math.nan))
+        return not warming_up and reading(record, self._key) is not None
+
+    def _is_sound(self, record: Record) -> bool:
+        return self._setting.edition == 1 or is_sound(record)
 
     def _is_doubtful(self, record: Record, prefix: str = "") -> bool:
         return self._event == "proposition_8" and bool(record.get(f"{prefix}prop8/undetermined"))
 
+    def _follow(self, records: Iterable[Record]) -> None:
+        for record in records:
+            self._read += 1
+            if self._first_step is None:
+                self._first_step = record["step"]
+            if not self._counts(record):
+                self._too_early |= reading(record, self._key) is not None
+                continue
+            if self._is_sound(record):
+                self._add(record)
+            else:
+                self._unsound += 1
+                self._unsound_at_edge += record[self._key] >= self._level
+            if self._established:
+                return
+
     def _add(self, record: Record) -> None:
-        step = record["step"]
-        if self._first_step is None:
-            self._first_step = step
-        if not self._counts(record):
-            return
-        confirmed = math.isfinite(record.get(CONFIRMED + self._key, math.nan))
+        own, confirmed = reading(record, self._key), reading(record, CONFIRMED + self._key)
+        assert own is not None
+        self._peak = _higher(self._peak, own)
         self._patience -= 1
         if confirmed:
-            ratio = record[CONFIRMED + self._key]
-            self._offset = ratio - record[self._key]
+            self._confirmed_peak = _higher(self._confirmed_peak, confirmed)
+            self._offset = confirmed.value - own.value
             self._confirmations += 1
             self._patience = 2**self._confirmations
-        else:
-            ratio = record[self._key] + self._offset
-        if self._peak is None or ratio > self._peak[0]:
-            self._peak = (ratio, step)
+        ratio = confirmed.value if confirmed else own.value + self._offset
 
         met = ratio >= self._level
-        unconfirmed = met and self._on_subset and not (confirmed or self._streak)
+        unconfirmed = met and self._on_fixed_subset and not (confirmed or self._streak)
         doubtful = unconfirmed or self._is_doubtful(record, CONFIRMED if confirmed else "")
-        self._streak = [*self._streak, step] if met and not doubtful else []
+        longer = [*self._streak, (own.step, ratio, own.stderr)]
+        self._streak = longer if met and not doubtful else []
+        self._established = len(self._streak) >= STREAK and self._is_certain()
         if met or doubtful:
-            self._possible.append(step)
+            self._possible = [*self._possible, own.step][:STREAK]
         else:
-            self._possible, self._last_absent = [], step
-        if len(self._possible) >= STREAK and self._first_possible_event is None:
+            self._possible, self._last_absent = [], own.step
+        if len(self._possible) == STREAK and self._first_possible_event is None:
             self._first_possible_event = self._possible[0]
 
+    def _is_certain(self) -> bool:
+        """Whether the streak stands out from the errors of fresh samples."""
+        if not self._setting.fresh:
+            return True
+        _, ratios, stderrs = zip(*self._streak, strict=True)
+        stderr = math.hypot(*stderrs) / len(ratios)
+        if math.isnan(stderr):
+            stderr = stdev(ratios) / math.sqrt(len(ratios))
+        return fmean(ratios) - 2 * stderr >= self._level - SLACK
+
+    def _how_close(self, peak: Reading) -> str:
+        reason = f"its ratio peaked at {peak}, at step {peak.step:,}"
+        highest = peak
+        if self._confirmed_peak:
+            highest = Reading(*self._confirmed_peak)
+            reason += f", and on more examples at {highest}, at step {highest.step:,}"
+        if highest.value >= self._level:
+            reason += f", but never stayed at {self._level:g} for three measurements"
+        return reason
+
     def _doubt(self, step: int) -> Finding:
-        if self._on_subset and not self._confirmations:
+        if self._on_fixed_subset and not self._confirmations:
             cause = "no solve on more data confirmed it"
-        elif self._event == "proposition_8":
+        elif self._event == "proposition_8" and len(self._streak) < STREAK:
             cause = "the answer hangs on u, which is too uncertain there"
+        elif self._setting.fresh:
+            cause = "its errors there are too large to tell"
         else:
             cause = "the solve on more data failed there"
         return Finding("undetermined", reason=f"possibly met from step {step:,}, but {cause}")
@@ -166,6 +221,15 @@ class Watch:
     def _why_unmeasured(self) -> str:
         if self._event == "stochastic_edge" and self._setting.examples < self._setting.batch_size:
             return "the measured examples are fewer than one batch; raise examples="
-        if self._setting.update == "adaptive":
-            return f"not measured after step {ADAPTIVE_WARM_UP}"
+        if self._too_early:
+            return f"the first {ADAPTIVE_WARM_UP} steps of an adaptive optimizer do not count"
         return "not measured"
+
+
+def is_sound(record: Record) -> bool:
+    """Whether the solves behind the record's criteria converged, on true products."""
+    return all(record.get(f"{prefix}stability/converged", 1) for prefix in ("", CONFIRMED))
+
+
+def _higher(peak: tuple[int, float, float] | None, new: Reading) -> tuple[int, float, float]:
+    return peak if peak and peak[1] >= new.value else (new.step, new.value, new.stderr)

@@ -1,20 +1,25 @@
 """Where a curve of sharpness levels off."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from math import isfinite, nan
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from math import inf, isclose, isfinite, nan
 from statistics import median
-from typing import Any
+
+from sgd_dynamics.stability.readings import Reading, Record, readings
 
 BAND = 0.05
 FEWEST = 4
+RATIO = "stability/ratio"
 
 
 @dataclass(frozen=True)
 class Plateau:
     """From step `start` to the end, sharpness had this median and stayed in [low, high].
 
-    `ratio` is the median of sharpness over the threshold there, or None without a threshold.
+    The range reaches two standard errors beyond the readings, and `stderr` is a typical reading's.
+    `ratio` is sharpness over the threshold that the run ends with, or None without a threshold.
+    Where a schedule moved the threshold under the plateau, `first_ratio` is that at its start.
     """
 
     start: int
@@ -22,9 +27,12 @@ class Plateau:
     ratio: float | None
     low: float
     high: float
+    stderr: float = 0.0
+    ratio_stderr: float = 0.0
+    first_ratio: Reading | None = None
 
 
-def find_plateau(records: Iterable[Mapping[str, Any]], key: str) -> Plateau | None:
+def find_plateau(records: Iterable[Record], key: str) -> Plateau | None:
     """The final stretch over which `key` is level, or None if it is still moving at the end.
 
     The level is the median over the last quarter of the steps. The stretch is as long as the
@@ -49,9 +57,38 @@ def find_plateau(records: Iterable[Mapping[str, Any]], key: str) -> Plateau | No
     half = len(stretch) // 2
     if abs(median(stretch[:half]) - median(stretch[-half:])) > band / 2:
         return None
-    ratios = [record.get("stability/ratio", nan) for record in kept[start:]]
-    ratio = median(ratios) if all(map(isfinite, ratios)) else None
-    return Plateau(steps[start], median(stretch), ratio, min(stretch), max(stretch))
+    return _described(kept[start:], key)
+
+
+def _described(stretch: list[Record], key: str) -> Plateau:
+    found = readings(stretch, key)
+    level = _typical(found)
+    margins = [(one.value, 2 * one.stderr if isfinite(one.stderr) else 0) for one in found]
+    low, high = min(v - margin for v, margin in margins), max(v + margin for v, margin in margins)
+    plateau = Plateau(level.step, level.value, None, low, high, level.stderr)
+    if len(readings(stretch, RATIO)) < len(stretch):
+        return plateau
+    first, last = _at_first_threshold(stretch), _at_first_threshold(stretch[::-1])
+    ratio = _typical(readings(last, RATIO))
+    earlier = _typical(readings(first, RATIO)) if len(last) < len(stretch) else None
+    return replace(plateau, ratio=ratio.value, ratio_stderr=ratio.stderr, first_ratio=earlier)
+
+
+def _at_first_threshold(records: list[Record]) -> list[Record]:
+    """The leading records whose threshold is the first one's, to within the band."""
+
+    def threshold(record: Record) -> float:
+        return record.get("stability/threshold", inf)
+
+    first = threshold(records[0])
+    return list(takewhile(lambda record: isclose(threshold(record), first, rel_tol=BAND), records))
+
+
+def _typical(found: list[Reading]) -> Reading:
+    """The median, with the median error: a fixed subset's error does not average out."""
+    stderrs = [one.stderr for one in found]
+    stderr = median(stderrs) if all(map(isfinite, stderrs)) else nan
+    return Reading(found[0].step, median(one.value for one in found), stderr)
 
 
 def _jitter(values: list[float]) -> float:

@@ -1,13 +1,16 @@
-"""Each optimizer as a diagonal preconditioner and a threshold."""
+"""Each optimizer as a preconditioner and a threshold."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, Optimizer, RMSprop
+from torch.optim import SGD, Adam, Muon, Optimizer, RMSprop
+
+from sgd_dynamics.stability import muon
 
 
 @dataclass(frozen=True)
@@ -16,8 +19,10 @@ class Limit:
 
     `gain` is 1 for SGD. `preconditioner` is P's diagonal in the parameter's shape (None: the
     identity); an infinite entry leaves that coordinate out. `weight_decay` is the coupled w.
-    `momentum` and `dampening` are for SGD alone: leave `momentum` None in any other rule, so that
-    criteria about SGD are not applied to it.
+    A P that is not diagonal is given as `operator`, the linear function v ↦ P⁻¹v on tensors of the
+    parameter's shape; it need not be symmetric, and sharpness is then the top real eigenvalue of
+    P⁻¹(H + wI). `momentum`, `dampening` and `nesterov` are for SGD alone: leave `momentum` None in
+    any other rule, so that criteria about SGD are not applied to it.
     """
 
     gain: float
@@ -25,6 +30,8 @@ class Limit:
     weight_decay: float = 0.0
     momentum: float | None = None
     dampening: float = 0.0
+    nesterov: bool = False
+    operator: Callable[[Tensor], Tensor] | None = None
 
 
 Rule = Callable[[Mapping[str, Any], Mapping[str, Any]], Limit]
@@ -57,6 +64,7 @@ def _sgd(group: Mapping[str, Any], state: Mapping[str, Any]) -> Limit:
         weight_decay=float(group["weight_decay"]),
         momentum=momentum,
         dampening=dampening,
+        nesterov=bool(group["nesterov"]),
     )
 
 
@@ -84,6 +92,17 @@ def _adam(group: Mapping[str, Any], state: Mapping[str, Any]) -> Limit:
     return Limit(gain, preconditioner, decay)
 
 
+def _muon(group: Mapping[str, Any], state: Mapping[str, Any]) -> Limit:
+    beta = float(group["momentum"])
+    damping = (1 - beta) * (1 + 2 * beta if group["nesterov"] else 1)
+    decay = 1 - float(group["lr"]) * float(group["weight_decay"]) / 2
+    gain = decay * (1 + beta) / damping if damping else math.inf
+    momentum = state.get("momentum_buffer")
+    if momentum is None or not momentum.any():
+        return Limit(gain, _LEFT_OUT)
+    return Limit(gain, operator=partial(muon.jacobian_product, _widened(momentum).clone(), group))
+
+
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
@@ -92,5 +111,6 @@ _LEFT_OUT = torch.tensor(math.inf)
 
 register_rule(SGD, _sgd)
 register_rule(RMSprop, _rmsprop)
+register_rule(Muon, _muon)
 # AdamW is a subclass of Adam with `decoupled_weight_decay` set.
 register_rule(Adam, _adam)

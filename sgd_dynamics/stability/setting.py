@@ -1,7 +1,8 @@
 """The facts about a run that decide which criteria apply to it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
 UpdateKind = Literal["plain", "momentum", "adaptive", "other", "unknown"]
 
@@ -14,6 +15,10 @@ class Setting:
     batches; `steps_per_epoch` is k; `examples` is how many of the `n` examples are measured.
     `update` is "plain" or "momentum" for SGD, "adaptive" under a preconditioner, "other" for any
     other known rule, and "unknown" without one.
+
+    With `fresh`, each measurement draws a sample of its own, of at most `examples`. `uniform` is
+    False for an order whose batches are not random samples of the data. `edition` is 1 for a run
+    that release 0.1.0 began, whose events are judged as they were then.
     """
 
     n: int
@@ -24,6 +29,14 @@ class Setting:
     replacement: bool
     optimizer: str
     update: UpdateKind
+    fresh: bool = False
+    uniform: bool = True
+    edition: int = 2
+
+    @classmethod
+    def from_stored(cls, fields: Mapping[str, Any]) -> Self:
+        """The setting that any release stored as these fields."""
+        return cls(**{"edition": 1, **fields})
 
     @property
     def full_batch(self) -> bool:
@@ -35,6 +48,10 @@ class Setting:
             return f"no threshold is known for {self.optimizer}"
         if event == "edge_of_stability":
             return None
+        if not self.uniform and self.update in ("plain", "momentum"):
+            return "it assumes a uniformly shuffled order"
+        if event == "break_even" and self.edition > 1:
+            return None if self.update in ("plain", "momentum") else "it is about SGD"
         if event != "proposition_8":
             return None if self.update == "plain" else "it is defined for plain SGD"
         if self.update not in ("plain", "momentum"):

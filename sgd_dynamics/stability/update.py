@@ -1,8 +1,9 @@
-"""One threshold and one preconditioner for a whole optimizer, whatever its parameter groups."""
+"""One threshold and one preconditioner for all optimizers and parameter groups of a model."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,9 @@ class Update:
     is the diagonal of W, or one number where it is the same everywhere. The threshold is that of
     the first group that moves, and S carries the other groups' rates relative to it. `rate` is
     SGD's step per unit gradient, η(1 − dampening)/(1 − β), and None for other optimizers.
-    `left_out` is the share of coordinates with S = 0.
+    `left_out` is the share of coordinates with S = 0. Where a rule gives an operator, `operator`
+    multiplies (d, m) blocks by J, the identity on other parameters, and the matrix is JS(H + W)S.
+    `momentum` and `nesterov` are SGD's.
     """
 
     kind: UpdateKind
@@ -30,6 +33,31 @@ class Update:
     weight_decay: Tensor | float
     rate: float | None
     left_out: float
+    operator: Callable[[Tensor], Tensor] | None = None
+    momentum: float = 0.0
+    nesterov: bool = False
+
+    def noise_gain(self, sharpness: float) -> float:
+        """q, such that SGD is mean-square stable while λ + qσ²/λ is under the threshold.
+
+        λ and σ² are the mean and variance of a batch's curvature. q is (1 + β)/(1 − β), and with
+        Nesterov momentum (1 + β + β(1 + 2β)ηλ)/((1 + 2β)(1 − β + βηλ)).
+        """
+        beta = self.momentum
+        if not self.nesterov:
+            return (1 + beta) / (1 - beta)
+        spread = 1 + 2 * beta
+        x = 2 * (1 + beta) / spread * sharpness / self.threshold  # ηλ
+        return (1 + beta + beta * spread * x) / (spread * (1 - beta + beta * x))
+
+    def clipped(self, factor: float) -> "Update":
+        """The update when clipping multiplies the loss's gradient by `factor`, before any decay."""
+        return replace(
+            self,
+            threshold=self.threshold / factor,
+            weight_decay=self.weight_decay / factor,
+            rate=self.rate and self.rate * factor,
+        )
 
     def on_loss_times(self, factor: float, like: Tensor) -> "Update":
         """The same steps in terms of the plain loss, if they are taken on a multiple of it."""
@@ -50,28 +78,29 @@ class _Member:
 
 
 def read_update(
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     parameters: Sequence[Tensor],
     like: Tensor,
     groups: Sequence[Mapping[str, Any]] | None = None,
 ) -> Update | None:
-    """The optimizer's update of `parameters`, or None where no rule covers it.
+    """The update of `parameters` by one optimizer or several, or None unless rules cover all.
 
     `like` is a flat (d,) vector that gives the dtype and device. `groups` are the options to use
-    in place of the live `param_groups`, which a scheduler may have moved on since the step.
+    in place of the live `param_groups`, which a scheduler may have moved on since the step: those
+    of all the optimizers, in order.
     """
-    owner, groups = rule_owner(optimizer), groups or optimizer.param_groups
-    if owner is None or any(group.get("maximize") for group in groups):
-        return None
+    optimizers = [optimizer] if isinstance(optimizer, Optimizer) else optimizer
+    live = [(one, group) for one in optimizers for group in one.param_groups]
     wanted = set(parameters)
-    members = {
-        parameter: _Member(
-            float(group["lr"]), RULES[owner](group, optimizer.state.get(parameter, {}))
-        )
-        for group in groups
-        for parameter in group["params"]
-        if parameter in wanted
-    }
+    members: dict[Tensor, _Member] = {}
+    for (one, _), group in zip(live, groups or [group for _, group in live], strict=False):
+        owner = rule_owner(one)
+        for parameter in filter(wanted.__contains__, group["params"]):
+            # No rule covers a weight that is stepped twice.
+            if owner is None or group.get("maximize") or parameter in members:
+                return None
+            limit = RULES[owner](group, one.state.get(parameter, {}))
+            members[parameter] = _Member(float(group["lr"]), limit)
     if not members:
         raise ValueError(
             "The optimizer updates none of the measured parameters. "
@@ -83,18 +112,38 @@ def read_update(
     scale = _flatten([_scale(member, reference) for member in in_order], parameters, like)
     decays = [member.limit.weight_decay if member else 0.0 for member in in_order]
     kind = _kind([member.limit for member in members.values()])
+    operators = [member.limit.operator if member else None for member in in_order]
+    shapes = [parameter.shape for parameter in parameters]
+    sgd = reference.limit if kind in ("plain", "momentum") else None
     return Update(
         kind=kind,
         threshold=reference.threshold,
         scale=scale if isinstance(scale, Tensor) else None,
         weight_decay=_flatten(decays, parameters, like),
-        rate=_rate(reference) if kind in ("plain", "momentum") else None,
+        rate=_rate(reference) if sgd else None,
         left_out=float((scale == 0).sum()) / len(like) if isinstance(scale, Tensor) else 0.0,
+        operator=partial(_by_blocks, operators, shapes) if any(operators) else None,
+        momentum=(sgd.momentum or 0.0) if sgd else 0.0,
+        nesterov=bool(sgd and sgd.nesterov),
     )
 
 
+def _by_blocks(
+    operators: Sequence[Callable[[Tensor], Tensor] | None],
+    shapes: Sequence[torch.Size],
+    block: Tensor,
+) -> Tensor:
+    """Apply each parameter's operator to its rows of a (d, m) block."""
+    pieces = list(block.split([shape.numel() for shape in shapes]))
+    for index, (operator, shape) in enumerate(zip(operators, shapes, strict=True)):
+        if operator is not None:
+            columns = [operator(column.reshape(shape)).reshape(-1) for column in pieces[index].T]
+            pieces[index] = torch.stack(columns, dim=1)
+    return torch.cat(pieces)
+
+
 def _kind(limits: list[Limit]) -> UpdateKind:
-    if any(limit.preconditioner is not None for limit in limits):
+    if any(limit.preconditioner is not None or limit.operator for limit in limits):
         return "adaptive"
     momenta = {limit.momentum for limit in limits}
     if len(momenta) > 1 or any(momentum is None or momentum >= 1 for momentum in momenta):

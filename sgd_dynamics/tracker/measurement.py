@@ -13,7 +13,7 @@ from sgd_dynamics.callbacks import Callback, Context
 from sgd_dynamics.callbacks.values import report_failure, split_values
 from sgd_dynamics.objective import Objective, untouched
 from sgd_dynamics.run import Record, Run
-from sgd_dynamics.run.summary import ERROR
+from sgd_dynamics.run.history import ERROR
 from sgd_dynamics.stability import read_update
 from sgd_dynamics.tracker.caveats import caveats
 

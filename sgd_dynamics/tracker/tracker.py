@@ -218,7 +218,7 @@ class Tracker:
         """Continue from `state`, before the first step. The folder is then cut back to it."""
         if self.records or self._closed_state is not None:
             raise RuntimeError("Load the state into a new tracker, before the first step.")
-        saved = Setting(**state["setting"])
+        saved = Setting.from_stored(state["setting"])
         require_same_sizes(saved, self.run.setting)
         state = _copied(state)
         run = replace(self.run, setting=saved, records=state["records"], notes=state["notes"])

@@ -74,8 +74,8 @@ def expected_criteria(reference, rate, scale, decay, momentum=0.0):
         "prop8/locality": c * norm,
         "prop8/holds": float(lambda_2 > 1 / effective and lambda_1 >= 1 / effective + alpha),
     }
-    if not momentum:
-        expected["stability/break_even"] = rate * (lambda_1 + noise / lambda_1) / 2
+    terms = lambda_1 / (1 + momentum) + noise / (lambda_1 * (1 - momentum))
+    expected["stability/break_even"] = rate * terms / 2
     return expected
 
 
@@ -136,7 +136,7 @@ def test_criteria_with_decay_groups_and_momentum(model, first, last, momentum):
     rates, decay = torch.tensor([first] * 25 + [last] * 18, dtype=torch.float64).T
     scale = (rates / first[0]).sqrt()
     assert_has(record, expected_criteria(dense(model), first[0], scale, decay, momentum))
-    assert ("stability/break_even" in record) == (momentum == 0)
+    assert ("stability/batch_sharpness_ratio" in record) == (momentum == 0)
 
 
 def test_sampling_with_replacement_has_its_own_variance_and_no_proposition_8(model):

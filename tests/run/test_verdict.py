@@ -42,7 +42,7 @@ def test_a_whole_verdict():
         "and fails (ratio 0.01) with the exact one;",
         "    of 6 later measurements, it holds at 6 with the paper's and at 0 with the exact one.",
         "Break-even point: first met between steps 400 and 600 (epochs 4 and 6).",
-        "Edge of stability: not seen (its ratio peaked at 0.86, at step 800).",
+        "Edge of stability: not seen (its ratio peaked at 0.860, at step 800).",
         "Stochastic edge: undetermined (met from step 1,600, but not yet three times in a row).",
         "First: Proposition 8's inequality.",
         "Sharpness levelled off at 17 (range 16.9 to 17.2), 0.85 of the threshold, "
@@ -61,7 +61,7 @@ def test_a_whole_verdict():
 def test_momentum_is_called_an_extrapolation():
     verdict = str(Run(replace(SETTING, update="momentum"), RECORDS).summary())
     assert "Proposition 8 is an extrapolation" in verdict
-    assert "Break-even point, Stochastic edge: not applicable" in verdict
+    assert "Stochastic edge: not applicable" in verdict
 
 
 def test_a_peak_without_a_plateau_and_a_solve_that_stopped_short():

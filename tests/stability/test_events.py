@@ -50,7 +50,9 @@ def test_an_adaptive_optimizer_has_no_event_in_its_first_ten_steps():
     ("changes", "applicable"),
     [
         ({}, set(EVENTS)),
-        ({"update": "momentum"}, {"proposition_8", EDGE}),
+        ({"update": "momentum"}, {"proposition_8", "break_even", EDGE}),
+        ({"update": "momentum", "edition": 1}, {"proposition_8", EDGE}),
+        ({"uniform": False}, {EDGE}),
         ({"update": "adaptive"}, {EDGE}),
         ({"update": "unknown"}, set()),
         ({"replacement": True}, set(EVENTS) - {"proposition_8"}),

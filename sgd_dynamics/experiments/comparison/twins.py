@@ -17,9 +17,8 @@ from sgd_dynamics.experiments.loop import Loop, backpropagate
 from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.isolation import seed_streams
 from sgd_dynamics.progress import training_bar
-from sgd_dynamics.run import Outcome, Run, holds_run, load_run
+from sgd_dynamics.run import Outcome, Run, blew_up, holds_run, load_run
 from sgd_dynamics.run.folder import HEADER, RECORDS
-from sgd_dynamics.run.summary import blew_up
 from sgd_dynamics.samplers import EpochSampler, Incremental, RandomReshuffle, WithReplacement
 from sgd_dynamics.tracker import Tracker
 
