@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -19,6 +20,7 @@ from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.data.trees import map_tensors
 from sgd_dynamics.objective.isolation import untouched
+from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.snapshot import Forward, Selection, Snapshot, select_parameters
 from sgd_dynamics.objective.model.survey import survey
 from sgd_dynamics.objective.per_example.norms import EXACT_PASSES, Norms
@@ -175,6 +177,11 @@ class Objective:
     def subset(self, indices: Tensor) -> "Objective":
         """The objective of these examples alone."""
         return self._with(examples=self.examples.take(torch.as_tensor(indices).cpu()))
+
+    def unfused(self) -> "Objective":
+        """In plain operations, as ∇³L needs: the fused norms have only two derivatives in θ."""
+        plain = replace(self._survey, rules=Rewrites)
+        return self.shared("unfused", lambda: self._with(_survey=plain))
 
     def rescaled(self, factor: float) -> "Objective":
         return self._with(factor=self.factor * factor)

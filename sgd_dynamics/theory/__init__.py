@@ -16,6 +16,7 @@ from sgd_dynamics.theory.drift.variance import (
     partial_sum_factor,
     stationary_error,
 )
+from sgd_dynamics.theory.flows.force import NoiseForce, noise_force
 from sgd_dynamics.theory.saddles.measurement import EscapeTimes, measure_escape
 from sgd_dynamics.theory.saddles.prediction import EscapePrediction, predict_escape
 from sgd_dynamics.theory.vector_estimate import Agreement, VectorEstimate, agreement
@@ -28,6 +29,7 @@ __all__ = [
     "EpochedBrownianMotion",
     "EscapePrediction",
     "EscapeTimes",
+    "NoiseForce",
     "Quadratic",
     "Risk",
     "VectorEstimate",
@@ -40,6 +42,7 @@ __all__ = [
     "measure_drift",
     "measure_escape",
     "model_paths",
+    "noise_force",
     "noise_weights",
     "partial_sum_covariance",
     "partial_sum_factor",

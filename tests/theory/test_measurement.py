@@ -127,7 +127,7 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys):
         ({"replicas": 1}, "replicas"),
         ({"epochs": 0}, "epochs"),
         ({"sampler": "shuffle"}, "random-reshuffle"),
-        ({"sampler": sgd.RandomReshuffle(4)}, "not an instance"),
+        ({"sampler": 4}, "Expected a sampler"),
         ({"lr": 1e100}, "diverged"),
     ],
 )

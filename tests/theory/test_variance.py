@@ -77,3 +77,14 @@ def test_the_exact_error_keeps_its_digits_at_a_tiny_rate(name):
         for leading in (False, True)
     )
     assert exact / leading == pytest.approx(1, abs=0.01)
+
+
+def test_theory_of_uniform_orders_says_that_it_does_not_apply_to_a_shuffle_buffer():
+    scheme = sgd.samplers.scheme_of("shuffle-buffer-4")
+    for call in (
+        lambda: sgd.theory.stationary_error(scheme, lr=0.1, curvature=1.0, n=8),
+        lambda: sgd.theory.EpochedBrownianMotion(scheme),
+        lambda: sgd.theory.noise_weights(scheme, 8, 2),
+    ):
+        with pytest.raises(ValueError, match="does not apply to shuffle-buffer-4"):
+            call()

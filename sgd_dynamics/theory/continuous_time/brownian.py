@@ -25,6 +25,7 @@ from sgd_dynamics.theory.continuous_time.copulas import (
     permutations,
 )
 from sgd_dynamics.theory.continuous_time.paths import require_room
+from sgd_dynamics.theory.schemes import uniform_scheme
 
 # Numbers drawn at once. A longer epoch is drawn twice, block by block: once to find its sum.
 _BLOCK = 2**22
@@ -60,6 +61,7 @@ class EpochedBrownianMotion:
                 f"scheme must be a sampler class such as RandomReshuffle, not {self.scheme!r}. "
                 "For a table of orders, use EpochedBrownianMotion.from_permutations."
             )
+        uniform_scheme(self.scheme, "Epoched Brownian motion")
         positive("period", self.period)
         whole_number("dim", self.dim, minimum=1)
         whole_number("seed", self.seed, minimum=0)

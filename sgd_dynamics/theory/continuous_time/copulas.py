@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.samplers import EpochSampler
+from sgd_dynamics.theory.schemes import uniform_scheme
 
 # A scheme without a closed form is run this many times, by default on this many examples.
 _RUNS, _EXAMPLES = 256, 1000
@@ -35,6 +36,7 @@ def copula(
     (1,000 by default). That is exact where its two orders determine each other. Where they are
     independent, its standard error is at most 1/(64·√examples).
     """
+    uniform_scheme(scheme, "A copula")
     whole_number("An epoch", min(i, j), minimum=0)
     s, t = broadcast(s, t)
     if not ((s >= 0) & (s <= 1) & (t >= 0) & (t <= 1)).all():

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.objective import Objective, untouched
+from sgd_dynamics.samplers import scheme_of
 from sgd_dynamics.theory.continuous_time.brownian import EpochedBrownianMotion
 from sgd_dynamics.theory.continuous_time.gradient_noise import CovarianceRoot
 from sgd_dynamics.theory.continuous_time.paths import Paths, record
 from sgd_dynamics.theory.continuous_time.young import Schedule, Solution, YoungEquation
 from sgd_dynamics.theory.replicas import Stepper, block_size
-from sgd_dynamics.theory.schemes import Scheme, as_scheme
+from sgd_dynamics.theory.schemes import Scheme
 from sgd_dynamics.theory.sgd_epoch import Epoch
 
 
@@ -37,7 +38,7 @@ def model_paths(
     epoch = _equal_batches(objective, lr, batch_size)
     objective = epoch.as_trained(objective)
     sigma = CovarianceRoot(objective, lr=lr, batch_size=batch_size)
-    motion = EpochedBrownianMotion(as_scheme(sampler), epoch.c, objective.n, seed, pinned=True)
+    motion = EpochedBrownianMotion(scheme_of(sampler), epoch.c, objective.n, seed, pinned=True)
     return YoungEquation(objective, motion, sigma=sigma, schedule=schedule).solve(
         objective.theta,
         epochs=epochs,
@@ -64,7 +65,7 @@ def sgd_paths(
     total = whole_number("epochs", epochs, minimum=1) * epoch.steps
     whole_number("paths", paths, minimum=1)
     objective, generator = epoch.as_trained(objective), torch.Generator().manual_seed(seed)
-    ensemble = as_scheme(sampler).ensemble(objective.n, epochs, paths, generator)
+    ensemble = scheme_of(sampler).ensemble(objective.n, epochs, paths, generator)
     batches = (batch for orders in ensemble for batch in epoch.batches(orders))
 
     def walk() -> Iterator[Tensor]:

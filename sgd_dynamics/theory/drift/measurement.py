@@ -9,9 +9,9 @@ from torch import Tensor
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.objective import Objective, untouched
 from sgd_dynamics.progress import Advance, progress_bar
-from sgd_dynamics.samplers import Incremental, RandomReshuffle
+from sgd_dynamics.samplers import Incremental, RandomReshuffle, scheme_of
 from sgd_dynamics.theory.replicas import Stepper, blocks
-from sgd_dynamics.theory.schemes import Scheme, as_scheme
+from sgd_dynamics.theory.schemes import Scheme, has_known_noise
 from sgd_dynamics.theory.sgd_epoch import Epoch
 from sgd_dynamics.theory.vector_estimate import Tally, VectorEstimate, controlled, group_count
 
@@ -59,7 +59,7 @@ def measure_drift(
     """
     epoch = Epoch(objective.n, batch_size, lr, drop_last)
     whole_number("epochs", epochs, minimum=1)
-    schemes = [as_scheme(sampler)] if against == "gd" else [as_scheme(sampler), as_scheme(against)]
+    schemes = [scheme_of(sampler)] if against == "gd" else [scheme_of(sampler), scheme_of(against)]
     whole_number("replicas", replicas, minimum=1 if all(map(_is_fixed, schemes)) else 2)
     generator = torch.Generator().manual_seed(seed)
     work = epochs * replicas * len(schemes)
@@ -129,7 +129,7 @@ class _Fork:
     def run(self, scheme: Scheme, replicas: int, pair: bool) -> DriftMeasurement:
         fixed = _is_fixed(scheme)
         # Nothing is known about the law of an order that a user wrote.
-        uniform = scheme.is_described() and not fixed
+        uniform = has_known_noise(scheme)
         copies = 2 if pair and uniform and not scheme.replacement and replicas >= 4 else 1
         samples = 1 if fixed else math.ceil(replicas / copies)
         groups = max(min(group_count(self.objective.dim), replicas // 2), 2)

@@ -14,7 +14,7 @@ from sgd_dynamics.samplers import (
     SingleShuffle,
     WithReplacement,
 )
-from sgd_dynamics.theory.schemes import Scheme, as_scheme
+from sgd_dynamics.theory.schemes import Scheme, uniform_scheme
 from sgd_dynamics.theory.sgd_epoch import Epoch
 
 # The stationary error for b = 1 and ηλn ≪ 1 is s² · constant · η^p · λ^(p−2) · n^(p−1).
@@ -68,7 +68,7 @@ def stationary_error(
     The losses are ½λθ² + ε_z θ, with λ = `curvature` and ε of mean 0 and variance s² = `variance`.
     The result is exact for 0 < ηλ < 2. `leading` gives its first term for cλ ≪ 1 and k ≫ 1.
     """
-    scheme, epoch = as_scheme(sampler), Epoch(n, batch_size, lr)
+    scheme, epoch = uniform_scheme(sampler, "The stationary error"), Epoch(n, batch_size, lr)
     if scheme not in LEADING_TERMS:
         names = ", ".join(known.name for known in LEADING_TERMS)
         raise ValueError(f"The stationary error is known for {names}; not for {scheme.name}")

@@ -12,9 +12,10 @@ from sgd_dynamics.curvature import GradientCovariance
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective, untouched
 from sgd_dynamics.progress import Advance, progress_bar
+from sgd_dynamics.samplers import scheme_of
 from sgd_dynamics.theory.replicas import FULL_BATCH_CHUNK, Stepper, blocks
 from sgd_dynamics.theory.saddles.prediction import escape_direction
-from sgd_dynamics.theory.schemes import Scheme, as_scheme
+from sgd_dynamics.theory.schemes import Scheme
 from sgd_dynamics.theory.sgd_epoch import Epoch
 
 NOISY_GD = "noisy-gd"
@@ -81,7 +82,7 @@ def measure_escape(
         raise ValueError(f"noise must be a standard deviation of 0 or more, not {noise!r}")
     if isinstance(methods, str | type):
         methods = [methods]
-    schemes = [None if method == NOISY_GD else as_scheme(method) for method in methods]
+    schemes = [None if method == NOISY_GD else scheme_of(method) for method in methods]
     generator, times = torch.Generator().manual_seed(seed), {}
     work = replicas * max_epochs * len(schemes)
     with untouched(objective.device), progress_bar("Escape", work, progress) as advance:
