@@ -7,6 +7,7 @@ from sgd_dynamics.callbacks.drift import DriftSize, Regularizer, SaddleOverlap
 from sgd_dynamics.callbacks.landscape import Distance, Landscape
 from sgd_dynamics.callbacks.layers import PerLayer
 from sgd_dynamics.callbacks.noise import TIC, GradientTests, NoiseGeometry, SignalToNoise
+from sgd_dynamics.callbacks.noise_share import NoiseShare
 from sgd_dynamics.callbacks.spectra import (
     BottomEigenvalue,
     Diagonal,
@@ -31,6 +32,7 @@ __all__ = [
     "HessianTrace",
     "Landscape",
     "NoiseGeometry",
+    "NoiseShare",
     "PerLayer",
     "PyHessianEigenvalues",
     "Regularizer",

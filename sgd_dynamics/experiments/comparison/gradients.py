@@ -2,17 +2,24 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
+from sgd_dynamics.callbacks import Context
 from sgd_dynamics.curvature import Hessian
 from sgd_dynamics.experiments.comparison.problem import Problem, trainable
 from sgd_dynamics.experiments.loop import Loop
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.samplers import EpochSampler
 from sgd_dynamics.theory.continuous_time.gradient_noise import noise_weights
+from sgd_dynamics.theory.flows.flow import Flow
+from sgd_dynamics.theory.flows.force import HORIZON
+from sgd_dynamics.theory.flows.response import Response
+from sgd_dynamics.theory.fluctuations import noise_as_weights
+from sgd_dynamics.theory.sgd_epoch import Epoch
 
 Backward = Callable[[Loop, Tensor], Tensor]
 
@@ -60,17 +67,19 @@ def gradient_flow(problem: Problem) -> Backward:
     return _from_objective(problem, gradient)
 
 
-def regularized_gradient(problem: Problem) -> Backward:
+def regularized_gradient(problem: Problem, hold: int = 1) -> Backward:
     """The gradient of L + w·tr C, with w from `regularizer_weight`.
 
     For centred random signs ε, let G and M be the gradient and Hessian of n^(−1/2) Σ ε_z ℓ_z. Then
-    2MG is an unbiased estimate of ∇ tr C. Each step draws one.
+    2MG is an unbiased estimate of ∇ tr C. Each draw serves `hold` steps.
     """
+    trace_gradient = torch.zeros(())
 
     def gradient(loop: Loop, objective: Objective) -> Tensor:
-        signs = _signs(torch.empty(problem.n, dtype=objective.dtype))
-        weights = math.sqrt(problem.n) * (signs - signs.mean())
-        trace_gradient = 2 * objective.hessian_product(objective.gradient(weights), weights)
+        nonlocal trace_gradient
+        if loop.step % hold == 0:
+            weights = noise_as_weights(_signs(torch.empty(problem.n, dtype=objective.dtype)))
+            trace_gradient = 2 * objective.hessian_product(objective.gradient(weights), weights)
         return objective.gradient() + regularizer_weight(problem, _rate(loop)) * trace_gradient
 
     return _from_objective(problem, gradient)
@@ -121,6 +130,29 @@ def fisher_penalty_gradient(problem: Problem, weight: float | None) -> Backward:
         return loss.detach()
 
     return backward
+
+
+class FlowGradient:
+    """The central flow, or with a `scheme` the mean path under that scheme's noise."""
+
+    def __init__(self, problem: Problem, scheme: type[EpochSampler] | None, seed: int) -> None:
+        epoch = Epoch(problem.n, problem.batch_size, problem.lr)
+        self._flow = Flow(None if scheme is None else Response(scheme, epoch, HORIZON), seed)
+        self._backward = _from_objective(
+            problem, lambda loop, objective: self._flow.gradient(objective, _rate(loop))
+        )
+
+    def __call__(self, loop: Loop, indices: Tensor) -> Tensor:
+        return self._backward(loop, indices)
+
+    def predictions(self, context: Context) -> dict[str, Any]:
+        """A callback: what GD does around the central flow. Its oscillation adds tr Σ/η to L."""
+        variance, rank = self._flow.oscillation
+        return {
+            "flow/loss": context.loss + (variance / context.lr if context.lr else 0),
+            "flow/oscillation": math.sqrt(max(variance, 0)),
+            "flow/at_edge": rank,
+        }
 
 
 def _from_objective(problem: Problem, gradient: Callable[[Loop, Objective], Tensor]) -> Backward:

@@ -33,12 +33,12 @@ from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.model.snapshot import Forward
 from sgd_dynamics.run import Run
 from sgd_dynamics.run.folder import HEADER
-from sgd_dynamics.samplers import SAMPLERS, EpochSampler, Incremental
+from sgd_dynamics.samplers import SAMPLERS, EpochSampler, Incremental, Stratified, scheme_of
 from sgd_dynamics.stability import read_update
 
 log = logging.getLogger(__name__)
 
-Scheme = str | type[EpochSampler]
+Scheme = str | EpochSampler | type[EpochSampler]
 MEASUREMENTS = 50
 MOST_SEEDS = 1000
 
@@ -75,9 +75,10 @@ def compare(
     Args:
         data, forward: as for `Objective`. The examples are read once and kept on the device.
         seeds: how many, or which. They change the order of examples, not the start.
-        schemes: sampler classes or names. Default: the four shuffles and sampling with replacement.
-        controls: any of "gradient-flow", "gaussian-noise", "epoched-noise", "label-noise",
-            "regularizer" and "fisher-penalty".
+        schemes: samplers, their classes or their names. Default: the four shuffles and sampling
+            with replacement.
+        controls: any of "gradient-flow", "central-flow", "noise-flow", "gaussian-noise",
+            "epoched-noise", "label-noise", "regularizer" and "fisher-penalty".
         label_noise: the share of labels redrawn at each step, or the deviation added to real ones.
         fisher_penalty: the weight of tr F. Default: that of tr C in "regularizer", about η/(4b).
         optimizer: called as `optimizer(parameters, lr=lr)`.
@@ -89,15 +90,15 @@ def compare(
         config: your hyperparameters, stored with every run.
     """
     whole_number("epochs", epochs, minimum=1)
-    twins = _twins(schemes, controls, label_noise, fisher_penalty)
     chosen_seeds = _seeds(seeds)
-    jobs = [(twin, seed) for twin in twins for seed in chosen_seeds[: None if twin.seeded else 1]]
     folder = None if log_dir is None else Path(log_dir).expanduser()
     if folder is not None and not resume and any(folder.rglob(HEADER)):
         raise FileExistsError(f"{folder} already holds runs. Choose another folder, or resume.")
 
     rule: dict[str, Any] = {"optimizer": optimizer, "scheduler": scheduler}
     problem = Problem(model, loss_fn, data, lr=lr, batch_size=batch_size, forward=forward, **rule)
+    twins = _twins(_schemes(schemes, problem), controls, label_noise, fisher_penalty)
+    jobs = [(twin, seed) for twin in twins for seed in chosen_seeds[: None if twin.seeded else 1]]
     steps = _epoch_ends(epochs, problem.steps_per_epoch, every)
     _try_twins(problem, twins)
     stored = {**_description(problem), **(config or {})}
@@ -117,7 +118,7 @@ def compare(
 
 
 def _twins(
-    schemes: Scheme | Iterable[Scheme] | None,
+    classes: Sequence[type[EpochSampler]],
     controls: str | Iterable[str],
     label_noise: float,
     fisher_penalty: float | None,
@@ -126,16 +127,15 @@ def _twins(
         raise ValueError(f"The label noise must be 0 or more, not {label_noise}.")
     if fisher_penalty is not None and not 0 <= fisher_penalty < math.inf:
         raise ValueError(f"The Fisher penalty must be 0 or more, not {fisher_penalty}.")
-    if schemes is None:
-        schemes = [scheme for scheme in SAMPLERS.values() if scheme is not Incremental]
-    listed = [schemes] if isinstance(schemes, str | type) else schemes
-    classes = list(dict.fromkeys(map(_scheme_class, listed)))
-    twins = [GD, *map(scheme_twin, classes)]
+    twins = [GD, *map(scheme_twin, dict.fromkeys(classes))]
     known = control_twins(classes, label_noise, fisher_penalty)
     for name in dict.fromkeys([controls] if isinstance(controls, str) else controls):
         check_choice("control", name, known)
         if not known[name]:
-            raise ValueError(f"The control {name} needs a shuffling scheme among the schemes.")
+            raise ValueError(
+                f"The control {name} assumes a uniformly random order, and needs a shuffling "
+                "scheme such as random-reshuffle among the schemes."
+            )
         twins += known[name]
     if len(twins) == 1:
         raise ValueError("There is nothing to compare with GD. Name a scheme or a control.")
@@ -144,11 +144,16 @@ def _twins(
     return twins
 
 
-def _scheme_class(scheme: Scheme) -> type[EpochSampler]:
-    if isinstance(scheme, type) and issubclass(scheme, EpochSampler):
-        return scheme
-    check_choice("scheme", scheme, SAMPLERS)
-    return SAMPLERS[scheme]
+def _schemes(
+    schemes: Scheme | Iterable[Scheme] | None, problem: Problem
+) -> list[type[EpochSampler]]:
+    if schemes is None:
+        return [scheme for scheme in SAMPLERS.values() if scheme is not Incremental]
+    listed = [schemes] if isinstance(schemes, str | EpochSampler | type) else schemes
+    return [
+        scheme_of(scheme, problem.targets() if scheme in (Stratified, Stratified.name) else None)
+        for scheme in dict.fromkeys(listed)
+    ]
 
 
 def _seeds(seeds: int | Iterable[int]) -> list[int]:
@@ -175,7 +180,7 @@ def _epoch_ends(epochs: int, steps_per_epoch: int, every: int | str | None) -> l
 
 def _try_twins(problem: Problem, twins: Sequence[Twin]) -> None:
     """Take one step of each twin, so that none fails after the others have been paid for."""
-    needy = [twin.name for twin in twins if twin.name in ("gradient-flow", "regularizer")]
+    needy = [twin.name for twin in twins if twin.plain_sgd]
     optimizer = problem.optimizer(problem.model)
     update = read_update(optimizer, trainable(problem.model), problem.objective.theta)
     if needy and (update is None or update.kind != "plain" or update.weight_decay):

@@ -66,6 +66,15 @@ class Problem:
         batch = self._whole.take(indices).data
         return self.forward(model, batch) if self.forward else (model(batch[0]), batch[1])
 
+    def targets(self) -> Tensor:
+        """Every example's target, in the stored order."""
+        model, batches = copy.deepcopy(self.model), torch.arange(self.n).split(self.batch_size)
+        with untouched(self.objective.device), torch.no_grad():
+            targets = [self.predict(model, indices)[1] for indices in batches]
+        if not isinstance(targets[0], Tensor):
+            raise ValueError("The targets are not one tensor. Pass Stratified(labels) as a scheme.")
+        return torch.cat(targets).cpu()
+
     def optimizer(self, model: nn.Module) -> Optimizer:
         return self._optimizer(trainable(model), lr=self.lr)
 

@@ -4,7 +4,7 @@ import copy
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ from sgd_dynamics.progress import training_bar
 from sgd_dynamics.run import Outcome, Run, blew_up, holds_run, load_run
 from sgd_dynamics.run.folder import HEADER, RECORDS
 from sgd_dynamics.samplers import EpochSampler, Incremental, RandomReshuffle, WithReplacement
+from sgd_dynamics.theory.fluctuations import is_plain_mean
+from sgd_dynamics.theory.schemes import has_known_noise
 from sgd_dynamics.tracker import Tracker
 
 
@@ -29,7 +31,8 @@ class Twin:
 
     A `full_batch` twin uses every example at every step. One that is not `seeded` runs once.
     `passes` is about how many gradients of its examples one step costs. `options` are stored with
-    its runs.
+    its runs. `plain_sgd` says that it is defined for no other optimizer, `notes` gives its caveats
+    for a problem, and `callbacks` what it measures of its own `backward`.
     """
 
     name: str
@@ -39,6 +42,9 @@ class Twin:
     seeded: bool = True
     passes: int = 1
     options: Mapping[str, Any] = field(default_factory=dict)
+    plain_sgd: bool = False
+    notes: Callable[[Problem], Sequence[str]] = lambda problem: ()
+    callbacks: Callable[[Any], Sequence[Callback]] = lambda backward: ()
 
 
 GD = Twin(
@@ -53,22 +59,43 @@ def scheme_twin(scheme: type[EpochSampler]) -> Twin:
 def control_twins(
     schemes: Sequence[type[EpochSampler]], label_noise: float, fisher_penalty: float | None
 ) -> dict[str, list[Twin]]:
-    """The twins of each control. Epoched noise has one for each shuffling scheme compared."""
+    """The twins of each control, or none where it has no scheme to follow.
+
+    Epoched noise has one for each uniform shuffle compared. The noise flow follows random
+    reshuffling, unless that is not compared and another scheme with known noise is.
+    """
     on_all = partial(Twin, full_batch=True)
 
     def noisy(name: str, scheme: type[EpochSampler]) -> Twin:
         return on_all(name, lambda problem, seed: gradients.noisy_gradient(problem, scheme, seed))
 
-    flow = on_all("gradient-flow", lambda p, _: gradients.gradient_flow(p), seeded=False, passes=8)
+    plain = partial(on_all, plain_sgd=True)
+    known = [scheme for scheme in schemes if has_known_noise(scheme)]
+    followed = known[0] if known and RandomReshuffle not in known else RandomReshuffle
     singles = [
-        flow,
+        plain("gradient-flow", lambda p, _: gradients.gradient_flow(p), seeded=False, passes=8),
+        plain(
+            "central-flow",
+            lambda problem, seed: gradients.FlowGradient(problem, None, seed),
+            seeded=False,
+            passes=30,
+            notes=partial(_kinks, "central-flow"),
+            callbacks=lambda backward: [backward.predictions],
+        ),
+        plain(
+            "noise-flow",
+            lambda problem, seed: gradients.FlowGradient(problem, followed, seed),
+            passes=6,
+            options={"follows": followed.name},
+            notes=lambda problem: _noise_flow_notes(problem, followed),
+        ),
         noisy("gaussian-noise", WithReplacement),
         on_all(
             "label-noise",
             lambda problem, _: gradients.label_noise_gradient(problem, label_noise),
             options={"label_noise": label_noise},
         ),
-        on_all("regularizer", lambda p, _: gradients.regularized_gradient(p), passes=4),
+        plain("regularizer", lambda p, _: gradients.regularized_gradient(p), passes=4),
         Twin(
             "fisher-penalty",
             lambda problem, _: gradients.fisher_penalty_gradient(problem, fisher_penalty),
@@ -76,9 +103,24 @@ def control_twins(
             options={"fisher_penalty": fisher_penalty},
         ),
     ]
-    shuffles = [scheme for scheme in schemes if scheme not in (WithReplacement, Incremental)]
+    shuffles = [s for s in schemes if s.uniform and s not in (WithReplacement, Incremental)]
     epoched = [noisy(f"epoched-{scheme.name}", scheme) for scheme in shuffles]
     return {twin.name: [twin] for twin in singles} | {"epoched-noise": epoched}
+
+
+def _kinks(name: str, problem: Problem) -> list[str]:
+    kinks = ", ".join(problem.objective.kinks)
+    note = f"{name} assumes a smooth network. This one has kinks ({kinks}), which it cannot feel."
+    return [note] if kinks else []
+
+
+def _noise_flow_notes(problem: Problem, scheme: type[EpochSampler]) -> list[str]:
+    notes = [f"noise-flow predicts the mean path of {scheme.name}.", *_kinks("noise-flow", problem)]
+    if not is_plain_mean(problem.objective):
+        notes.append(
+            "noise-flow assumes that no example's loss depends on its batch. Here it does."
+        )
+    return notes
 
 
 def twin_loop(problem: Problem, twin: Twin, seed: int) -> Loop:
@@ -123,6 +165,7 @@ class Trainer:
         with untouched(device):
             seed_streams(seed, device)
             loop = twin_loop(self.problem, twin, seed)
+            callbacks = [*callbacks, *twin.callbacks(loop.backward)]
             with self._tracker(twin, loop, callbacks, path, config) as tracker:
                 tracker.close(self._train(loop, tracker))
         return tracker.run
@@ -188,10 +231,8 @@ class Trainer:
         )
         if twin.full_batch:
             # Told only now, or the tracker would measure on all examples and not on the subset.
-            tracker.run.setting = replace(
-                tracker.run.setting, scheme=twin.name, batch_size=problem.n, steps_per_epoch=1
-            )
-        tracker.note(*problem.notes)
+            tracker.describe(scheme=twin.name, batch_size=problem.n, steps_per_epoch=1)
+        tracker.note(*problem.notes, *twin.notes(problem))
         return tracker
 
     def _train(self, loop: Loop, tracker: Tracker) -> Outcome:

@@ -14,28 +14,28 @@ from typing import Any
 import numpy as np
 
 from sgd_dynamics import plotting
-from sgd_dynamics.callbacks import BreakEvenDetector, Callback, FisherTrace, HessianEigenvalues
 from sgd_dynamics.experiments.analysis.parting import FISHER_TRACE, MARGIN, SHARPNESS
 from sgd_dynamics.experiments.analysis.seeds import over_seeds, plus_minus
 from sgd_dynamics.experiments.reproductions import Claim, Settings
-from sgd_dynamics.experiments.reproductions._grid import WIDE_MARGIN, Cell, Grid
-from sgd_dynamics.experiments.reproductions._runs import base_config
+from sgd_dynamics.experiments.reproductions._grid import (
+    MOST,
+    WIDE_MARGIN,
+    Cell,
+    main_cells,
+    value_range,
+)
+from sgd_dynamics.experiments.reproductions._grid_figure import plot_sharpness
 from sgd_dynamics.run import Run
 from sgd_dynamics.stability import transition_width
 
-BATCH_SIZES = (16, 32, 64, 128)
-# Two steps, or two growth factors, match within this factor; a claim needs this share to match.
-FACTOR, MOST = 2, 0.75
+# Two steps, or two growth factors, match within this factor.
+FACTOR = 2
 
 Cells = dict[str, list[Cell]]
 
 
 def run(settings: Settings) -> list[Claim]:
-    callbacks: list[Callback] = [HessianEigenvalues(2), FisherTrace(), BreakEvenDetector()]
-    cells = {
-        name: grid.run(settings.out / "runs" / name, callbacks)
-        for name, grid in _grids(settings).items()
-    }
+    cells = main_cells(settings)
     _plot_curves(cells, settings)
     _plot_answers(cells, settings)
     every_cell = [cell for group in cells.values() for cell in group]
@@ -48,31 +48,10 @@ def run(settings: Settings) -> list[Claim]:
     ]
 
 
-def _grids(settings: Settings) -> dict[str, Grid]:
-    if settings.quick:
-        config = base_config(settings, "digits", train_size=32, width=4, loss="mse")
-        return {"digits": Grid(config, {0.5: (8, 16)}, time=6, measurements=3, seeds=1)}
-    shared = {"train_size": 1024, "width": 64, "loss": "mse"}
-    mnist = base_config(settings, "mnist", **shared, image_size=14, normalize="soft-pixel")
-    cifar10 = base_config(settings, "cifar10", **shared, image_size=8)
-    # With these rates, sharpness starts below 1/η and GD carries it to 2/η or near it.
-    return {
-        "mnist": Grid(mnist, dict.fromkeys((0.12, 0.18, 0.27), BATCH_SIZES), 300, 30, seeds=3),
-        "cifar10": Grid(cifar10, dict.fromkeys((0.04, 0.06, 0.09), BATCH_SIZES), 160, 30, seeds=3),
-    }
-
-
-def _onsets(cell: Cell) -> list[int]:
-    """The step from which the inequality holds in each seed, or nothing unless most have one."""
-    steps = [one.summary().events["proposition_8"] for one in cell.runs]
-    seen = [step for step in steps if step is not None]
-    return seen if 2 * len(seen) > len(steps) else []
-
-
 def _tracks(cells: list[Cell]) -> Claim:
     texts, verdicts = [], []
     for margin in (MARGIN, WIDE_MARGIN):
-        pairs = [(_onsets(cell), cell.parting(margin).step) for cell in cells]
+        pairs = [(cell.onsets("proposition_8"), cell.parting(margin).step) for cell in cells]
         ratios = [median_low(onsets) / step for onsets, step in pairs if onsets and step]
         matches = sum(1 / FACTOR <= ratio <= FACTOR for ratio in ratios)
         missed = sum(not onsets and step is not None for onsets, step in pairs)
@@ -80,7 +59,7 @@ def _tracks(cells: list[Cell]) -> Claim:
         texts.append(
             f"With a margin of {margin:.0%}, of {len(cells)} settings: {missed} part without the "
             f"inequality, {false_alarms} meet it without parting, and {len(ratios)} do both. Its "
-            f"step over the observed one is {_range(ratios)}, and within a factor {FACTOR} in "
+            f"step over the observed one is {value_range(ratios)}, and within a factor {FACTOR} in "
             f"{matches}."
         )
         if ratios or missed:
@@ -95,7 +74,10 @@ def _order(cells: Cells) -> Claim:
     for group in cells.values():
         for small, large in pairwise(group):
             if small.lr == large.lr:
-                onsets = [median_low(_onsets(cell) or [math.inf]) for cell in (small, large)]
+                onsets = [
+                    median_low(cell.onsets("proposition_8") or [math.inf])
+                    for cell in (small, large)
+                ]
                 partings = [cell.parting(WIDE_MARGIN).step or math.inf for cell in (small, large)]
                 changes["inequality"][_change(*onsets)] += 1
                 changes["observed"][_change(*partings)] += 1
@@ -139,7 +121,8 @@ def _alpha(cells: Cells) -> list[Claim]:
         ),
         Claim(
             "It falls like the inverse of η/b, an exponent of −1.",
-            f"The logarithm in α = |ln(c²λ₁λ₂‖g‖/u)|/c is not constant: it is {_range(products)}.",
+            f"The logarithm in α = |ln(c²λ₁λ₂‖g‖/u)|/c is not constant: "
+            f"it is {value_range(products)}.",
             all(abs(every_fit + 1) <= 0.25),
         ),
     ]
@@ -181,9 +164,9 @@ def _transition(cells: list[Cell]) -> Claim:
     return Claim(
         "It is a phase transition: the push off GD's path grows by 1/η as λ₁ rises by |ln η|/c.",
         f"Over that rise, up to where the inequality begins, the gap to GD grows by "
-        f"{_range([growth for growth, _ in pairs])}, where 1/η is "
-        f"{_range([predicted for _, predicted in pairs])}. It reaches half of 1/η in {sudden} of "
-        f"{len(pairs)} runs.",
+        f"{value_range([growth for growth, _ in pairs])}, where 1/η is "
+        f"{value_range([predicted for _, predicted in pairs])}. It reaches half of 1/η in "
+        f"{sudden} of {len(pairs)} runs.",
         sudden >= MOST * len(pairs) if pairs else None,
     )
 
@@ -200,47 +183,22 @@ def _conclusion(runs: list[Run]) -> Claim:
     return Claim(
         published,
         f"Of {len(held):,} such measurements, it does in {sum(x > 0 for x in paper):,} with the "
-        f"paper's kernel, where log₁₀ of the ratio is {_range(paper)}, and in "
-        f"{sum(x > 0 for x in exact):,} with the exact one, where it is {_range(exact)}. The "
-        f"hypothesis is c‖g‖ ≪ 1; it is {_range(locality)}.",
+        f"paper's kernel, where log₁₀ of the ratio is {value_range(paper)}, and in "
+        f"{sum(x > 0 for x in exact):,} with the exact one, where it is {value_range(exact)}. The "
+        f"hypothesis is c‖g‖ ≪ 1; it is {value_range(locality)}.",
         all(x > 0 for x in exact),
     )
 
 
-def _range(values: list[float]) -> str:
-    if not values:
-        return "unknown"
-    return f"{min(values):.3g} to {max(values):.3g} (median {median(values):.3g})"
-
-
 def _plot_curves(cells: Cells, settings: Settings) -> None:
-    """A panel for each data set and rate, with the two steps marked on each batch size's curve."""
-    rates = {name: sorted({cell.lr for cell in group}) for name, group in cells.items()}
-    columns = max(map(len, rates.values()))
-    fig, axes = plotting.figure(len(cells), columns, panel=(3.7, 2.9), squeeze=False, sharey=True)
-    for row, (name, group) in zip(axes, cells.items(), strict=True):
-        for ax, lr in zip(row, rates[name], strict=True):
-            here = [cell for cell in group if cell.lr == lr]
-            steps, mean, _ = over_seeds([here[0].descent], SHARPNESS)
-            ax.plot(steps, lr * mean, color=plotting.BLACK, lw=1, label="GD")
-            for cell, colour in zip(here, plotting.PALETTE, strict=False):
-                _draw_cell(ax, cell, colour)
-            for level in (1, 2):
-                ax.axhline(level, color=plotting.GREY, linestyle=":", lw=1)
-            ax.set(title=f"{name}, η = {lr}", xlabel="step")
-        row[0].set(ylabel="ηλ₁", ylim=(0, 2.45))
-    for label, marker in ("observed break-even", "*"), ("the inequality holds", "o"):
-        axes[0, 0].plot([], [], marker, color=plotting.GREY, label=label)
-    handles, labels = axes[0, 0].get_legend_handles_labels()
-    fig.legend(handles, labels, loc="outside lower center", ncols=7, fontsize=9, edgecolor="none")
-    plotting.save(fig, settings.out / "proposition_8_curves")
+    markers = {"observed break-even": "*", "the inequality holds": "o"}
+    keys = {label: {"marker": marker, "ls": ""} for label, marker in markers.items()}
+    plot_sharpness(cells, _mark_steps, keys, settings.out / "proposition_8_curves")
 
 
-def _draw_cell(ax: Any, cell: Cell, colour: str) -> None:
-    steps, mean, deviation = over_seeds(cell.runs, SHARPNESS)
-    label = f"b = {cell.batch_size}"
-    plotting.band(ax, steps, cell.lr * mean, cell.lr * deviation, color=colour, label=label)
-    onset = median_low(onsets) if (onsets := _onsets(cell)) else None
+def _mark_steps(ax: Any, cell: Cell, colour: str) -> None:
+    steps, mean, _ = over_seeds(cell.runs, SHARPNESS)
+    onset = median_low(onsets) if (onsets := cell.onsets("proposition_8")) else None
     for step, marker, size in (cell.parting().step, "*", 12), (onset, "o", 7):
         at = steps == step
         ax.plot(steps[at], cell.lr * mean[at], marker, color=colour, ms=size, mec="white", zorder=3)
@@ -251,7 +209,7 @@ def _plot_answers(cells: Cells, settings: Settings) -> None:
     for (name, group), colour in zip(cells.items(), plotting.PALETTE, strict=False):
         dots = {"marker": "o", "ls": "", "color": colour, "ms": 4, "alpha": 0.6}
         for cell in group:
-            onsets, parted = _onsets(cell), cell.parting().step
+            onsets, parted = cell.onsets("proposition_8"), cell.parting().step
             if parted and onsets:
                 timing.plot([parted] * len(onsets), onsets, **dots)
             elif parted:

@@ -29,6 +29,7 @@ class Edge:
     """
 
     def __init__(self, objective: Objective, values: Tensor, vectors: Tensor) -> None:
+        self.vectors = vectors
         self._rows, self._columns = torch.tril_indices(len(values), len(values))
         self._scale = torch.where(self._rows == self._columns, 1, math.sqrt(2)).double()
         slopes = curvature_gradients(objective, vectors.T, cross=True)
@@ -43,13 +44,21 @@ class Edge:
         """The latest X, (k, k) in float64."""
         return self._unpacked(self._x)
 
+    def eigenpairs(self) -> tuple[Tensor, Tensor]:
+        """Those of UᵀHU at present, (k,) and (k, k) in float64."""
+        return torch.linalg.eigh(self._unpacked(self._curvature))
+
+    def force(self, covariance: Tensor) -> Tensor:
+        """½∇⟨H, U·X·Uᵀ⟩, (d,), for X = `covariance`, (k, k)."""
+        return self._packed(covariance).to(self._slopes) @ self._slopes / 2
+
     def hold(self, gradient: Tensor, lr: float, time: float) -> Tensor:
         """`gradient` (d,) plus the oscillation's force, for a move of −`time` times the result."""
         push = (self._slopes @ gradient).cpu().double()
         room = self._floored(2 * self._identity - lr * self._curvature, -_MOST_RETURN)
         self._solve(room + time * lr * push, time * lr / 2 * self._gram)
         self._curvature -= time * (push + self._gram @ self._x / 2)
-        return gradient + self._x.to(gradient) @ self._slopes / 2
+        return gradient + self.force(self.covariance)
 
     def _solve(self, alpha: Tensor, beta: Tensor) -> None:
         """Minimize ⟨α, X⟩ + ½⟨X, β[X]⟩ over X ⪰ 0 by alternating directions, from the last X."""

@@ -11,7 +11,7 @@ from sgd_dynamics.curvature import Hessian
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.seeds import torch_generator
 from sgd_dynamics.theory.flows.edge import Edge
-from sgd_dynamics.theory.flows.force import probe_force
+from sgd_dynamics.theory.flows.force import PROBE_TOL, probe_force
 from sgd_dynamics.theory.flows.response import Response
 
 # Eigenvalues are followed from this ηλ on. A run that starts beyond _FAR has no mean path.
@@ -19,7 +19,6 @@ _NEAR, _FAR = 1.85, 2.5
 _MOST_AT_EDGE = 32
 # An error in an eigenvalue passes for sharpening, of which one step has very little.
 _EIGENVALUE_TOL = 1e-5
-_PROBE_TOL = 0.1
 
 
 class Flow:
@@ -36,6 +35,7 @@ class Flow:
         self._steps, self._force = 0, torch.zeros(())
         self._vectors: Tensor | None = None
         self._edge: Edge | None = None
+        self._edge_noise = torch.zeros(0, 0)  # UᵀCU
         self._variances: deque[Tensor] = deque(maxlen=8)
 
     @property
@@ -49,15 +49,18 @@ class Flow:
 
     def gradient(self, objective: Objective, lr: float) -> Tensor:
         """The mean of g + ½∇⟨H, Σ⟩ over the next step, which starts at the objective's weights."""
-        if lr and self._steps % self._refresh == 0:
+        if not lr:
+            return objective.gradient()
+        if self._steps % self._refresh == 0:
             self._look(objective, lr)
-        self._steps += bool(lr)
+        self._steps += 1
         substeps = 4 if self._noise is None else 2 if self._edge else 1
         start, time = objective.theta, lr / substeps
+        force = self._force + self._steep_force(lr)
         total = torch.zeros_like(start)
         for substep in range(substeps):
             here = objective.at(start - time * total) if substep else objective
-            slope = here.gradient() + self._force
+            slope = here.gradient() + force
             if self._edge and slope.isfinite().all():
                 slope = self._edge.hold(slope, lr, time)
                 self._variances.append(torch.linalg.eigvalsh(self._edge.covariance))
@@ -68,12 +71,27 @@ class Flow:
         """Renew the noise's force and the eigenpairs near the edge."""
         sharpness = math.inf
         if self._noise is not None:
-            noise = replace(self._noise, epoch=replace(self._noise.epoch, lr=lr))
-            probe = probe_force(objective, noise, self._generator, _PROBE_TOL)
+            noise = _at(self._noise, lr, _NEAR)
+            probe = probe_force(objective, noise, self._generator, PROBE_TOL)
             self._force, sharpness = probe.force, probe.sharpness or math.inf
         self._edge = self._near_edge(objective, lr) if lr * sharpness > _NEAR else None
         if self._edge is None:
             self._variances.clear()
+        elif self._noise is not None:
+            slopes = objective.slopes(self._edge.vectors).cpu().double()
+            self._edge_noise = torch.atleast_2d(slopes.T.cov(correction=0))
+
+    def _steep_force(self, lr: float) -> Tensor:
+        """What the noise's force gains as eigenvalues rise beyond _NEAR, where probes stop.
+
+        There it changes too fast to be held for ten steps, so it is worked out at every step.
+        """
+        if self._noise is None or self._edge is None:
+            return torch.zeros(())
+        values, axes = self._edge.eigenpairs()
+        whole, probed = (_at(self._noise, lr, edge)(values, 0.5)[0] for edge in (2, _NEAR))
+        spread = (whole - probed) * (axes.T @ self._edge_noise @ axes)
+        return self._edge.force(axes @ spread @ axes.T)
 
     def _near_edge(self, objective: Objective, lr: float) -> Edge | None:
         hessian, count = Hessian(objective), 1 if self._vectors is None else self._vectors.shape[1]
@@ -96,3 +114,7 @@ class Flow:
             count *= 2
         self._vectors = pairs.vectors[:, : near + 1]
         return Edge(objective, pairs.values[:near], pairs.vectors[:, :near]) if near else None
+
+
+def _at(noise: Response, lr: float, edge: float) -> Response:
+    return replace(noise, epoch=replace(noise.epoch, lr=lr), edge=edge)

@@ -25,6 +25,8 @@ from sgd_dynamics.theory.sgd_epoch import Epoch
 from sgd_dynamics.theory.vector_estimate import Tally, VectorEstimate, group_count
 
 HORIZON = 100
+# For a few probes, whose own noise is far larger.
+PROBE_TOL = 0.1
 _CHECK_EVERY, _MOST_PRODUCTS = 4, 128
 # This many axes of a probe's Σ get a third derivative each. The rest share one, by random signs.
 _OWN_AXES = 2

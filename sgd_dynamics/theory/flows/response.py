@@ -24,18 +24,20 @@ class Response:
 
     A shuffle's noise swells and cancels within its period: an epoch, or two for flip-flop. So its
     horizon is rounded up to whole periods, and the results are means over the last of them.
+    An ηλ above `edge` counts as `edge`.
     """
 
     scheme: Scheme
     epoch: Epoch
     horizon: int
+    edge: float = 2.0
 
     def __call__(self, eigenvalues: Tensor, offset: float) -> tuple[Tensor, Tensor]:
         """E[z_i z_j], (m, m), and E[z_i ξ] with the next batch's ξ, (m,), for float64 λ, (m,).
 
         They are exact on average over `offset` in [0, 1).
         """
-        lr, decay = self.epoch.lr, (1 - self.epoch.lr * eigenvalues).clamp(-1, 1)
+        lr, decay = self.epoch.lr, (1 - self.epoch.lr * eigenvalues).clamp(1 - self.edge, 1)
         period = 1 if self.scheme.replacement else self.epoch.steps * (1 + self.scheme.flip_flop)
         steps = period * math.ceil(self.horizon / period)
         # Row p is what is left of a batch's noise p steps after it acted. Row 0 is yet to act.
