@@ -1,165 +1,161 @@
 """The examples that a tracker measures on, and the sizes of the training around them."""
 
+import copy
 import math
-from collections.abc import Callable, Mapping, Sized
-from dataclasses import replace
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils.data import (
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
-)
 
 from sgd_dynamics.arguments import whole_number
-from sgd_dynamics.objective import Examples, untouched
-from sgd_dynamics.objective.data.batch import merge
-from sgd_dynamics.samplers import EpochSampler, Incremental, RandomReshuffle, WithReplacement
+from sgd_dynamics.objective import Examples
+from sgd_dynamics.objective.data.loader import WEIGHTED as WEIGHTED
+from sgd_dynamics.objective.data.loader import read_loader
+from sgd_dynamics.objective.data.pool import Pool
 from sgd_dynamics.stability import Setting
 
-# More examples are read to confirm an event only as far as they fit in this much memory.
+AUTO_EXAMPLES = 2048
+# More examples than the measured ones are read only as far as they fit in this much memory.
 MOST_BYTES = 2 * 2**30
-GIVEN_BATCHES = "given batches"
 STREAM = "stream of unknown length"
-WEIGHTED = "weighted sampling"
 
 
 class TrainingData:
-    """Freezes the measured subset, and works out n, b, k and the scheme from the loader."""
+    """Freezes the measured subset, and works out n, b, k and the scheme from the loader.
+
+    `independent` tells from a few batches whether an example's loss is the same in any batch.
+    `accumulate` is None where the user gave none. `together` is whether all ranks measure.
+    """
 
     def __init__(
         self,
         source: Any,
         *,
-        examples: int | None,
+        examples: int | str | None,
         batch_size: int | None,
-        accumulate: int,
+        accumulate: int | None,
         ranks: int,
         sampler: Any,
         seed: int,
         prepare: Callable[[Any], Any] | None,
         device: torch.device,
-        batch_norm: bool,
+        independent: Callable[[Examples], bool] | None = None,
+        together: bool = False,
+        batch_norm: bool = False,
     ) -> None:
-        self._source, self._seed, self._prepare, self._device = source, seed, prepare, device
         if batch_size is not None:
             batch_size = whole_number("batch_size", batch_size, minimum=1)
+        self._auto, limit = examples == "auto", None
         if examples is not None:
-            examples = whole_number("The number of examples (None for all)", examples, minimum=1)
-        self._batch_size, self._batch_norm = batch_size, batch_norm
-        self._accumulate, self._ranks = accumulate, ranks
-        self._scheme, self._replacement = _scheme(source if sampler is None else sampler)
-        self._batches = _length(source) if isinstance(source, DataLoader) else None
-        if batch_size is None and isinstance(source, tuple | list | Mapping | Tensor):
-            given = Examples.read(source).batches
-            self._batch_size, self._batches = max(batch.size for batch in given), len(given)
-            self._scheme = GIVEN_BATCHES
-        self.examples = self._read(examples)
-        if self.examples.batch_size is None:
+            count: Any = AUTO_EXAMPLES if self._auto else examples
+            limit = whole_number(
+                'The number of examples ("auto", or None for all)', count, minimum=1
+            )
+        self._reading = reading = read_loader(source, batch_size, sampler)
+        cut_by_size = reading.items in ("examples", "example stream") and not reading.batch_sampler
+        if cut_by_size and reading.batch_size is None:
             raise ValueError(
                 f"Cannot tell the batch size from this {type(source).__name__}. "
                 "Pass batch_size=, the number of examples in one batch on one rank."
             )
-        self.rank_batch_size = self.examples.batch_size * accumulate
-        if self.setting("").full_batch and len(self.examples) < self.examples.population:
-            self.examples = self._read(None)
-        self.rank_batch_size = min(self.rank_batch_size, self.setting("").batch_size)
+        self._ranks, self._uniform = ranks, getattr(sampler or reading.sampler, "uniform", True)
+        self._pool = Pool(
+            reading,
+            seed=seed,
+            prepare=prepare,
+            independent=independent or (lambda _: not batch_norm),
+            device=device,
+            together=together,
+        )
+        given = reading.accumulate if accumulate is None else accumulate
+        self.accumulate = whole_number("accumulate", 1 if given is None else given, minimum=1)
+        step = (reading.batch_size or 0) * self.accumulate * ranks
+        whole = 0 < self._pool.source.population <= step and not reading.replacement
+        self.examples = self._pool.sample(None if whole else limit)
+        self._measure_a_full_batch_whole()
+
+    @property
+    def loader_accumulates(self) -> bool:
+        """Whether the loader's framework accumulates batches, and so divides their losses."""
+        return (self._reading.accumulate or 1) > 1
+
+    @property
+    def rank_batch_size(self) -> int:
+        """The examples behind one step on one rank."""
+        size = (self.examples.batch_size or 1) * self.accumulate
+        return size if self._replacement else min(size, self.examples.population)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the verdict should add about the data."""
+        source, notes = self._pool.source, []
+        if math.isinf(self.examples.design_effect):
+            notes.append(
+                "The stream changes along its length and is too long to read whole, so the values "
+                "describe its beginning and have no errors. Pass a list of batches from all of it."
+            )
+        elif source.unread:
+            notes.append("The stream goes on past the reading limit. What was read does not drift.")
+        if self._endless:
+            notes.append("The stream has no length: n, k and epochs count only what was read.")
+        if self._reading.scheme == WEIGHTED:
+            notes.append(
+                "One epoch's draw stands for the weighted data; "
+                "the errors leave out that draw's own."
+            )
+        if self._pool.regrouped and source.mixed:
+            notes.append(
+                "The loop's batches hold like examples. Values for single batches, such as batch "
+                "sharpness, are those of mixed ones; examples=None measures the loop's own."
+            )
+        return notes
+
+    def with_accumulation(self, accumulate: int) -> "TrainingData":
+        """The same data in a loop that takes a step after so many batches."""
+        other = copy.copy(self)
+        other.accumulate = accumulate
+        other._measure_a_full_batch_whole()
+        return other
 
     def setting(self, optimizer: str) -> Setting:
         """The run's setting, as far as the data tells it."""
         n, batch_size = self.examples.population, self.rank_batch_size * self._ranks
-        steps = math.ceil(self._batches / self._accumulate if self._batches else n / batch_size)
+        batches = self._reading.length
+        steps = math.ceil(batches / self.accumulate if batches else n / batch_size)
         full_batch = batch_size >= n and not self._replacement
+        scheme = STREAM if self._endless else self._reading.scheme
         return Setting(
             n=n,
             batch_size=n if full_batch else batch_size,
             steps_per_epoch=steps,
             examples=len(self.examples),
-            scheme="full-batch" if full_batch else self._scheme,
+            scheme="full-batch" if full_batch else scheme,
             replacement=self._replacement,
             optimizer=optimizer,
             update="unknown",
+            uniform=self._uniform,
+            fresh=self._auto and not full_batch,
         )
 
-    def more_examples(self, limit: int) -> Examples:
-        """Up to `limit` examples, among them the measured ones."""
-        affordable = len(self.examples) * MOST_BYTES // max(self.examples.nbytes, 1)
-        return self._read(max(len(self.examples), min(limit, affordable)))
+    def pool(self, limit: int) -> Examples:
+        """Whole batches of up to `limit` examples, which begin with the measured ones."""
+        measured = len(self.examples)
+        limit = min(limit, measured * MOST_BYTES // max(self.examples.nbytes, 1))
+        if limit <= measured or measured >= self.examples.population:
+            return self.examples
+        return self._pool.sample(limit)
 
-    def _read(self, limit: int | None) -> Examples:
-        # Batch sharpness and batch norm take consecutive examples, which must mix as in training.
-        shuffle = self._scheme not in (Incremental.name, GIVEN_BATCHES)
-        with untouched(self._device):
-            examples = Examples.read(
-                self._source,
-                batch_size=self._batch_size,
-                limit=limit,
-                seed=self._seed,
-                shuffle=shuffle,
-            )
-            if self._batch_norm:
-                examples = self._without_stray_group(examples)
-            return examples.transformed(self._prepare, self._device) if self._prepare else examples
+    more_examples = pool
 
-    def _without_stray_group(self, examples: Examples) -> Examples:
-        """Drop a short last group unless training has one too.
+    @property
+    def _endless(self) -> bool:
+        return self._pool.source.unread and not isinstance(self._reading.dataset, Sized)
 
-        Batch norm over two or three examples is so curved that it can triple the sharpness.
-        """
-        *whole, last = examples.groups()
-        if not whole or last.size >= (examples.batch_size or 0):
-            return examples
-        if len(examples) < examples.population:
-            return replace(examples, batches=merge(whole))
-        # With one step an epoch, counting only its examples would make the run look full-batch.
-        if _drops_last(self._source) and len(whole) > self._accumulate * self._ranks:
-            return replace(examples, batches=merge(whole), population=len(examples) - last.size)
-        return examples
+    @property
+    def _replacement(self) -> bool:
+        """Fresh examples without end are independent draws."""
+        return self._reading.replacement or self._endless
 
-
-def _drops_last(source: Any) -> bool:
-    return getattr(getattr(source, "batch_sampler", None), "drop_last", False)
-
-
-def _length(loader: DataLoader[Any]) -> int | None:
-    """The batches in an epoch on this rank. A stream's own length does not say how it is shared."""
-    return None if isinstance(loader.dataset, IterableDataset) else len(loader)
-
-
-def _scheme(source: Any) -> tuple[str, bool]:
-    """The name of the order in which examples come, and whether they are drawn with replacement."""
-    dataset = source.dataset if isinstance(source, DataLoader) else source
-    if isinstance(dataset, IterableDataset):
-        # Fresh examples without end are independent draws.
-        return ("stream", False) if isinstance(dataset, Sized) else (STREAM, True)
-    sampler = find_sampler(source)
-    if isinstance(sampler, EpochSampler):
-        return sampler.name, sampler.replacement
-    if isinstance(sampler, WeightedRandomSampler):
-        return WEIGHTED, sampler.replacement
-    if isinstance(sampler, RandomSampler) and sampler.replacement:
-        return WithReplacement.name, True
-    if isinstance(sampler, DistributedSampler):
-        return RandomReshuffle.name if sampler.shuffle else Incremental.name, False
-    if isinstance(sampler, RandomSampler | SubsetRandomSampler):
-        return RandomReshuffle.name, False
-    if isinstance(sampler, SequentialSampler):
-        return Incremental.name, False
-    return "order unknown (taken as without replacement)", False
-
-
-def find_sampler(source: Any) -> Any:
-    """The sampler inside a loader, its batch samplers and the frameworks' shards of either."""
-    while True:
-        shard_of = getattr(getattr(source, "dataset", None), "_sampler", None)
-        inner = (getattr(source, "batch_sampler", None), getattr(source, "sampler", None), shard_of)
-        found = [candidate for candidate in inner if candidate is not None]
-        if not found:
-            return source
-        source = found[0]
+    def _measure_a_full_batch_whole(self) -> None:
+        if self.setting("").full_batch and len(self.examples) < self.examples.population:
+            self.examples = self._pool.sample(None)

@@ -135,7 +135,7 @@ def test_time_first_batches_stay_whole():
         ((torch.zeros(0, 4), torch.zeros(0)), "no examples"),
         ((torch.zeros(6, 4), torch.zeros(6), torch.zeros(6)), "forward="),
         ((np.zeros((6, 4)), np.zeros(6)), "batches of tensors"),
-        (iter([]), "Pass a Dataset"),
+        (3.5, "Pass a Dataset"),
         ([torch.zeros(6, 4), torch.zeros(6, 4)], "one batch or two"),
         ([(torch.zeros(4), 1)] * 6, "list of examples"),
     ],

@@ -1,6 +1,6 @@
 """A collated batch that can be cut and joined along its examples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.objective.data.trees import (
+    cloned,
     is_text_column,
     leaves,
     map_leaves,
@@ -31,16 +32,30 @@ class Batch:
 
     @classmethod
     def of(cls, data: Any, size: int | None = None) -> "Batch":
-        """Without `size`, the first dimension of the last tensor, the usual target, gives it."""
-        lengths = [len(leaf) for leaf in leaves(data) if _is_column(leaf)]
-        if size is None and not lengths:
+        """Without `size`, a list with an entry for each example gives it, or else the first
+        dimension of a tensor of images, or else of the last tensor, the usual target.
+        """
+        if entries := _entries(data):
+            return cls(data, size or entries, False)
+        columns = [leaf for leaf in leaves(data) if _is_column(leaf)]
+        if size is None and not columns:
             raise ValueError(
                 f"Cannot count the examples in a batch of type {type(data).__name__}. "
                 "Pass a DataLoader, or batches of tensors whose first dimension is the example."
             )
-        size = lengths[-1] if size is None else size
+        if size is None:
+            size = len(next((c for c in columns if getattr(c, "ndim", 1) >= 4), columns[-1]))
         plain = all(_is_column(leaf) or leaf is None for leaf in leaves(data))
-        return cls(data, size, plain and set(lengths) == {size})
+        return cls(data, size, plain and set(map(len, columns)) == {size})
+
+    def counting(self, size: int) -> "Batch":
+        """With `size` as the number of examples, if the count was a guess that `size` corrects."""
+        lengths = [len(leaf) for leaf in leaves(self.data) if _is_column(leaf)]
+        return replace(self, size=size) if size in lengths else self
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors(self.data))
 
     def take(self, index: slice | Tensor) -> "Batch":
         def cut(leaf: Any) -> Any:
@@ -96,5 +111,85 @@ def _concatenate(batches: list[Batch]) -> Batch:
     return Batch(data, sum(batch.size for batch in batches), True)
 
 
+def counted(items: Sequence[Any]) -> list[Batch]:
+    """Ready batches of one kind. If one cannot be cut, others only look as if they could."""
+    batches = [Batch.of(item) for item in items]
+    if all(batch.divisible for batch in batches):
+        return batches
+    lengths = [[len(leaf) for leaf in leaves(item) if _is_column(leaf)] for item in items]
+    if not any(map(_entries, items)) and len(set(map(len, lengths))) == 1:
+        # Until the last batch, examples vary less in number than boxes or edges do.
+        kinds = [len(set(column[:-1])) for column in zip(*lengths, strict=True)]
+        if len({batch.size for batch in batches[:-1]}) > min(kinds):
+            column = kinds.index(min(kinds))
+            batches = [
+                replace(b, size=row[column]) for b, row in zip(batches, lengths, strict=True)
+            ]
+    return [replace(batch, divisible=False) for batch in batches]
+
+
+def collated(
+    groups: Iterable[Any], sizes: Sequence[int], collate: Callable[[Any], Any]
+) -> list[Batch]:
+    """A batch from each list of samples. The collator gets copies, which it may change."""
+    batches, samples = [], None
+    for samples, size in zip(groups, sizes, strict=True):
+        batches.append(Batch.of(collate(cloned(samples)), size).copy())
+    divisible = all(batch.divisible for batch in batches)
+    if divisible and isinstance(samples, list):
+        divisible = _collates_by_rows(samples[0], 3 if len(samples) == 2 else 2, collate)
+    return batches if divisible else [replace(batch, divisible=False) for batch in batches]
+
+
+def _collates_by_rows(sample: Any, size: int, collate: Callable[[Any], Any]) -> bool:
+    """Whether copies of one sample give one row each, and no row holds its own number.
+
+    A time-first batch may be square by chance, and a table of boxes that names their images may
+    have one box for each.
+    """
+    first, second = (Batch.of(collate(cloned([sample] * size)), size) for _ in range(2))
+    if not first.divisible or first.example_shapes() != second.example_shapes():
+        return first.divisible
+    rows = torch.arange(size)
+    return not any(
+        a.equal(b) and bool((a.reshape(size, -1).T.cpu() == rows).all(1).any())
+        for a, b in zip(tensors(first.data), tensors(second.data), strict=True)
+    )
+
+
+def as_batches(data: Any) -> list[Batch]:
+    """One batch or several, from a tuple, a list, a mapping or a tensor."""
+    if isinstance(data, Mapping | Tensor) or _entries(data):
+        return [Batch.of(data)]
+    loose = [item for item in data if isinstance(item, Tensor)]
+    # A loader's batch is a list too, but its tensors mostly differ in kind.
+    kinds = {(tensor.shape[1:], tensor.dtype) for tensor in loose}
+    alike = isinstance(data, list) and len(loose) == len(data) and len(kinds) == 1
+    if loose and not alike:
+        return [Batch.of(data)]
+    if alike and len(data) == 2:
+        raise ValueError(
+            "A list of two like tensors may be one batch or two. "
+            "Pass the tuple (x, y) for one batch, or a DataLoader for two."
+        )
+    first = data[0] if data and isinstance(data[0], tuple | list) else [None]
+    if isinstance(first[-1], int | float) or getattr(first[-1], "ndim", None) == 0:
+        raise ValueError("This is a list of examples, not of batches. Wrap it in a DataLoader.")
+    return counted(data)
+
+
+def _entries(data: Any) -> int:
+    """The examples in a batch such as (images, [a dict for each image]); 0 for any other."""
+    parts = list(data.values()) if isinstance(data, Mapping) else data
+    if not (isinstance(parts, tuple | list) and parts):
+        return 0
+    lists = [part for part in parts if isinstance(part, tuple | list) and part]
+    dicts = [part for part in lists if all(isinstance(item, Mapping) for item in part)]
+    others = [part for part in parts if isinstance(part, tuple | list) or _is_column(part)]
+    agree = len(others) == len(parts) and len(set(map(len, others))) == 1
+    return len(dicts[0]) if dicts and agree and len(dicts) < len(parts) else 0
+
+
 def _is_column(leaf: Any) -> bool:
-    return (isinstance(leaf, Tensor) and leaf.dim() > 0) or is_text_column(leaf)
+    dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested
+    return (dense and leaf.dim() > 0) or is_text_column(leaf)

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 
@@ -38,6 +39,17 @@ def is_text_column(tree: Any) -> bool:
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def cloned(tree: Any) -> Any:
+    """With containers and arrays of its own."""
+
+    def clone(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().clone()
+        return copy.copy(leaf) if isinstance(leaf, np.ndarray | list) else leaf
+
+    return map_leaves(clone, tree)
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -1,0 +1,71 @@
+"""Tests whether data is evenly mixed: along a stream, and between batches.
+
+Both look at a few plain statistics of each tensor, and use the Kruskal–Wallis test on them, so that
+no distribution is assumed.
+"""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.objective.data.trees import tensors
+
+FALSE_ALARMS = 1e-3  # the chance that evenly mixed data fails a test
+STRETCHES = 4
+SLICES = 4
+
+
+def drifts(batches: Sequence[Batch]) -> bool:
+    """Whether these batches, in the order of their stream, differ from one stretch to another."""
+    columns = zip(*(_numeric(batch) for batch in batches), strict=False)
+    parts = [torch.stack([_statistics(t[None].movedim(-1, 1))[0] for t in c]) for c in columns]
+    if not parts or len(batches) < 2 * STRETCHES:
+        return False
+    return bool(_differ(np.array_split(torch.cat(parts, dim=1).numpy(), STRETCHES)).any())
+
+
+def design_effect(batches: Sequence[Batch]) -> float:
+    """The variance of a mean over whole batches, relative to that over as many single examples.
+
+    It is 1 unless the examples of a batch are shown to be alike, and at most the batch size.
+    """
+    size = max(batch.size for batch in batches)
+    full = [batch for batch in batches if batch.size == size and batch.divisible][:256]
+    if size < 2 or len(full) < 2 or not _numeric(full[0]):
+        return 1.0
+    columns = zip(*(_numeric(batch) for batch in full), strict=False)
+    table = torch.cat([torch.stack([_statistics(t) for t in c]) for c in columns], dim=2).numpy()
+    table = table[:, :, _differ(list(table))]
+    effects = size * table.mean(1).var(0, ddof=1) / table.var((0, 1))
+    return float(np.clip(effects.max(initial=1), 1, size))
+
+
+def _numeric(batch: Batch) -> list[Tensor]:
+    return [t for t in tensors(batch.data) if t.layout == torch.strided and not t.is_complex()]
+
+
+def _statistics(tensor: Tensor) -> Tensor:
+    """For each row, the mean and the mean square of the whole and of a few slices, and its size."""
+    rows = tensor.detach().reshape(len(tensor), -1).cpu().float()
+    parts = [rows, *rows.tensor_split(SLICES, dim=1)]
+    moments = [part.pow(power).mean(1) for part in parts for power in (1, 2)]
+    return torch.stack([*moments, torch.full_like(moments[0], rows.shape[1])], 1).nan_to_num(
+        0, 0, 0
+    )
+
+
+def _differ(samples: list[np.ndarray]) -> np.ndarray:
+    """For each column, whether its distribution differs between the samples."""
+    from scipy.stats import kruskal
+
+    varies = np.ptp(np.concatenate(samples), axis=0) > 0
+    found = np.zeros_like(varies)
+    if varies.any():
+        with warnings.catch_warnings(action="ignore"):
+            chances = kruskal(*(sample[:, varies] for sample in samples)).pvalue
+        found[varies] = chances < FALSE_ALARMS / varies.sum()
+    return found

@@ -1,0 +1,142 @@
+"""A growing sample of the loop's batches, each read and prepared once."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sgd_dynamics.objective.collectives import all_reduce, gather
+from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.objective.data.evenness import design_effect
+from sgd_dynamics.objective.data.examples import NO_EXAMPLES, Examples, source_of, usual_size
+from sgd_dynamics.objective.data.loader import WEIGHTED, Reading
+from sgd_dynamics.objective.data.seeded_reads import Seeder, on_copy
+from sgd_dynamics.objective.data.trees import map_tensors, tensors
+from sgd_dynamics.samplers import Incremental
+
+TRIAL_BATCHES = 4
+
+
+class Pool:
+    """Batches like the loop's: a larger sample begins with a smaller one.
+
+    A loop that shuffles is as well described by any uniform draw. Of another, whole batches are
+    taken, spread evenly over the epoch. Single examples give a far better sample of sorted data,
+    and are taken if `independent` says that the loss does not care which share a batch.
+    `regrouped` then tells that the loop's own batches hold like examples.
+
+    With `together`, ranks that each have data of their own put their samples together.
+    """
+
+    def __init__(
+        self,
+        reading: Reading,
+        *,
+        seed: int,
+        prepare: Callable[[Any], Any] | None,
+        independent: Callable[[Examples], bool],
+        device: torch.device,
+        together: bool,
+    ) -> None:
+        self.reading, self._seed, self._prepare, self._device = reading, seed, prepare, device
+        self._independent = independent
+        self.source = source_of(
+            reading, seed, reading.uniform or reading.scheme == WEIGHTED, device
+        )
+        self.regrouped = False
+        self.batch_size = reading.batch_size
+        self._gathers, self._shares = together and reading.ranks == 1, 1
+        self._groups: dict[int, Batch] = {}
+        self._samples: dict[int | None, Examples] = {}
+
+    def sample(self, limit: int | None) -> Examples:
+        """Whole batches of up to `limit` examples, or all. It is never less than the first one."""
+        if limit not in self._samples:
+            if not self._groups and limit is not None:
+                self._consider_single_examples(limit)
+            self._samples[limit] = self._gathered(limit) if self._gathers else self._own(limit)
+        return self._samples[limit]
+
+    def _consider_single_examples(self, limit: int) -> None:
+        reading, source = self.reading, self.source
+        cut_by_us = reading.items in ("examples", "lists", "example stream")
+        if source.mixed or not cut_by_us or reading.batch_sampler is not None:
+            return
+        if not reading.streams and limit >= source.population:
+            return
+        trial = source.trial(TRIAL_BATCHES)
+        trial = self._prepared(trial, range(len(trial)))
+        # A sampler that puts like lengths together saves padding, and mixing would add it again.
+        padded = len({tuple(batch.example_shapes()) for batch in trial}) > 1
+        if not trial or (padded and not reading.streams and reading.scheme != Incremental.name):
+            return
+        if self._independent(Examples.of(trial, source.population, self.batch_size)):
+            self.source = source_of(reading, self._seed, True, self._device)
+            self.regrouped = design_effect(trial) > 1
+
+    def _own(self, limit: int | None) -> Examples:
+        source, groups = self.source, self._groups
+        numbers = source.choose(limit)
+        if new := [number for number in numbers if number not in groups]:
+            groups.update(zip(new, self._prepared(source.read(new), new), strict=True))
+        if not numbers:
+            raise ValueError(NO_EXAMPLES)
+        numbers = list(groups)[: len(numbers)]
+        for sample in self._samples.values():
+            if not self._gathers and len(sample) == sum(groups[i].size for i in numbers):
+                return sample
+        sizes = getattr(source, "sizes", None) or [group.size for group in groups.values()]
+        self.batch_size = self.batch_size or usual_size(sizes)
+        examples = self._examples([groups[number] for number in numbers], source.population)
+        if len(joined := examples.groups()) == len(numbers):  # Keep views, not a second copy.
+            groups.update(zip(numbers, joined, strict=True))
+        return examples
+
+    def _examples(self, groups: list[Batch], population: int) -> Examples:
+        examples = Examples.of(groups, population, self.batch_size)
+        if self.source.drifting:
+            return replace(examples, design_effect=math.inf)
+        if self.source.mixed or len(examples) >= population:
+            return examples
+        return replace(examples, design_effect=design_effect(groups))
+
+    def _prepared(self, batches: list[Batch], numbers: Sequence[int]) -> list[Batch]:
+        def run(prepare: Callable[[Any], Any], seeder: Seeder) -> list[Batch]:
+            results = []
+            for number, batch in zip(numbers, batches, strict=True):
+                seeder(self._seed, 3, number)
+                result = Batch.of(prepare(batch.copy().data), batch.size).copy()
+                same = result.example_shapes() == batch.example_shapes()
+                results.append(
+                    replace(result, divisible=False) if same > batch.divisible else result
+                )
+            return results
+
+        return batches if self._prepare is None else on_copy(self._prepare, run, self._device)
+
+    def _gathered(self, limit: int | None) -> Examples:
+        share = limit and max(1, limit // self._shares)
+        own = self._own(share)
+        if not self._samples:
+            total = sum(float(t.nansum()) for batch in own.batches for t in tensors(batch.data))
+            if len(set(self._from_all_ranks((own.population, total)))) == 1:
+                self._gathers = False
+                return own
+            self._shares = dist.get_world_size()
+            self._groups.clear()
+            own = self._own(limit and max(1, limit // self._shares))
+        groups = [replace(g, data=map_tensors(Tensor.cpu, g.data)) for g in own.groups()]
+        parts = self._from_all_ranks(replace(own, batches=groups))
+        turns = range(max(len(part.batches) for part in parts))
+        groups = [part.batches[i] for i in turns for part in parts if i < len(part.batches)]
+        self.batch_size = parts[0].batch_size
+        examples = Examples.of(groups, sum(part.population for part in parts), self.batch_size)
+        return replace(examples, design_effect=max(part.design_effect for part in parts))
+
+    def _from_all_ranks(self, value: Any) -> list[Any]:
+        all_reduce(torch.zeros(1, device=self._device))  # It raises if another rank has failed.
+        return gather(value)

@@ -1,0 +1,62 @@
+"""Runs the user's data code on a private copy, with random streams that start afresh."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from types import FunctionType
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from sgd_dynamics.objective.data.private import Copier, is_users
+from sgd_dynamics.objective.isolation import Stream, restored, seed_streams, untouched
+from sgd_dynamics.seeds import derive_seed
+
+R = TypeVar("R")
+
+
+def on_copy(
+    original: Any,
+    use: Callable[[Any, "Seeder"], R],
+    device: torch.device | None = None,
+    keep: Iterable[object] = (),
+) -> R:
+    """`use(a copy of original, seeder)`, after which no random stream has moved."""
+
+    def attempt(copier: Copier) -> R:
+        twin = copier(original)
+        # A method stays with its class, and so still sees the real variables of its module.
+        reached = Copier(keep, arrays=False)
+        for kind in {base for own in copier.classes for base in own.__mro__}:
+            for member in vars(kind).values():
+                code = getattr(member, "__code__", None) if type(member) is FunctionType else None
+                if isinstance(member, Stream) or (code and is_users(code.co_filename)):
+                    reached(member)
+        with untouched(device), restored(reached.originals), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            return use(twin, Seeder([*copier.streams, *reached.originals], device))
+
+    try:
+        return attempt(Copier(keep))
+    except ValueError as error:
+        if "read-only" not in str(error):
+            raise
+    return attempt(Copier(keep, arrays=True))  # It writes to its arrays, so it needs its own.
+
+
+class Seeder:
+    """Seeds the global random streams and a copy's own, so that a read gives the same each time."""
+
+    def __init__(self, streams: list[Stream], device: torch.device | None) -> None:
+        self._streams, self._device = streams, device
+
+    def __call__(self, seed: int, *place: int, own: bool = True) -> None:
+        seed_streams(derive_seed(seed, *place), self._device)
+        for index, stream in enumerate(self._streams if own else ()):
+            number = derive_seed(seed, *place, index)
+            if isinstance(stream, np.random.Generator):
+                stream.bit_generator.state = type(stream.bit_generator)(number).state
+            elif isinstance(stream, torch.Generator):
+                stream.manual_seed(number)
+            else:
+                stream.seed(number)

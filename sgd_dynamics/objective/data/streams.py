@@ -1,0 +1,200 @@
+"""Samples a stream over its whole length, on a copy, so that training loses no batch."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from functools import partial
+from types import GeneratorType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sgd_dynamics.objective.data.batch import Batch, collated, counted
+from sgd_dynamics.objective.data.evenness import drifts
+from sgd_dynamics.objective.data.generators import set_up
+from sgd_dynamics.objective.data.loader import Reading
+from sgd_dynamics.objective.data.private import Copier
+from sgd_dynamics.objective.data.seeded_reads import Seeder, on_copy
+from sgd_dynamics.objective.data.sources import fitting, spread
+from sgd_dynamics.objective.data.trees import cloned
+from sgd_dynamics.seeds import numpy_generator
+
+# The reading limit: examples of a stream with a length and of one without, and bytes of either.
+MOST_EXAMPLES, MOST_OF_UNKNOWN_LENGTH, MOST_BYTES = 1_000_000, 100_000, 2 * 2**30
+# A pass keeps up to this much more than was asked for, so that a larger sample needs no other.
+SPARE_EXAMPLES, SPARE_BYTES = 16_384, 2**28
+DRIFT_BATCHES = 64
+_CURE = (
+    "Pass the DataLoader or Dataset behind it, a function that returns a new batch at each call, "
+    "or a list of batches."
+)
+
+
+class Streamed:
+    """An iterable of examples or of batches, a generator, or a function that returns a batch."""
+
+    def __init__(
+        self, reading: Reading, seed: int, mixed: bool, device: torch.device | None = None
+    ) -> None:
+        self._reading, self._seed, self._device = reading, seed, device
+        self._single = mixed and reading.items == "example stream"
+        copier = Copier()
+        # Each pass copies this copy, since training moves the original on.
+        self._start = copier((reading.dataset, reading.collate))
+        if copier.consumed:
+            name, part = type(reading.dataset).__name__, type(copier.consumed[0]).__name__
+            raise ValueError(
+                f"The data ({name}) reads from a {part} that cannot be copied, so measuring would "
+                f"take examples from training. {_CURE}"
+            )
+        if isinstance(reading.dataset, GeneratorType):
+            self._require_the_same_task()
+        self.population, self.mixed, self.unread, self.drifting = 0, False, False, False
+        self._read = 0  # examples that a pass goes through
+        self._kept: list[Batch] = []
+        self._capacity = 0.0
+
+    def trial(self, count: int) -> list[Batch]:
+        """The first batches that the loop would take."""
+
+        def read(twins: Any, seeder: Seeder) -> list[Batch]:
+            size = self._reading.batch_size or 1
+            units = list(itertools.islice(self._units(twins[0], seeder, size), count))
+            return self._batches(units, twins[1], seeder)
+
+        return on_copy(self._start, read, self._device)
+
+    def choose(self, limit: int | None) -> list[int]:
+        wanted = math.inf if limit is None else limit
+        if wanted > self._capacity:
+            on_copy(self._start, partial(self._sample, wanted=wanted), self._device)
+        return list(range(fitting([batch.size for batch in self._kept], wanted)))
+
+    def read(self, numbers: Sequence[int]) -> list[Batch]:
+        return [self._kept[number] for number in numbers]
+
+    def _sample(self, twins: Any, seeder: Seeder, wanted: float) -> None:
+        """One pass, which keeps the units of lowest priority: examples if single, else batches."""
+        dataset, collate = twins
+        if not (first := self.trial(1)):
+            return
+        each, size = first[0].nbytes / first[0].size or 1, self._reading.batch_size
+        capacity = max(wanted, min(SPARE_EXAMPLES, SPARE_BYTES / each))
+        sized = isinstance(dataset, Sized)
+        most = min(MOST_EXAMPLES if sized else MOST_OF_UNKNOWN_LENGTH, MOST_BYTES / each)
+        most = max(most, wanted if sized or wanted < math.inf else 0)
+        if self._kept and self.unread:  # A larger sample is one of the same stretch.
+            most = self._read
+        unit = 1 if self._single else first[0].size if size or self._ready else 1
+        rng = numpy_generator(self._seed)
+        heap: list[tuple[float, int, Any]] = []
+        start, count, seen, ended = rng.random(), 0, 0, True
+        for place, items in enumerate(self._units(dataset, seeder, unit)):
+            if count >= most:
+                ended = False
+                break
+            count += Batch.of(self._converted(items, collate)).size if self._ready else len(items)
+            priority = rng.random() if self._single else spread(place, start)
+            if len(heap) * unit < capacity:
+                heapq.heappush(heap, (-priority, place, cloned(items)))
+            elif -priority > heap[0][0]:
+                heapq.heapreplace(heap, (-priority, place, cloned(items)))
+            seen = place + 1
+        if wanted == math.inf and not ended:
+            raise ValueError(
+                f"The stream had not ended after {count:,} examples, so it cannot be measured "
+                "whole. Give track a number as examples=, or pass a list of batches."
+            )
+        by_place = [entry[2] for entry in sorted(heap, key=lambda entry: entry[1])]
+        chosen = [entry[2] for entry in sorted(heap, reverse=True)]
+        if not ended:
+            fine = max(1, len(by_place) // DRIFT_BATCHES) if self._single else size
+            self.drifting = drifts(self._batches(self._regrouped(by_place, fine), collate, seeder))
+        # A stream that is wanted whole from the start keeps its own batches, in their order.
+        whole = ended and wanted >= count and not self._kept
+        units = self._regrouped(by_place if whole else chosen, size, full=not whole)
+        self._kept, self.mixed = self._batches(units, collate, seeder), self._single and not whole
+        self._capacity = math.inf if ended and len(heap) == seen else capacity
+        self.unread, self.population, self._read = not ended, count, count
+        if self._reading.drop_last and size and count > size:
+            self.population -= count % size
+        if sized and not ended:
+            total = len(dataset) * (count / seen if self._ready else 1)
+            self.population = max(count, round(total))
+
+    @property
+    def _ready(self) -> bool:
+        return self._reading.items == "batch stream"
+
+    def _units(self, dataset: Any, seeder: Seeder, size: int) -> Iterator[Any]:
+        """Ready batches, or lists of `size` examples."""
+        # Its own generators stay as they are, since their first draws may define the task.
+        seeder(self._seed, 1, own=False)
+        items = _items(dataset)
+        if isinstance(dataset, Sized):  # With a length it may still go round for ever.
+            items = itertools.islice(items, len(dataset))
+        return items if self._ready else iter(lambda: list(itertools.islice(items, size)), [])
+
+    def _regrouped(self, units: list[Any], size: int | None, full: bool = False) -> list[Any]:
+        """Lists of `size` examples. A short one is left out where training has none."""
+        if self._ready:
+            return units
+        if self._single or size is None:
+            examples = [example for unit in units for example in unit]
+            size = size or len(examples)
+            units = [examples[start : start + size] for start in range(0, len(examples), size)]
+        if self._reading.drop_last or (full and self._single):
+            return [unit for unit in units if len(unit) == size] or units
+        return units
+
+    def _batches(self, units: list[Any], collate: Any, seeder: Seeder) -> list[Batch]:
+        seeder(self._seed, 2, own=False)
+        if self._ready:
+            return [batch.copy() for batch in counted([self._converted(u, collate) for u in units])]
+        return collated(units, [len(unit) for unit in units], collate)
+
+    @staticmethod
+    def _converted(item: Any, collate: Any) -> Any:
+        return item if collate is None else collate(item)
+
+    def _require_the_same_task(self) -> None:
+        """Refuse a generator that first draws, say, a teacher's weights: ours would differ."""
+
+        def begun(generator: Any, seeder: Seeder, seed: int) -> dict[str, Any]:
+            seeder(seed, own=False)
+            next(generator, None)
+            return set_up(generator)
+
+        first, second = (
+            on_copy(self._start[0], partial(begun, seed=seed), self._device) for seed in range(2)
+        )
+        for name in sorted(first.keys() & second.keys()):
+            if not all(map(np.array_equal, _reals(first[name]), _reals(second[name]))):
+                raise ValueError(
+                    f"The generator draws `{name}` at random before its loop, so a second run "
+                    "would give other data than training gets. Draw it outside the generator."
+                )
+
+
+def _items(dataset: Any) -> Iterator[Any]:
+    if isinstance(dataset, Iterable):
+        yield from dataset
+    elif isinstance(first := dataset(), Iterator):  # a generator function
+        yield from first
+    else:
+        yield first
+        while True:
+            yield dataset()
+
+
+def _reals(value: Any) -> list[Any]:
+    """The real numbers in a variable. Whole numbers are mostly an order, which is harmless."""
+    if isinstance(value, torch.nn.Module):
+        return [array for weight in value.parameters() for array in _reals(weight)]
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return [value.detach().cpu().float().nan_to_num().numpy()]
+    real = isinstance(value, float) or (isinstance(value, np.ndarray) and value.dtype.kind == "f")
+    return [np.nan_to_num(value)] if real else []
