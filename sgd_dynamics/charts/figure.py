@@ -1,0 +1,134 @@
+"""Charts as the lettered panels of one matplotlib figure."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from string import ascii_lowercase
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sgd_dynamics import plotting
+from sgd_dynamics.charts.chart import Chart, Series
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_PANEL = (4.0, 3.1)
+_MOST_INCHES = 100
+_MOST_LABELS = 30
+_INCHES_PER_CHARACTER, _INCHES_PER_ROW = 0.06, 0.18
+
+
+def draw(
+    charts: Sequence[Chart],
+    size: tuple[float, float] | None = None,
+    columns: int | None = None,
+    shared_legend: bool = False,
+) -> Figure:
+    """A figure of `size`, its width and height in inches. A shared legend goes under the panels."""
+    if size is not None and not (len(size) == 2 and all(1 <= x <= _MOST_INCHES for x in size)):
+        raise ValueError(f"The size is a width and a height of 1 to 100 inches, not {size}.")
+    columns = columns or (2 if len(charts) == 4 else min(len(charts), 3))
+    rows = math.ceil(len(charts) / columns)
+    panel = _PANEL if size is None else (size[0] / columns, size[1] / rows)
+    fig, grid = plotting.figure(rows, columns, panel=panel, squeeze=False)
+    for spare in grid.flat[len(charts) :]:
+        spare.remove()
+    entries: dict[str, Any] = {}
+    for ax, chart, letter in zip(grid.flat, charts, ascii_lowercase, strict=False):
+        own = _panel(ax, chart)
+        entries = own | entries
+        title = f"({letter}) {chart.title}" if len(charts) > 1 else chart.title
+        ax.set_title(_plain(title), loc="left", fontsize=10 if panel[0] > 3 else 8)
+        ax.set_label(chart.title)
+        if not shared_legend and len(own) > 1:
+            plotting.legend(ax, handles=list(own.values()), labels=list(map(_plain, own)))
+    if shared_legend and entries:
+        order = dict.fromkeys(one.label for chart in charts for one in chart.series)
+        _legend_below(fig, {label: entries[label] for label in order} | entries, size is None)
+    return fig
+
+
+def _panel(ax: Axes, chart: Chart) -> dict[str, Any]:
+    """Draw `chart`, and return what its legend shows for each label."""
+    entries: dict[str, Any] = {}
+    for series in chart.series:
+        entries.setdefault(series.label, _series(ax, chart, series))
+    for index, event in enumerate(chart.events):
+        dots = (1.5 * index, (1.5, 4.5))  # Those at one step interleave.
+        line = ax.axvline(event.x, color=event.colour, linestyle=dots, linewidth=1.5)
+        entries.setdefault(event.label, line)
+    if chart.level is not None:
+        ax.axhline(chart.level, color=plotting.GREY, linewidth=0.8, zorder=1)
+    ax.set(xlabel=_plain(chart.xlabel), ylabel=_plain(chart.ylabel))
+    if chart.logarithmic:
+        ax.set_yscale("log")
+        ax.tick_params(axis="y", which="minor", labelleft=False)
+    if chart.x_range:
+        ax.set_xlim(chart.x_range)
+    if chart.log_x:
+        _logarithmic_x(ax)
+    if chart.y_range:
+        ax.set_ylim(chart.y_range)
+    if chart.rows:
+        ax.set_yticks(range(len(chart.rows)), list(map(_plain, chart.rows)))
+        ax.set_ylim(len(chart.rows) - 0.5, -0.5)
+    elif not len(chart.values):
+        ax.set_yticks([])
+        ax.text(0.5, 0.5, "in no run", ha="center", color=plotting.GREY, transform=ax.transAxes)
+    return entries
+
+
+def _series(ax: Axes, chart: Chart, series: Series) -> Any:
+    from matplotlib.lines import Line2D
+
+    x, y, colour = np.asarray(series.x), np.asarray(series.y, dtype=float), series.colour
+    if series.kind == "span":
+        return ax.barh(y[0], x[1] - x[0], 0.8, x[0], color=colour, alpha=0.35)
+    if series.kind == "gap":
+        ax.plot(x, np.full(len(x), 0.97), "x", color=colour, transform=ax.get_xaxis_transform())
+        return Line2D([], [], marker="x", color=plotting.GREY, linestyle="")
+    if bounds := chart.bounds(series):
+        if series.marker:
+            ax.vlines(x, *bounds, color=colour)
+        else:
+            ax.fill_between(x, *bounds, color=colour, alpha=0.2, linewidth=0)
+    style: dict[str, Any] = {"linestyle": series.dash, "markersize": 5}
+    style["marker"] = series.marker or ("." if len(x) == 1 else None)
+    if series.of is not None:
+        style |= {"markersize": 12 if series.marker == "*" else 7, "mec": "white", "zorder": 3}
+    (line,) = ax.plot(x, y, color=colour, label=_plain(series.label), **style)
+    return line if series.of is None else Line2D([], [], color=plotting.GREY, **style)
+
+
+def _logarithmic_x(ax: Axes) -> None:
+    """Matplotlib's own labels collide on an x axis that spans about a decade."""
+    from matplotlib.ticker import LogLocator
+
+    ax.set_xscale("log")
+    low, high = ax.get_xlim()
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 50 * low else (1,)))
+    ax.xaxis.set_major_formatter("{x:.2g}")
+    ax.tick_params(axis="x", which="minor", labelbottom=False)
+
+
+def _legend_below(fig: Figure, entries: dict[str, Any], may_grow: bool) -> None:
+    labels, handles = list(map(_plain, entries)), list(entries.values())
+    if len(labels) > _MOST_LABELS:
+        labels[_MOST_LABELS:] = [f"and {len(labels) - _MOST_LABELS} more"]
+        handles[_MOST_LABELS:] = fig.axes[0].plot([], [], linestyle="")
+    inches = 0.6 + _INCHES_PER_CHARACTER * max(map(len, labels))
+    columns = max(1, int(fig.get_figwidth() / inches))
+    if may_grow:
+        fig.set_figheight(fig.get_figheight() + _INCHES_PER_ROW * math.ceil(len(labels) / columns))
+    fig.legend(
+        handles, labels, loc="outside lower center", ncols=columns, fontsize=8, edgecolor="none"
+    )
+
+
+def _plain(text: str) -> str:
+    """A user's text, which matplotlib must not read as mathematics."""
+    return text.replace("$", r"\$")
