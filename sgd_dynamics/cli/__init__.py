@@ -6,9 +6,11 @@ If it has `defaults(options)` and that returns options, such as a checkpoint's, 
 the flags that were not given.
 """
 
+import errno
 import io
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,36 +27,42 @@ COMMANDS = {
     "report": "Draw figures and write a table for a run, a comparison or a sweep.",
     "reproduce": "Measure a published result again, and print the claim beside it.",
 }
-BAD_INPUT = 2
-INTERRUPTED = 130
+DIVERGED, BAD_INPUT, FAILED, INTERRUPTED = 1, 2, 3, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command line and return its exit code."""
+    """Run the command line and return its exit code. Whatever goes wrong becomes one line."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Not every console's encoding has Greek letters, and a verdict must not fail on that.
         sys.stdout.reconfigure(errors="backslashreplace")
-    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        code = _dispatch(*(sys.argv[1:] if argv is None else argv) or ["--help"])
+        sys.stdout.flush()
+        return code
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    except Exception as error:
+        if os.environ.get("SGD_DYNAMICS_DEBUG"):
+            raise
+        return _complain(error)
+
+
+def _dispatch(name: str, *arguments: str) -> int:
     if name in ("-h", "--help", "--version"):
         print(f"{PROGRAM} {__version__}" if name == "--version" else _overview())
         return 0
     if name not in COMMANDS:
-        return _refuse(f"Unknown command {name!r}. Choose from: {', '.join(COMMANDS)}.")
-
+        raise ValueError(f"Unknown command {name!r}. Choose from: {', '.join(COMMANDS)}.")
     command, prog = import_module(f"{__name__}.{name}"), f"{PROGRAM} {name}"
+    options = parse(command.Options, arguments, prog)
+    if hasattr(command, "defaults") and (default := command.defaults(options)):
+        options = parse(command.Options, arguments, prog, default)
     try:
-        options = parse(command.Options, arguments, prog)
-        if hasattr(command, "defaults") and (default := command.defaults(options)):
-            options = parse(command.Options, arguments, prog, default)
         with _messages_on_stderr():
             return command.run(options)
-    except (ValueError, OSError) as error:
-        if os.environ.get("SGD_DYNAMICS_DEBUG"):
-            raise
-        return _refuse(str(error))
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return INTERRUPTED
+    except SystemExit as stop:
+        raise RuntimeError(f"Code that the command ran called sys.exit({stop.code!r})") from stop
 
 
 def _overview() -> str:
@@ -68,9 +76,25 @@ def _overview() -> str:
     )
 
 
-def _refuse(message: str) -> int:
-    print(f"{PROGRAM}: error: {' '.join(message.splitlines())}", file=sys.stderr)
-    return BAD_INPUT
+def _complain(error: Exception) -> int:
+    message = " ".join(str(error).splitlines()).rstrip(".")
+    cause = getattr(error, "errno", None)
+    if cause in (errno.EPIPE, errno.ENOSPC):
+        try:
+            sys.stdout.flush()
+        except OSError:  # Python would try again as it exits, and print a second error.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    code = FAILED
+    if cause in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        message += ". Make room on the disk. What was saved before is whole, and can be resumed"
+    elif isinstance(error, MemoryError) or re.search("out of memory|allocate memory", message):
+        message = f"Out of memory ({message[:200]}). Lower --batch-size, --width or --train-size"
+    elif isinstance(error, ValueError | OSError) and cause != errno.EPIPE:
+        code = BAD_INPUT
+    else:
+        message = f"{type(error).__name__}: {message[:500]}. SGD_DYNAMICS_DEBUG=1 shows where"
+    print(f"{PROGRAM}: error: {message}{'' if message.endswith('?') else '.'}", file=sys.stderr)
+    return code
 
 
 @contextmanager

@@ -1,19 +1,22 @@
 """`sgd-dynamics compare`: twins from one start, ending with the verdict and a report."""
 
 import shlex
-from dataclasses import dataclass, fields, replace
+import sys
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import tyro
 
-from sgd_dynamics.cli import PROGRAM
+from sgd_dynamics.cli import DIVERGED, PROGRAM
 from sgd_dynamics.cli.report import print_report
-from sgd_dynamics.experiments.config import TrainConfig
+from sgd_dynamics.experiments.config import TrainConfig, flag
 
 # What a fork does not take over from its checkpoint.
-_OWN = ("sampler", "every", "device")
+_OWN = ("sampler", "every", "device", "accuracy", "keep_checkpoints")
+# The twins must all descend one fixed function, as GD does.
+_UNSUPPORTED = ("augment", "padding", "clip", "precision")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +24,14 @@ class Options(TrainConfig):
     """Train twins from one start by each scheme and by GD, and find where they part."""
 
     sampler: Annotated[str, tyro.conf.Suppress] = TrainConfig.sampler
+    augment: Annotated[Any, tyro.conf.Suppress] = TrainConfig.augment
+    padding: Annotated[int, tyro.conf.Suppress] = TrainConfig.padding
+    clip: Annotated[float | None, tyro.conf.Suppress] = None
+    precision: Annotated[Any, tyro.conf.Suppress] = TrainConfig.precision
+    accuracy: Annotated[float, tyro.conf.Suppress] = TrainConfig.accuracy
+    keep_checkpoints: Annotated[bool, tyro.conf.Suppress] = False
+    examples: int | Literal["all"] = 2048
+    """Training examples to measure on, the same for every twin."""
     every: int | Literal["epoch"] | None = None
     """Steps between measurements, rounded up to whole epochs, or epoch. Unset: up to 50 a run."""
     seed: int = 0
@@ -45,6 +56,12 @@ class Options(TrainConfig):
     checkpoint: Path | None = None
     """A run of train, or its checkpoint.pt, to start from. Its options become the defaults."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_count("seeds")
+        self._check_number("label_noise", zero=True)
+        self._check_number("fisher_penalty", zero=True)
+
 
 def defaults(options: Options) -> Options | None:
     """The options to assume where a fork gives none: those of its checkpoint."""
@@ -54,22 +71,23 @@ def defaults(options: Options) -> Options | None:
 
     saved = load_checkpoint(options.checkpoint)["options"]
     inherited = {key: value for key, value in saved.items() if key not in _OWN}
+    if dropped := [flag(name) for name in _UNSUPPORTED if inherited.pop(name, None)]:
+        print(f"The twins train without the checkpoint's {', '.join(dropped)}.", file=sys.stderr)
+    if inherited["examples"] == "auto":
+        del inherited["examples"]
     # A value that only follows from the saved optimizer must not carry over to another one.
     usual = TrainConfig(optimizer=saved["optimizer"])
     for key, value in ("lr", usual.rate), ("momentum", usual.beta):
         if inherited[key] == value:
             del inherited[key]
-    inherited["data_dir"] = Path(saved["data_dir"])
-    return Options(**inherited)
+    return Options.of(inherited)
 
 
 def run(options: Options) -> int:
     from sgd_dynamics.experiments.analysis.report import report
     from sgd_dynamics.experiments.comparison.from_config import compare_config
 
-    config = TrainConfig(
-        **{field.name: getattr(options, field.name) for field in fields(TrainConfig)}
-    )
+    config = TrainConfig.of(vars(options))
     out = config.out or Path("runs", f"compare-{datetime.now():%Y%m%d-%H%M%S}")
     try:
         comparison = compare_config(
@@ -90,4 +108,4 @@ def run(options: Options) -> int:
     print()
     print_report(report(out))
     diverged = any(one.outcome == "diverged" for runs in comparison.runs.values() for one in runs)
-    return 1 if diverged else 0
+    return DIVERGED if diverged else 0

@@ -4,9 +4,13 @@ import io
 import re
 from collections.abc import Sequence
 from contextlib import redirect_stderr
-from typing import TypeVar
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, TypeVar
 
 import tyro
+
+from sgd_dynamics.experiments.config import flag
 
 Options = TypeVar("Options")
 
@@ -19,11 +23,22 @@ def parse(
     start = tyro.MISSING_NONPROP if default is None else default
     with redirect_stderr(io.StringIO()) as complaint:
         try:
-            return tyro.cli(options, args=arguments, prog=prog, config=markers, default=start)
+            parsed = tyro.cli(options, args=arguments, prog=prog, config=markers, default=start)
+            return _as_meant(parsed, arguments)
         except SystemExit as stop:
             if not stop.code:
                 raise
     raise ValueError(f"{_first_paragraph(complaint.getvalue())}. See `{prog} --help`.")
+
+
+def _as_meant(parsed: Any, arguments: Sequence[str]) -> Any:
+    """Expand ~, which a shell leaves in --out=~/a, and refuse a list that is given twice."""
+    flags = [argument.partition("=")[0].replace("_", "-") for argument in arguments]
+    values = {field.name: getattr(parsed, field.name) for field in fields(parsed)}
+    for name, value in values.items():
+        if isinstance(value, tuple) and flags.count(flag(name)) > 1:
+            raise ValueError(f"{flag(name)} is given twice. Put all its values after one.")
+    return replace(parsed, **{k: v.expanduser() for k, v in values.items() if isinstance(v, Path)})
 
 
 def _first_paragraph(box: str) -> str:

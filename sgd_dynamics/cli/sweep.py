@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import logging
 import shlex
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import tyro
 
-from sgd_dynamics.cli import PROGRAM
+from sgd_dynamics.cli import FAILED, PROGRAM
 from sgd_dynamics.experiments.config import TrainConfig
 from sgd_dynamics.experiments.sweep.grid import AXES, expand, read_grid
-
-if TYPE_CHECKING:
-    from sgd_dynamics.experiments.sweep.launch import Result
+from sgd_dynamics.experiments.sweep.results import ERROR_FILE, Result
+from sgd_dynamics.experiments.sweep.slurm import read_parameters, with_submitit
 
 log = logging.getLogger(__name__)
-
-# submitit's own limit is five minutes.
-_TIME_LIMIT = {"timeout_min": 240}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +40,8 @@ class Launch:
     jobs: int | None = None
     """Runs at a time. Unset: one for each core, one on an accelerator, and 256 on Slurm."""
     submitit: tuple[str, ...] = ()
-    """submitit's parameters, such as slurm_partition=gpu gpus_per_node=1 timeout_min=240."""
+    """submitit's parameters, such as slurm_partition=gpu gpus_per_node=1 timeout_min=240.
+    Repeat slurm_setup=, slurm_srun_args= or slurm_additional_parameters= to give several."""
 
 
 def _axis(name: str, kind: Any) -> tuple[str, Any, Any]:
@@ -72,15 +70,17 @@ def run(options: Launch) -> int:
         raise ValueError("--submitit needs --executor slurm or --executor local.")
     configs = expand(grid, options.out)
 
-    from sgd_dynamics.experiments.sweep.launch import ERROR_FILE, check_configs, is_done
+    parameters = read_parameters(options.submitit)
 
-    pending = [config for config in configs if not is_done(config)]
-    check_configs(pending)
+    from sgd_dynamics.experiments.sweep.reuse import still_to_run
+
+    pending = still_to_run(configs)
     options.out.mkdir(parents=True, exist_ok=True)
     skipped = len(configs) - len(pending)
     log.info("%d runs in %s, of which %d are done already.", len(configs), options.out, skipped)
     statuses: Counter[str] = Counter()
-    for number, result in enumerate(_launch(pending, options) if pending else (), start=1):
+    results = _launch(pending, options, parameters) if pending else ()
+    for number, result in enumerate(results, start=1):
         statuses[result.status] += 1
         cause = f" ({result.cause})" if result.cause else ""
         print(f"[{number}/{len(pending)}] {result.out.name}: {result.status}{cause}", flush=True)
@@ -90,27 +90,23 @@ def run(options: Launch) -> int:
     counts = [f"{count} {status}" for status, count in statuses.items()]
     print(f"\n{', '.join([*counts, f'{skipped} skipped'])}.")
     if statuses["failed"]:
-        print(f"Each failed run has an {ERROR_FILE}. The same command tries those runs again.")
+        print(f"The same command tries the failed runs again. See their {ERROR_FILE}.")
+        print(f"{PROGRAM}: error: {statuses['failed']} of the runs failed.", file=sys.stderr)
     print(f"For figures and a table:\n  {PROGRAM} report {shlex.quote(str(options.out))}")
-    return 1 if statuses["failed"] else 0
+    return FAILED if statuses["failed"] else 0
 
 
-def _launch(configs: Sequence[TrainConfig], options: Launch) -> Iterator[Result]:
+def _launch(
+    configs: Sequence[TrainConfig], options: Launch, parameters: dict[str, Any]
+) -> Iterator[Result]:
     from joblib import cpu_count
 
-    from sgd_dynamics.experiments.sweep.launch import with_joblib, with_submitit
+    from sgd_dynamics.experiments.distributed import usable_device
+    from sgd_dynamics.experiments.sweep.launch import run_one, with_joblib
 
     if options.executor == "joblib":
-        return with_joblib(
-            configs, options.jobs or (cpu_count() if configs[0].device == "cpu" else 1)
-        )
-    parameters = _TIME_LIMIT | ({"slurm_array_parallelism": options.jobs} if options.jobs else {})
-    parameters |= dict(map(_parameter, options.submitit))
-    return with_submitit(configs, options.executor, options.out / "submitit", parameters)
-
-
-def _parameter(text: str) -> tuple[str, Any]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise ValueError(f"--submitit takes KEY=VALUE, as in slurm_partition=gpu, not {text!r}.")
-    return key, int(value) if value.isdecimal() else value
+        on_cpu = usable_device(configs[0].device).type == "cpu"
+        return with_joblib(configs, options.jobs or (cpu_count() if on_cpu else 1))
+    if options.jobs:
+        parameters = {"slurm_array_parallelism": options.jobs} | parameters
+    return with_submitit(run_one, configs, options.executor, options.out / "submitit", parameters)

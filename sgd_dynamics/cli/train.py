@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import shlex
-from pathlib import Path
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
-from sgd_dynamics.cli import INTERRUPTED, PROGRAM
-from sgd_dynamics.experiments.config import TrainConfig
+from sgd_dynamics.cli import DIVERGED, INTERRUPTED, PROGRAM
+from sgd_dynamics.experiments.config import PRESETS, TrainConfig
 
 if TYPE_CHECKING:
     from sgd_dynamics.experiments.train import Outcome
 
-Options = TrainConfig
-_EXIT_CODES = {"finished": 0, "diverged": 1, "interrupted": INTERRUPTED}
+_EXIT_CODES = {"finished": 0, "diverged": DIVERGED, "interrupted": INTERRUPTED}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(TrainConfig):
+    """Train a classifier while measuring its curvature and stability."""
+
+    preset: Literal["cifar10-resnet"] | None = None
+    """Defaults for the other options. cifar10-resnet: He et al.'s recipe for ResNet-20."""
 
 
 def run(options: Options) -> int:
@@ -21,22 +28,20 @@ def run(options: Options) -> int:
     from sgd_dynamics.experiments.train import train
 
     with distributed.process_group(options.device):
-        outcome = train(options, progress=True)
+        outcome = train(TrainConfig.of(vars(options)), progress=True)
         if distributed.rank() == 0:
             print(_report(outcome))
     return _EXIT_CODES[outcome.status]
 
 
 def defaults(options: Options) -> Options | None:
-    """The options of the run that is being resumed, so that they need not be typed again."""
-    if not options.resume or options.out is None:
-        return None
-    from sgd_dynamics.experiments.checkpoint import CHECKPOINT_FILE, load_checkpoint
+    """The options of the run that is being resumed, or else those of a preset."""
+    if options.resume and options.out is not None:
+        from sgd_dynamics.experiments.checkpoint import CHECKPOINT_FILE, load_checkpoint
 
-    if not (options.out / CHECKPOINT_FILE).exists():
-        return None
-    saved = load_checkpoint(options.out)["options"]
-    return Options(**saved | {"data_dir": Path(saved["data_dir"])})
+        if (options.out / CHECKPOINT_FILE).exists():
+            return Options.of(load_checkpoint(options.out)["options"])
+    return None if options.preset is None else Options.of(PRESETS[options.preset])
 
 
 def _report(outcome: Outcome) -> str:

@@ -5,14 +5,15 @@ import logging
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from sgd_dynamics.experiments.config import TrainConfig, check_choice
+from sgd_dynamics.experiments.config import TrainConfig
 from sgd_dynamics.experiments.data import Data
-from sgd_dynamics.experiments.loop import Loop, tensor_loss
-from sgd_dynamics.experiments.models import LOSSES, build_model
+from sgd_dynamics.experiments.loop import Loop
+from sgd_dynamics.experiments.models import build_model
 from sgd_dynamics.experiments.optimizers import build_optimizer, build_scheduler
+from sgd_dynamics.experiments.recipe import BatchLoss
 from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.isolation import seed_streams
-from sgd_dynamics.samplers import SAMPLERS, Incremental
+from sgd_dynamics.samplers import Incremental, scheme_of
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +22,8 @@ _TRIAL_BATCH = 2
 
 def build_loop(config: TrainConfig, data: Data) -> Loop:
     """The model, optimizer, schedule and sampler of `config`, on the device of `data`."""
-    check_choice("--sampler", config.sampler, SAMPLERS)
     inputs, labels = data.train
+    scheme = scheme_of(config.sampler, labels)
     n, classes = len(labels), len(data.classes)
     batch_size = n if config.batch_size == "full" else min(config.batch_size, n)
     if config.batch_size not in ("full", batch_size):
@@ -39,13 +40,15 @@ def build_loop(config: TrainConfig, data: Data) -> Loop:
     last_batch = n % batch_size or batch_size
     _try_model(model, inputs[: min(last_batch, _TRIAL_BATCH)], classes, config)
 
-    scheme = Incremental if config.batch_size == "full" else SAMPLERS[config.sampler]
-    loop = Loop(
+    if config.batch_size == "full":
+        scheme = Incremental
+    loop: Loop = Loop(
         model=model,
         optimizer=build_optimizer(config, model),
         sampler=scheme(n, seed=config.seed, rank=0, world_size=1),
         batch_size=batch_size,
-        batch_loss=tensor_loss(model, LOSSES[config.loss], inputs, labels),
+        batch_loss=BatchLoss(config, data, model, lambda: divmod(loop.step, loop.steps_per_epoch)),
+        clip=config.clip,
     )
     loop.scheduler = build_scheduler(config, loop.optimizer, config.epochs * loop.steps_per_epoch)
     return loop

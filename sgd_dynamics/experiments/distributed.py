@@ -5,7 +5,7 @@ also when the ranks do not divide the last batch of an epoch.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,7 +29,12 @@ def world_size() -> int:
 
 
 def usable_device(name: str) -> torch.device:
-    """The device `name`, once a tensor has been made on it and read back."""
+    """The device `name`, once a tensor has been made on it and read back.
+
+    "auto" is the accelerator, or the CPU where there is none.
+    """
+    if name == "auto":
+        name = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     try:
         probe = torch.zeros(1, device=name)
         probe.item()
@@ -71,6 +76,21 @@ def from_first_rank(value: Any) -> Any:
     if dist.is_initialized():
         dist.broadcast_object_list(box)
     return box[0]
+
+
+def on_first_rank(work: Callable[[], Any]) -> Any:
+    """The result of `work`, which only rank 0 does. If it is refused, every rank raises."""
+    result, refusal = None, None
+    if rank() == 0:
+        try:
+            result = work()
+        except (ValueError, OSError) as error:
+            from_first_rank((None, str(error)))
+            raise
+    result, refusal = from_first_rank((result, refusal))
+    if refusal is not None:
+        raise ValueError(refusal)
+    return result
 
 
 def backpropagate_in_parts(loop: Loop, indices: Tensor, *, chunk: int) -> Tensor:

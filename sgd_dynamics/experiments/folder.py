@@ -3,29 +3,34 @@
 import itertools
 import json
 import re
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from sgd_dynamics.experiments.checkpoint import CHECKPOINT_FILE, load_checkpoint
 from sgd_dynamics.experiments.config import PLACES, TrainConfig, flag
+from sgd_dynamics.experiments.data import Data
 from sgd_dynamics.run import holds_run
+
+# Stored only where they are set, so that runs without them compare equal to the first release's.
+_STORED_IF_SET = {"test_data", "layout", "sort_by_class", "label_smoothing", "augment", "padding"}
+_STORED_IF_SET |= {"clip", "precision", "warmup", "accuracy", "keep_checkpoints"}
+_FIRST_RELEASE_EXAMPLES = 2048
 
 
 def plain_options(config: TrainConfig) -> dict[str, Any]:
     """The options as JSON values, with the rate and momentum that are in effect."""
     options = asdict(config) | {"lr": config.rate, "momentum": config.beta}
     del options["out"], options["resume"]
+    for name in _STORED_IF_SET:
+        if options[name] == getattr(TrainConfig, name):
+            del options[name]
     return json.loads(json.dumps(options, default=str))
 
 
-def checkpoint_to_resume(config: TrainConfig) -> dict[str, Any] | None:
+def checkpoint_to_resume(config: TrainConfig, out: Path) -> dict[str, Any] | None:
     """The checkpoint that `config` continues, or None for a new run. Never lets one be replaced."""
-    if config.out is None:
-        return None
-    out = Path(config.out)
-    if out.exists() and not out.is_dir():
-        raise NotADirectoryError(f"--out {out} is a file. Name a folder.")
     if not (out / CHECKPOINT_FILE).exists():
         if holds_run(out):
             raise FileExistsError(f"{out} holds a run with no checkpoint. Choose another --out.")
@@ -34,35 +39,58 @@ def checkpoint_to_resume(config: TrainConfig) -> dict[str, Any] | None:
         raise FileExistsError(
             f"{out} already holds a run. Choose another --out, or continue it with --resume."
         )
-    checkpoint = load_checkpoint(out)
-    _check_same_options(config, checkpoint["options"])
-    return checkpoint
+    return load_checkpoint(out)
 
 
-def _check_same_options(config: TrainConfig, saved: dict[str, Any]) -> None:
-    may_differ = list(PLACES)
+def continued(config: TrainConfig, checkpoint: dict[str, Any]) -> TrainConfig:
+    """`config` as it continues `checkpoint`, or an error if that would be another experiment."""
+    saved = TrainConfig.of(checkpoint["options"])
+    if (config.examples, saved.examples) == ("auto", _FIRST_RELEASE_EXAMPLES):
+        config = replace(config, examples=saved.examples)
+    may_differ = [*PLACES, "keep_checkpoints"]
     # The other schedules depend on the length of the run.
-    if config.schedule in ("constant", "power") and config.epochs > saved["epochs"]:
+    if config.schedule in ("constant", "power") and config.epochs > saved.epochs:
         may_differ.append("epochs")
+    before, now = (asdict(one) | plain_options(one) for one in (saved, config))
     changes = [
-        f"{flag(name)} {saved.get(name)} (now {value})"
-        for name, value in plain_options(config).items()
-        if name not in may_differ and value != saved.get(name)
+        f"{flag(name)} {before[name]} (now {value})"
+        for name, value in now.items()
+        if name not in (*may_differ, "out", "resume") and value != before[name]
     ]
     if changes:
         raise ValueError(
             f"The run in {config.out} has {', '.join(changes)}. Resume it with the same options, "
             "or choose another --out."
         )
+    return config
+
+
+def data_marks(data: Data) -> dict[str, Any]:
+    """What a checkpoint stores to recognize its data."""
+    return {"classes": data.classes, "checksum": data.checksum, "test_checksum": data.test_checksum}
+
+
+def check_same_data(config: TrainConfig, checkpoint: dict[str, Any], data: Data) -> None:
+    if any(checkpoint.get(key, mark) != mark for key, mark in data_marks(data).items()):
+        raise ValueError(
+            f"The examples in {config.data} have changed since the run in {config.out} began. "
+            "Restore them, or choose another --out."
+        )
 
 
 def make_folder(config: TrainConfig) -> Path:
     """Create `config.out`, or else the first free one of runs/DATA-MODEL-1, -2 and so on."""
     if config.out is not None:
-        Path(config.out).mkdir(parents=True, exist_ok=True)
-        return Path(config.out)
+        out = Path(config.out).expanduser()
+        if out.exists() and not out.is_dir():
+            raise NotADirectoryError(f"--out {out} is a file. Name a folder.")
+        out.mkdir(parents=True, exist_ok=True)
+        return out
     stem = re.sub(r"[^\w-]+", "-", f"{Path(config.data).stem}-{Path(config.model).name}")
-    folders = (Path("runs", f"{stem}-{number}") for number in itertools.count(1))
-    folder = next(folder for folder in folders if not folder.exists())
-    folder.mkdir(parents=True)
-    return folder
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        # Of two processes that start together, only one can make a folder.
+        with suppress(FileExistsError):
+            (out := Path("runs", f"{stem}-{number}")).mkdir()
+            break
+    return out

@@ -35,8 +35,9 @@ class Loop:
     """Steps an optimizer through a sampler's orders. An epoch's last batch may be short.
 
     `batch_loss` maps indices, which are on the model's device, to a loss. `backward` fills `.grad`
-    and returns the loss: replace it to alter the gradient. The place in the data follows from
-    `step` alone, so a loop can be left and taken up again at any step.
+    and returns the loss: replace it to alter the gradient. `clip` bounds the gradient's norm, and
+    `watch` is given each loss before its step. The place in the data follows from `step` alone, so
+    a loop can be left and taken up again at any step.
     """
 
     model: nn.Module
@@ -47,6 +48,8 @@ class Loop:
     scheduler: LRScheduler | None = None
     backward: Callable[["Loop", Tensor], Tensor] = backpropagate
     step: int = 0
+    clip: float | None = None
+    watch: Callable[[Tensor], None] | None = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -66,6 +69,10 @@ class Loop:
             for indices in batches[position : position + until - self.step]:
                 self._clear_gradients()
                 loss = self.backward(self, indices)
+                if self.clip is not None:
+                    nn.utils.clip_grad_norm_(self.model.parameters(), self.clip)
+                if self.watch is not None:
+                    self.watch(loss)
                 self.optimizer.step()
                 if self.scheduler is not None:
                     self.scheduler.step()

@@ -6,6 +6,7 @@ import runpy
 import sys
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from torch.nn import functional as F
 
 from sgd_dynamics.experiments import networks
 from sgd_dynamics.experiments.config import check_choice
+from sgd_dynamics.experiments.data.split import check_memory
 
 ACTIVATIONS: dict[str, networks.Activation] = {
     "tanh": nn.Tanh,
@@ -28,14 +30,17 @@ _DENSE = {"shallow": partial(networks.dense, depth=1), "mlp": partial(networks.d
 _CONVOLUTIONAL = {"cnn": networks.cnn, "resnet20": networks.resnet20}
 
 
-def half_squared_error(output: Tensor, labels: Tensor) -> Tensor:
+def half_squared_error(output: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
     """The mean over examples of ½‖output − onehot(label)‖², for (n, classes) and (n,)."""
     # A comparison, since one_hot cannot run under vmap.
     onehot = labels[:, None] == torch.arange(output.shape[1], device=labels.device)
-    return (output - onehot.to(output.dtype)).square().sum(1).mean() / 2
+    target = onehot.to(output.dtype)
+    if label_smoothing:
+        target = (1 - label_smoothing) * target + label_smoothing / output.shape[1]
+    return (output - target).square().sum(1).mean() / 2
 
 
-LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+LOSSES: dict[str, Callable[..., Tensor]] = {
     "ce": F.cross_entropy,
     "mse": half_squared_error,
 }
@@ -54,14 +59,30 @@ def build_model(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if name in _DENSE:
-            return _DENSE[name](shape, classes, ACTIVATIONS[activation or "tanh"], width)
+            return _if_it_fits(_DENSE[name], shape, classes, activation or "tanh", width)
         if name in _CONVOLUTIONAL:
             _require_images(name, shape)
-            return _CONVOLUTIONAL[name](shape, classes, ACTIVATIONS[activation or "relu"], width)
+            return _if_it_fits(_CONVOLUTIONAL[name], shape, classes, activation or "relu", width)
         model = (_users_model if ":" in name else _torchvision_model)(name, shape, classes)
     if activation or width:
         raise ValueError(f"--activation and --width cannot change {name}. Leave them out.")
     return model
+
+
+def _if_it_fits(
+    network: Callable[..., nn.Module],
+    shape: tuple[int, ...],
+    classes: int,
+    activation: str,
+    width: int | None,
+) -> nn.Module:
+    """Count the weights before making them: the system grants memory that it does not have."""
+    build = partial(network, shape, classes, ACTIVATIONS[activation], width)
+    with torch.device("meta"):
+        count = sum(parameter.numel() for parameter in build().parameters())
+    what = f"{count:,} weights, with their gradients and a checkpoint,"
+    check_memory(3 * 4 * count, what, "Lower --width or --image-size.")
+    return build()
 
 
 def _require_images(name: str, shape: tuple[int, ...]) -> None:
@@ -88,24 +109,28 @@ def _torchvision_model(name: str, shape: tuple[int, ...], classes: int) -> nn.Mo
 
 
 def _users_model(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
+    model = call_users_function("--model", name, input_shape=shape, num_classes=classes)
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"--model {name} must return a torch.nn.Module, not {type(model)}.")
+    return model
+
+
+def call_users_function(flag: str, name: str, **offered: Any) -> Any:
     """Call `module:function` or `file.py:function` with those of our arguments that it names."""
     source, _, function_name = name.rpartition(":")
     # An installed command, unlike `python -m`, does not look in the working folder.
     if "" not in sys.path:
         sys.path.insert(0, "")
-    offered = {"input_shape": shape, "num_classes": classes}
     try:
         if source.endswith(".py"):
             function = runpy.run_path(source)[function_name]
         else:
             function = pkgutil.resolve_name(name)
         wanted = inspect.signature(function).parameters
-        model = function(**{key: value for key, value in offered.items() if key in wanted})
+        return function(**{key: value for key, value in offered.items() if key in wanted})
     except Exception as error:
+        but = f" but {' and '.join(offered)}" if offered else ""
         raise ValueError(
-            f"--model {name} failed with {type(error).__name__}: {error}. It must name a function "
-            "that can be imported and needs no arguments but input_shape and num_classes."
+            f"{flag} {name} failed with {type(error).__name__}: {error}. It must name a function "
+            f"that can be imported and needs no arguments{but}."
         ) from error
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"--model {name} must return a torch.nn.Module, not {type(model)}.")
-    return model

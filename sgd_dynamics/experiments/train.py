@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,21 +13,28 @@ from typing import TYPE_CHECKING, Any
 
 from torch.nn.modules.batchnorm import _BatchNorm
 
-import sgd_dynamics as sgd
 from sgd_dynamics.experiments import distributed
 from sgd_dynamics.experiments.assembly import build_loop
-from sgd_dynamics.experiments.checkpoint import CHECKPOINT_FILE, save_checkpoint
-from sgd_dynamics.experiments.config import TrainConfig, check_choice
+from sgd_dynamics.experiments.checkpoint import CHECKPOINT_FILE, keep_checkpoint, save_checkpoint
+from sgd_dynamics.experiments.config import TrainConfig
 from sgd_dynamics.experiments.data import Data, load_data
 from sgd_dynamics.experiments.evaluation import evaluate
-from sgd_dynamics.experiments.folder import checkpoint_to_resume, make_folder, plain_options
+from sgd_dynamics.experiments.folder import (
+    check_same_data,
+    checkpoint_to_resume,
+    continued,
+    data_marks,
+    make_folder,
+    plain_options,
+)
 from sgd_dynamics.experiments.loop import Loop, backpropagate
-from sgd_dynamics.experiments.models import LOSSES
+from sgd_dynamics.experiments.recipe import loss_function
+from sgd_dynamics.experiments.tracking import attach, milestones
 from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.isolation import seed_streams
 from sgd_dynamics.progress import training_bar
-from sgd_dynamics.run import Summary, blew_up, holds_run
-from sgd_dynamics.samplers import SAMPLERS
+from sgd_dynamics.run import Summary, blew_up, hold_folder, holds_run, load_run
+from sgd_dynamics.samplers import check_scheme_name
 from sgd_dynamics.seeds import derive_seed
 
 if TYPE_CHECKING:
@@ -36,7 +44,6 @@ __all__ = ["Outcome", "build_loop", "milestones", "train"]
 
 log = logging.getLogger(__name__)
 
-_MILESTONES = 50
 _CHUNK_VALUES = 2**22
 
 
@@ -67,39 +74,46 @@ def train(
     `data` saves loading it again for each of many runs, and `callbacks` replaces the default set.
     Ctrl-C is not raised: it gives the status "interrupted".
     """
-    check_choice("--sampler", config.sampler, SAMPLERS)
+    check_scheme_name(config.sampler)
     device = distributed.usable_device(config.device)
-    with distributed.first_rank_first():
-        checkpoint = checkpoint_to_resume(config)
-        data = data or load_data(config, device)
-    if checkpoint is not None and checkpoint["checksum"] != data.checksum:
-        raise ValueError(
-            f"The examples in {config.data} have changed since the run in {config.out} began. "
-            "Restore them, or choose another --out."
-        )
-    with untouched(device):
-        training = _Training(config, data, callbacks)
+    with ExitStack() as held:
+
+        def claim(create: bool) -> tuple[Path, dict[str, Any] | None] | None:
+            if not (create or (config.out is not None and Path(config.out).expanduser().exists())):
+                return None
+            out = make_folder(config)
+            held.enter_context(hold_folder(out))
+            return out, checkpoint_to_resume(config, out)
+
+        # A folder in use is refused before the data is read, and a mistake makes no new folder.
+        claimed = distributed.on_first_rank(partial(claim, create=False))
+        with distributed.first_rank_first():
+            data = data or load_data(config, device)
+        held.enter_context(untouched(device))
+        loop = build_loop(config, data)
+        loop.backward = _choose_backward(config, loop, data)
+        out, checkpoint = claimed or distributed.on_first_rank(partial(claim, create=True))
+        if checkpoint is not None:
+            config = continued(config, checkpoint)
+            check_same_data(config, checkpoint, data)
+        training = _Training(config, data, loop, out, callbacks)
         return training.run(checkpoint, progress and distributed.rank() == 0)
-
-
-def milestones(epochs: int, steps_per_epoch: int) -> list[int]:
-    """About fifty steps up to the last: ends of epochs, and steps between them if there are few."""
-    if 3 * epochs >= 2 * _MILESTONES:
-        gap = round(epochs / _MILESTONES)
-        return [epoch * steps_per_epoch for epoch in (*range(gap, epochs, gap), epochs)]
-    parts = min(round(_MILESTONES / epochs), steps_per_epoch)
-    return [part * steps_per_epoch // parts for part in range(1, epochs * parts + 1)]
 
 
 class _Training:
     """A loop with its tracker and folder. It is checkpointed at the start and at each milestone."""
 
-    def __init__(self, config: TrainConfig, data: Data, callbacks: Sequence[Any] | None) -> None:
-        self.config, self.data, self.callbacks = config, data, callbacks
-        self.loop = build_loop(config, data)
-        self.loop.backward = _choose_backward(config, self.loop, data)
-        self.milestones = milestones(config.epochs, self.loop.steps_per_epoch)
-        self.out = distributed.from_first_rank(distributed.rank() == 0 and make_folder(config))
+    def __init__(
+        self,
+        config: TrainConfig,
+        data: Data,
+        loop: Loop,
+        out: Path,
+        callbacks: Sequence[Any] | None,
+    ) -> None:
+        self.config, self.data, self.loop = config, data, loop
+        self.out, self.callbacks = out, callbacks
+        self.milestones = milestones(config.epochs, loop.steps_per_epoch)
         self.tracker: Tracker | None = None
         self.metrics: dict[str, float] = {}
         self.first_loss = math.inf
@@ -113,40 +127,27 @@ class _Training:
                 return self._outcome(checkpoint["status"])
         if progress:
             log.info(self._description())
-        self._attach(checkpoint)
+        if self.config.every != "never":
+            stored = checkpoint and checkpoint["tracker"]
+            self.tracker = attach(
+                self.config, self.data, self.loop, self.out, self.callbacks, stored
+            )
         status = "failed"
         try:
+            if checkpoint is None:
+                self._save("running")
             status = self._train(progress)
         except KeyboardInterrupt:
             status = "interrupted"
+        except SystemExit:  # As when Slurm pre-empts the job.
+            status = "interrupted"
+            raise
         finally:
             self._close(status)
         # Ctrl-C may have come in the middle of an update, so the last checkpoint stays.
         if status != "interrupted":
             self._save(status)
         return self._outcome(status)
-
-    def _attach(self, checkpoint: dict[str, Any] | None) -> None:
-        config, loop = self.config, self.loop
-        if config.every != "never":
-            callbacks = sgd.callbacks.defaults() if self.callbacks is None else self.callbacks
-            self.tracker = sgd.track(
-                loop.model,
-                loop.optimizer,
-                LOSSES[config.loss],
-                self.data.train,
-                every=None if config.every == "auto" else config.every or self.milestones,
-                log_dir=self.out,
-                callbacks=[*callbacks, self._accuracy],
-                examples=None if config.examples == "all" else config.examples,
-                batch_size=None if loop.full_batch else loop.batch_size // distributed.world_size(),
-                sampler=loop.sampler,
-                config=plain_options(config),
-            )
-        if checkpoint is None:
-            self._save("running")
-        elif self.tracker is not None:
-            self.tracker.load_state_dict(checkpoint["tracker"])
 
     def _train(self, progress: bool) -> str:
         loop, last = self.loop, self.milestones[-1]
@@ -165,7 +166,7 @@ class _Training:
 
     def _judge(self, last_loss: float) -> str:
         """With bounded gradients, as under cross-entropy, a loss can blow up and stay finite."""
-        metrics = evaluate(self.loop.model, LOSSES[self.config.loss], self.data)
+        metrics = evaluate(self.loop.model, loss_function(self.config), self.data)
         loss = metrics["train/loss"].value
         # One hard batch, or batch norm's lagging statistics, can raise one of the two alone.
         blown_up = blew_up(self.first_loss, min(loss, last_loss) if math.isfinite(loss) else loss)
@@ -186,12 +187,6 @@ class _Training:
         seed = derive_seed(self.config.seed, distributed.rank(), self.loop.step)
         seed_streams(seed, self.data.train[0].device)
 
-    def _accuracy(self, context: Any) -> dict[str, Any]:
-        """A callback. Scoring all examples at every measurement could outweigh a short run."""
-        everything = self.config.examples == "all" or context.step == self.milestones[-1]
-        limit = None if everything else int(self.config.examples)
-        return evaluate(self.loop.model, LOSSES[self.config.loss], self.data, limit)
-
     def _stability_ratio(self) -> float | None:
         return self.tracker.records[-1].get("stability/ratio") if self.tracker else None
 
@@ -202,32 +197,31 @@ class _Training:
             **self.loop.state_dict(),
             "tracker": self.tracker and self.tracker.state_dict(),
             "options": plain_options(self.config),
-            "classes": self.data.classes,
-            "checksum": self.data.checksum,
+            **data_marks(self.data),
             "first_loss": self.first_loss,
             "status": status,
             "metrics": self.metrics,
         }
+        if self.config.keep_checkpoints:
+            keep_checkpoint(self.out, state)
         save_checkpoint(self.out, state)
 
     def _outcome(self, status: str) -> Outcome:
         if self.tracker is not None:
             summary = self.tracker.summary() if self.tracker.records else None
         else:
-            summary = None if self.config.every == "never" else sgd.load_run(self.out).summary()
+            summary = None if self.config.every == "never" else load_run(self.out).summary()
         return Outcome(status, self.out, self.loop.step, summary, self.metrics)
 
     def _description(self) -> str:
         config, loop, data = self.config, self.loop, self.data
-        inputs, _ = data.train
-        tests = len(data.test[1]) if data.test else 0
         parameters = sum(parameter.numel() for parameter in loop.model.parameters())
         start = f"Resuming at step {loop.step:,} of" if loop.step else "Training for"
         return (
-            f"{config.data}: {len(inputs):,} training and {tests:,} test examples of shape "
-            f"{'×'.join(map(str, inputs.shape[1:]))}, {len(data.classes)} classes\n"
+            f"{config.data}: {data.describe()}\n"
             f"{config.model}: {parameters:,} parameters, {config.loss} loss, {config.optimizer} at "
-            f"rate {config.rate:g}\n{start} {self.milestones[-1]:,} steps in {self.out}"
+            f"rate {config.rate:g}, on {data.train[0].device}\n"
+            f"{start} {self.milestones[-1]:,} steps in {self.out}"
         )
 
 

@@ -1,6 +1,7 @@
 import json
 import shlex
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,8 +9,21 @@ import pytest
 
 from sgd_dynamics.cli import COMMANDS, main
 from sgd_dynamics.experiments import reproductions
+from sgd_dynamics.experiments.checkpoint import load_checkpoint
 
 TINY = shlex.split("--train-size 30 --batch-size 8 --epochs 2 --every epoch --width 4")
+FAILING_MODEL = """
+import torch
+
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(64, 10)
+
+    def forward(self, x):
+        if len(x) > 2:
+            {}
+        return super().forward(x.flatten(1))
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +53,18 @@ def test_the_overview_lists_every_command(capsys):
         ("train --train-size 5000", "only 1,797"),
         ("train --model squeezenet1_0", "--image-size"),
         ("train --model torch.nn:PReLU", "must return a tensor of shape (2, 10)"),
+        ("train --weight-decay 1e300", "--weight-decay must be"),
+        ("train --width 99999999999999999999", "--width can be at most"),
+        ("train --width 1000000", "Lower --width"),
+        ("train --epochs 99999999999", "--epochs can be at most"),
+        ("train --image-size 16000", "Lower --train-size or --image-size"),
+        ("train --clip nan", "--clip must be above 0"),
+        ("train --warmup 500", "--warmup counts epochs"),
+        ("train --augment crop --padding 8", "--padding 8"),
+        ("train --sampler shuffle-buffer-0", "buffer"),
+        ("train --test-data nowhere", "two image folders"),
+        ("compare --seeds 1000000000", "--seeds can be at most 1,000"),
+        ("compare --augment flip", "--augment"),
         ("reproduce nothing", "Unknown reproduction 'nothing'. Choose from: "),
     ],
 )
@@ -72,6 +98,41 @@ def test_resume_takes_the_saved_options_unless_others_are_given(capsys):
 def test_a_diverged_run_exits_with_1(capsys):
     assert main(["train", *TINY, "--loss", "mse", "--lr", "1e9"]) == 1
     assert "Training diverged" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("1 / 0", "ZeroDivisionError: division by zero"),
+        ("raise RuntimeError('two\\nlines')", "RuntimeError: two lines"),
+        ("raise SystemExit(1)", "called sys.exit(1)"),
+        ("torch.empty(2**60, dtype=torch.uint8)", "Out of memory"),
+    ],
+)
+def test_a_failure_in_training_is_one_line_and_not_divergence(statement, message, capsys, tmp_path):
+    (tmp_path / "net.py").write_text(FAILING_MODEL.format(statement))
+    assert main(["train", "--model", "net.py:Net", "--every", "never"]) == 3
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_named_and_loses_nothing(capsys, tmp_path):
+    command = ["train", *TINY, "--every", "never", "--resume", "--out", "run"]
+    assert main(command) == 0
+    (tmp_path / "run/checkpoint.pt.partial").symlink_to("/dev/full")
+    assert main([*command, "--epochs", "3"]) == 3
+    assert "checkpoint.pt'. Make room on the disk" in capsys.readouterr().err.splitlines()[-1]
+    assert main([*command, "--epochs", "3"]) == 0
+    assert "Resuming at step 8" in capsys.readouterr().err
+
+
+def test_flags_replace_a_presets_values(capsys):
+    small = "--data digits --train-size 8 --width 1 --epochs 1 --every never --device cpu --out run"
+    assert main(["train", "--preset", "cifar10-resnet", *small.split()]) == 0
+    assert "10 classes: 0, 1, 2" in capsys.readouterr().err
+    options = load_checkpoint("run")["options"]
+    expected = {"model": "resnet20", "augment": "crop-flip", "momentum": 0.9, "epochs": 1}
+    assert expected.items() <= options.items()
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import torch
 import sgd_dynamics as sgd
 from sgd_dynamics.cli import main
 from sgd_dynamics.experiments.checkpoint import load_checkpoint
+from sgd_dynamics.run import hold_folder
 from tests.experiments.runs import NOISY_MODEL, contents, recorded_steps, steps_in_tensorboard
 
 ROOT = Path(__file__).parents[2]
@@ -69,6 +70,15 @@ def test_other_ways_to_start_pass_on_the_exit_code(start):
     result = python(*start, "--no-such-option")
     assert result.returncode == 2
     assert "--no-such-option" in result.stderr
+
+
+def test_a_folder_that_another_process_holds_is_refused(tmp_path):
+    with hold_folder(tmp_path):
+        before = contents(tmp_path)
+        result = python("-m", "sgd_dynamics", "train", "--resume", "--out", tmp_path)
+        assert contents(tmp_path) == before
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, str(tmp_path) in line) == (2, True)
 
 
 def test_resume_after_kill_9_in_mid_epoch(tmp_path):

@@ -21,7 +21,7 @@ def steps_in_tensorboard(folder, tag="probe/loss"):
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
 
 
 def recorded_steps(folder):

@@ -44,11 +44,16 @@ class Group:
 
 
 def find_runs(folder: Path) -> list[Run]:
-    """Every run in or under `folder` that has a record. A damaged one is named and left out."""
+    """Every run in or under `folder` that has a record. A damaged one is named and left out.
+
+    Hidden folders are not read.
+    """
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder. Name a run, comparison or sweep.")
     runs = []
     for header in sorted(folder.rglob(HEADER)):
+        if any(part.startswith(".") for part in header.relative_to(folder).parts):
+            continue
         try:
             runs.append(load_run(header.parent))
         except (ValueError, OSError) as error:
@@ -105,7 +110,9 @@ def descent_twin(group: Group, groups: Sequence[Group]) -> Group | None:
 
 def _identity(run: Run) -> str:
     config = {key: value for key, value in run.config.items() if key not in _IGNORED}
-    return json.dumps([config, asdict(run.setting), run.records[0]["lr"]], sort_keys=True)
+    # Each seed chooses for itself how many examples to measure on.
+    setting = asdict(run.setting) | {"examples": None}
+    return json.dumps([config, setting, run.records[0]["lr"]], sort_keys=True)
 
 
 def _is_new_seed(run: Run, pool: Sequence[Run]) -> bool:

@@ -16,10 +16,11 @@ from sgd_dynamics.experiments.checkpoint import load_checkpoint
 from sgd_dynamics.experiments.comparison.plan import compare
 from sgd_dynamics.experiments.config import PLACES, TrainConfig
 from sgd_dynamics.experiments.data import Data, load_data
+from sgd_dynamics.experiments.data.named import NAMES
 from sgd_dynamics.experiments.distributed import usable_device
 from sgd_dynamics.experiments.folder import plain_options
-from sgd_dynamics.experiments.models import LOSSES
 from sgd_dynamics.experiments.optimizers import build_optimizer, build_scheduler
+from sgd_dynamics.experiments.recipe import loss_function
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +34,14 @@ def compare_config(
     """`compare`, with the initial weights of `config.seed` or those of a checkpoint of `train`."""
     if config.batch_size == "full" or config.every == "never":
         raise ValueError("compare needs a number for --batch-size, and cannot use --every never.")
+    if config.augment != "none" or config.clip or config.precision != "float32":
+        raise ValueError("compare cannot augment, clip or mix precisions. Leave those options out.")
+    if config.examples == "auto":  # All twins must be measured on the same examples.
+        config = replace(config, examples=2048)
     saved = None if checkpoint is None else load_checkpoint(checkpoint)
     data = load_data(config, usable_device(config.device))
+    if config.data not in NAMES:
+        log.info("%s: %s", config.data, data.describe())
     loop = build_loop(replace(config, sampler=TrainConfig.sampler), data)
     steps = config.epochs * loop.steps_per_epoch
     if saved is not None:
@@ -51,7 +58,7 @@ def compare_config(
     stored = {key: value for key, value in plain_options(config).items() if key not in _NOT_STORED}
     return compare(
         loop.model,
-        LOSSES[config.loss],
+        loss_function(config),
         data.train,
         lr=config.rate,
         batch_size=config.batch_size,
@@ -60,7 +67,7 @@ def compare_config(
         optimizer=optimizer,
         scheduler=lambda made: build_scheduler(config, made, steps),
         every=None if config.every == "auto" else config.every,
-        examples=None if config.examples == "all" else config.examples,
+        examples=None if config.examples == "all" else int(config.examples),
         log_dir=config.out,
         resume=config.resume,
         config=stored | {"start": f"step {saved['step']}" if saved else f"seed {config.seed}"},

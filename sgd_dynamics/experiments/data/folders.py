@@ -1,7 +1,6 @@
-"""A user's image folder: one subfolder a class, optionally inside train/ and test/."""
+"""A user's image folder: its files, decoded to one shape."""
 
 import logging
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,33 +11,19 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from sgd_dynamics.experiments.data.layout import Listing, find_splits
 from sgd_dynamics.experiments.data.split import Shape, Split, fit_images
 
 log = logging.getLogger(__name__)
 
-_TRAIN_NAMES = ("train", "training")
-_TEST_NAMES = ("test", "testing", "val", "valid", "validation")
-_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm"}
-_SUFFIXES |= {".tif", ".tiff", ".webp"}
-_SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini"}
 _GREY_MODES = {"1", "L", "LA"}
 _IMAGES_FOR_SHAPE = 64
 
 
-def open_folder(root: Path) -> tuple[Split, Split | None]:
+def open_folder(root: Path, test_root: Path | None, layout: str) -> tuple[Split, Split | None]:
     """The training set in `root`, and the test set if there is one."""
-    folders = {folder.name.lower(): folder for folder in _subfolders(root)}
-    trains = [folders[name] for name in _TRAIN_NAMES if name in folders]
-    # "train" is also a class of many data sets, and then it holds images, not folders.
-    if not trains or not _subfolders(trains[0]):
-        if trains and set(folders) <= {*_TRAIN_NAMES, *_TEST_NAMES}:
-            raise _no_classes(trains[0])
-        return _list_images(root), None
-    tests = [folders[name] for name in _TEST_NAMES if name in folders]
-    labelled = [folder for folder in tests if _subfolders(folder)]
-    if tests and not labelled:
-        log.warning("%s has no class folders, so it is not used.", tests[0])
-    return _list_images(trains[0]), _list_images(labelled[0]) if labelled else None
+    train, test = find_splits(root, test_root, layout)
+    return _interleaved(train), _interleaved(test) if test else None
 
 
 @dataclass(frozen=True)
@@ -53,15 +38,17 @@ class FolderSplit:
         rng = np.random.default_rng(0)
         sample = rng.permutation(indices)[:_IMAGES_FOR_SHAPE]
         channels, heights, widths = zip(
-            *(_decode(self.files[i]).shape for i in sample), strict=True
+            *(_decode(self.files[i])[0].shape for i in sample), strict=True
         )
         return max(channels), median_low(heights), median_low(widths)
 
     def read(self, indices: np.ndarray, shape: Shape) -> Tensor:
         inputs = torch.empty(len(indices), *shape)
         resized = greyed = 0
+        stacks = []
         for row, index in enumerate(indices):
-            image = _decode(self.files[index])
+            image, more_frames = _decode(self.files[index])
+            stacks += [self.files[index]] * more_frames
             resized += image.shape[1:] != shape[1:]
             if len(image) > shape[0]:
                 greyed += 1
@@ -71,19 +58,25 @@ class FolderSplit:
             log.warning("Resized %d of %d images to %d×%d.", resized, len(indices), *shape[1:])
         if greyed:
             log.warning("Made %d colour images grey, as the others are.", greyed)
+        if stacks:
+            log.warning("Used only the first frame of %d files, like %s.", len(stacks), stacks[0])
         return inputs
 
 
-def _decode(file: str) -> Tensor:
-    """An image as a viewer shows it, upright and on white: (1 or 3, h, w), from 0 to 255."""
+def _decode(file: str) -> tuple[Tensor, bool]:
+    """An image as a viewer shows it, upright and on white: (1 or 3, h, w), from 0 to 255.
+
+    Also whether the file has more frames or pages than this first one.
+    """
     try:
         with Image.open(file) as stored:
             pixels = _pixels(ImageOps.exif_transpose(stored))
+            more_frames = getattr(stored, "is_animated", False)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(
             f"Cannot read the image {file} ({error}). Replace or remove it."
         ) from error
-    return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
+    return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1), more_frames
 
 
 def _pixels(image: Image.Image) -> np.ndarray:
@@ -99,52 +92,15 @@ def _pixels(image: Image.Image) -> np.ndarray:
     return np.array(image.convert(mode), dtype=np.float32)
 
 
-def _list_images(root: Path) -> FolderSplit:
+def _interleaved(listing: Listing) -> FolderSplit:
     """Interleave the classes, so that any first part of the set has each in proportion."""
-    entries = []
-    skipped = [path for path in map(str, root.iterdir()) if _is_image(path)]
-    for folder in _subfolders(root):
-        files = _files_under(folder)
-        images = sorted(filter(_is_image, files), key=_by_number)
-        skipped += [file for file in files if not _is_image(file)]
-        if not images:
-            log.warning("%s holds no images, so it is not a class.", folder)
-        entries += [((i + 0.5) / len(images), folder.name, file) for i, file in enumerate(images)]
-    if not entries:
-        raise _no_classes(root)
-    if skipped:
-        log.warning(
-            "Skipped %d files that are not images in a class folder, such as %s.",
-            len(skipped),
-            min(skipped),
-        )
+    entries = [
+        ((place + 0.5) / len(files), name, file)
+        for name, files in listing.items()
+        for place, file in enumerate(sorted(files, key=_by_number))
+    ]
     _, labels, paths = zip(*sorted(entries), strict=True)
     return FolderSplit(np.array(labels), list(paths))
-
-
-def _no_classes(root: Path) -> ValueError:
-    return ValueError(
-        f"Found no class folders with images in {root}. Lay them out as {root / 'CLASS' / '1.png'}."
-    )
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    with os.scandir(folder) as entries:
-        return sorted(Path(entry) for entry in entries if entry.is_dir() and _visible(entry.name))
-
-
-def _files_under(folder: Path) -> list[str]:
-    with os.scandir(folder) as entries:
-        files = [entry.path for entry in entries if not entry.is_dir() and _visible(entry.name)]
-    return files + [file for inner in _subfolders(folder) for file in _files_under(inner)]
-
-
-def _visible(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _SYSTEM_NAMES
-
-
-def _is_image(path: str) -> bool:
-    return os.path.splitext(path)[1].lower() in _SUFFIXES
 
 
 def _by_number(path: str) -> tuple[str, str]:

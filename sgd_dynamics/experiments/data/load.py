@@ -19,24 +19,43 @@ from sgd_dynamics.experiments.data.split import Shape, Split, check_memory
 
 log = logging.getLogger(__name__)
 
+_MOST_NAMES = 30
+
 
 @dataclass(frozen=True)
 class Data:
     """Inputs, float32 (n, channels, height, width) or (n, features), with int64 labels (n,).
 
-    Label i stands for `classes[i]`. `checksum` identifies the training examples as stored.
+    Label i stands for `classes[i]`. `checksum` identifies the training examples as stored, and
+    `test_checksum` the test examples. `stored` counts the examples that the source holds.
     """
 
     train: tuple[Tensor, Tensor]
     test: tuple[Tensor, Tensor] | None
     classes: list[str]
     checksum: int = 0
+    test_checksum: int = 0
+    stored: int = 0
+
+    def describe(self) -> str:
+        """The sizes and the names of the classes, in two lines."""
+        inputs, _ = self.train
+        tests = len(self.test[1]) if self.test else 0
+        share = f", of {self.stored:,} stored" if self.stored > len(inputs) + tests else ""
+        names = [name if name.isprintable() else repr(name) for name in self.classes[:_MOST_NAMES]]
+        more = f" and {len(self.classes) - len(names):,} more" * (len(self.classes) > len(names))
+        return (
+            f"{len(inputs):,} training and {tests:,} test examples of shape "
+            f"{'×'.join(map(str, inputs.shape[1:]))}{share}\n"
+            f"{len(self.classes):,} classes: {', '.join(names)}{more}"
+        )
 
 
 def load_data(config: DataConfig, device: torch.device | str = "cpu") -> Data:
     """Read only the examples that `config` chooses, and normalize by the training examples."""
     with _open(config) as (train, test):
         train_rows, test_rows = _choose(config, train, test)
+        stored = len(train.labels) + (len(test.labels) if test else 0)
         test = test or train
         classes = _classes(train, test, config.data)
         shape = _shape(config, train, train_rows)
@@ -52,7 +71,10 @@ def load_data(config: DataConfig, device: torch.device | str = "cpu") -> Data:
 
     if absent := len(classes) - len(y.unique()):
         log.warning("%d of the %d classes have no training example.", absent, len(classes))
-    checksum = zlib.crc32(y.numpy().data, zlib.crc32(x.numpy().data))
+    checksum, test_checksum = _checksum(x, y), _checksum(test_x, test_y)
+    if config.sort_by_class:
+        y, order = y.sort(stable=True)
+        x = x[order]
     shift, scale = _normalization(config, x)
     for inputs in (x, test_x):
         inputs.sub_(shift).div_(scale)
@@ -61,17 +83,33 @@ def load_data(config: DataConfig, device: torch.device | str = "cpu") -> Data:
         test=(test_x.to(device), test_y.to(device)) if len(test_y) else None,
         classes=[str(label) for label in classes],
         checksum=checksum,
+        test_checksum=test_checksum,
+        stored=stored,
     )
 
 
+def _checksum(inputs: Tensor, labels: Tensor) -> int:
+    return zlib.crc32(labels.numpy().data, zlib.crc32(inputs.numpy().data))
+
+
 def _open(config: DataConfig) -> AbstractContextManager[tuple[Split, Split | None]]:
-    if config.data in NAMES:
-        return nullcontext(open_named(config.data, Path(config.data_dir).expanduser()))
     path = Path(config.data).expanduser()
+    test = None if config.test_data is None else Path(config.test_data).expanduser()
+    if test is not None:
+        alike = (path.is_dir() and test.is_dir()) or (path.is_file() and test.is_file())
+        if config.data in NAMES or not alike:
+            raise ValueError(
+                f"--data {config.data} and --test-data {test} must be two image folders or two "
+                f".npz files that exist. Write a folder named like a data set as ./{path.name}."
+            )
+    if config.data in NAMES:
+        if path.is_dir():
+            log.warning("Using the data set %s. For the folder, write --data ./%s.", path, path)
+        return nullcontext(open_named(config.data, Path(config.data_dir).expanduser()))
     if config.data and path.is_dir():
-        return nullcontext(open_folder(path))
+        return nullcontext(open_folder(path, test, config.layout))
     if path.is_file():
-        return open_npz(path, config.channels)
+        return open_npz(path, test, config.channels)
     raise ValueError(
         f"Unknown --data {config.data!r}. Choose from: {', '.join(NAMES)}, or give the path of an "
         "image folder or .npz file that exists."

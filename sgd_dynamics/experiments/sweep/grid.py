@@ -12,7 +12,13 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
-from sgd_dynamics.experiments.config import PLACES, TrainConfig
+from sgd_dynamics.experiments.config import (
+    LARGEST_FACTOR,
+    PLACES,
+    PRESETS,
+    TrainConfig,
+    check_choice,
+)
 
 MOST_RUNS = 10_000
 _MOST_FILE_BYTES = 2**20
@@ -22,7 +28,7 @@ AXES = {
     name: kind
     for name, kind in get_type_hints(TrainConfig).items()
     if name not in ("out", "resume")
-}
+} | {"preset": str}
 
 Grid = Mapping[str, Sequence[Any]]
 
@@ -57,14 +63,20 @@ def expand(grid: Grid, out: Path) -> list[TrainConfig]:
     for name, values in grid.items():
         if not values:
             raise ValueError(f"{name} has no values. Give it at least one, or leave it out.")
-        if name in PLACES and len(values) > 1:
+        if name in (*PLACES, "keep_checkpoints") and len(values) > 1:
             raise ValueError(f"{name} does not change what a run computes. Give it one value.")
     if (count := math.prod(map(len, grid.values()))) > MOST_RUNS:
         raise ValueError(f"The grid has {count:,} runs, and the limit is {MOST_RUNS:,}. Split it.")
     combinations = itertools.product(*grid.values())
-    configs = [TrainConfig(**dict(zip(grid, values, strict=True))) for values in combinations]
+    configs = [_config(dict(zip(grid, values, strict=True))) for values in combinations]
     named = {_name(config): config for config in configs}
     return [replace(config, out=out / name, resume=True) for name, config in named.items()]
+
+
+def _config(options: dict[str, Any]) -> TrainConfig:
+    if (preset := options.pop("preset", None)) is not None:
+        check_choice("preset", preset, PRESETS)
+    return TrainConfig(**PRESETS.get(preset, {}) | options)
 
 
 def _axis(key: str, entry: Any, path: Path) -> str:
@@ -83,6 +95,8 @@ def _typed(name: str, value: Any, path: Path) -> Any:
     kinds = get_args(AXES[name]) or (AXES[name],)
     if float in kinds:
         wanted, fits = "a number without quotes", type(value) in (int, float)
+    elif bool in kinds:
+        wanted, fits = "true or false without quotes", type(value) is bool
     elif int in kinds:
         word = isinstance(value, str) and value.isalpha()
         wanted, fits = "a whole number without quotes", type(value) is int or word
@@ -92,6 +106,8 @@ def _typed(name: str, value: Any, path: Path) -> Any:
         raise ValueError(f"{name} in {path} must be {wanted}, not {value!r}.")
     if isinstance(value, str) and "\N{REPLACEMENT CHARACTER}" in value:
         raise ValueError(f"{name} in {path} has a character that cannot be read. Save it as UTF-8.")
+    if float in kinds and abs(value) > LARGEST_FACTOR:
+        raise ValueError(f"{name} in {path} must be below {LARGEST_FACTOR:g}.")
     return float(value) if float in kinds else Path(value) if Path in kinds else value
 
 
@@ -101,7 +117,7 @@ def _name(config: TrainConfig) -> str:
         f"{field.name}={value}"
         for field in fields(config)
         if (value := getattr(config, field.name)) != field.default
-        and field.name not in (*PLACES, "seed")
+        and field.name not in (*PLACES, "seed", "keep_checkpoints")
     ]
     exact = ",".join([*parts, f"seed={config.seed}"])
     name = re.sub(r"[^\w=,.+-]+", "_", exact, flags=re.ASCII)[-_LONGEST_NAME:]

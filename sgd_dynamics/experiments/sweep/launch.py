@@ -1,72 +1,48 @@
 """Runs the configs of a sweep side by side, so that one that fails loses no other."""
 
-import logging
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor
-from dataclasses import dataclass, fields
-from pathlib import Path
-from typing import Any, cast
 
 from joblib import Parallel, delayed
 
-from sgd_dynamics.experiments.config import DataConfig, TrainConfig, check_choice
-from sgd_dynamics.experiments.data import load_data
+from sgd_dynamics.experiments.config import TrainConfig
+from sgd_dynamics.experiments.sweep.results import (
+    ERROR_FILE,
+    Result,
+    failure,
+    folder_of,
+    without_exit,
+)
 from sgd_dynamics.experiments.train import train
-from sgd_dynamics.run import holds_run
-from sgd_dynamics.run.folder import read_header
-from sgd_dynamics.samplers import SAMPLERS
-
-log = logging.getLogger(__name__)
-
-ERROR_FILE = "error.txt"
-
-
-@dataclass(frozen=True)
-class Result:
-    """`status` is "finished", "diverged", "interrupted" or "failed"; `cause` says why it failed."""
-
-    out: Path
-    status: str
-    cause: str = ""
-
-
-def is_done(config: TrainConfig) -> bool:
-    """Whether the run has finished or diverged. A damaged one is left for `train` to report."""
-    out = _folder(config)
-    try:
-        return holds_run(out) and read_header(out)["outcome"] in ("finished", "diverged")
-    except (ValueError, OSError):
-        return False
-
-
-def check_configs(configs: Sequence[TrainConfig]) -> None:
-    """Refuse unknown samplers and unreadable data now, and download once for all the workers."""
-    for config in configs:
-        check_choice("--sampler", config.sampler, SAMPLERS)
-    names = [field.name for field in fields(DataConfig)]
-    sources = (DataConfig(**{name: getattr(config, name) for name in names}) for config in configs)
-    for source in dict.fromkeys(sources):
-        load_data(source)
+from sgd_dynamics.run import FolderInUse, hold_folder
 
 
 def run_one(config: TrainConfig) -> Result:
-    """Train or continue one run. A failure is returned, with its traceback left in the folder."""
-    out = _folder(config)
+    """Train or continue one run. A failure is returned, with its traceback left in the folder.
+
+    SystemExit passes: that is how submitit leaves a job that it has requeued.
+    """
+    out = folder_of(config)
     try:
-        (out / ERROR_FILE).unlink(missing_ok=True)
-        return Result(out, train(config).status)
-    except (Exception, SystemExit) as error:
-        return _failure(out, error)
+        with hold_folder(out):
+            (out / ERROR_FILE).unlink(missing_ok=True)
+            return Result(out, train(config).status)
+    except FolderInUse as error:
+        return Result(out, "failed", str(error))
+    except Exception as error:
+        return failure(config, error)
 
 
 def with_joblib(configs: Sequence[TrainConfig], jobs: int) -> Iterator[Result]:
     """The results as they come, from `jobs` worker processes, or from this one if `jobs` is 1."""
-    pending = {_folder(config): config for config in configs}
+    pending = {folder_of(config): config for config in configs}
     while pending:
-        parallel = Parallel(jobs, return_as="generator_unordered", batch_size=1)
+        # With one job, joblib would run it in this process.
+        workers = min(jobs, max(len(pending), 2))
+        parallel = Parallel(workers, return_as="generator_unordered", batch_size=1)
         try:
-            for result in parallel(map(delayed(run_one), list(pending.values()))):
+            tasks = [delayed(without_exit)(run_one, config) for config in pending.values()]
+            for result in parallel(tasks):
                 del pending[result.out]
                 yield result
         except BrokenExecutor:
@@ -76,52 +52,8 @@ def with_joblib(configs: Sequence[TrainConfig], jobs: int) -> Iterator[Result]:
                 yield _alone(pending.pop(out))
 
 
-def with_submitit(
-    configs: Sequence[TrainConfig], cluster: str, logs: Path, parameters: Mapping[str, Any]
-) -> Iterator[Result]:
-    """The results of one job for each run, on "slurm" or on submitit's "local" executor."""
-    try:
-        import submitit
-    except ImportError as error:
-        raise ValueError(
-            "This executor needs submitit: pip install 'sgd_dynamics[slurm]'"
-        ) from error
-    try:
-        executor = submitit.AutoExecutor(logs, cluster=cluster)
-        executor.update_parameters(**parameters)
-        jobs = executor.map_array(run_one, configs)
-    except (RuntimeError, NameError, AssertionError, TypeError) as error:
-        raise ValueError(f"submitit could not submit the runs: {error}") from error
-    log.info("Submitted %d jobs, with logs in %s. Waiting for them.", len(jobs), logs)
-    waiting = dict(zip(jobs, configs, strict=True))
-    try:
-        for job in submitit.helpers.as_completed(jobs, poll_frequency=1):
-            config = waiting.pop(job)
-            cause = job.exception()
-            yield job.result() if cause is None else _failure(_folder(config), cause)
-    finally:
-        # Left running, they would write to the same folders as the next call.
-        for job in waiting:
-            job.cancel(check=False)
-
-
 def _alone(config: TrainConfig) -> Result:
     try:
-        # With one job, joblib would run it in this process.
-        return Parallel(2)([delayed(run_one)(config)])[0]
+        return Parallel(2)([delayed(without_exit)(run_one, config)])[0]
     except BrokenExecutor as error:
-        return _failure(_folder(config), error)
-
-
-def _failure(out: Path, error: BaseException) -> Result:
-    cause = f"{type(error).__name__}: {error}".splitlines()[0]
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        (out / ERROR_FILE).write_text("".join(traceback.format_exception(error)), encoding="utf-8")
-    except OSError as unwritten:
-        cause += f" (and {ERROR_FILE} could not be written: {unwritten})"
-    return Result(out, "failed", cause)
-
-
-def _folder(config: TrainConfig) -> Path:
-    return cast(Path, config.out)
+        return failure(config, error)
