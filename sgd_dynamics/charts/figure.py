@@ -28,7 +28,10 @@ def draw(
     columns: int | None = None,
     shared_legend: bool = False,
 ) -> Figure:
-    """A figure of `size`, its width and height in inches. A shared legend goes under the panels."""
+    """A figure of `size`, its width and height in inches.
+
+    The events' legend goes under the panels, and with `shared_legend` so does that of the curves.
+    """
     if size is not None and not (len(size) == 2 and all(1 <= x <= _MOST_INCHES for x in size)):
         raise ValueError(f"The size is a width and a height of 1 to 100 inches, not {size}.")
     columns = columns or (2 if len(charts) == 4 else min(len(charts), 3))
@@ -39,28 +42,29 @@ def draw(
         spare.remove()
     entries: dict[str, Any] = {}
     for ax, chart, letter in zip(grid.flat, charts, ascii_lowercase, strict=False):
-        own = _panel(ax, chart)
-        entries = own | entries
+        curves, events = _panel(ax, chart)
+        entries = (curves if shared_legend else {}) | events | entries
+        taken = 0 if shared_legend else _legend_above(ax, curves, panel[0])
         title = f"({letter}) {chart.title}" if len(charts) > 1 else chart.title
-        ax.set_title(_plain(title), loc="left", fontsize=10 if panel[0] > 3 else 8)
+        ax.set_title(_plain(title), loc="left", fontsize=10 if panel[0] > 3 else 8, pad=6 + taken)
         ax.set_label(chart.title)
-        if not shared_legend and len(own) > 1:
-            plotting.legend(ax, handles=list(own.values()), labels=list(map(_plain, own)))
-    if shared_legend and entries:
-        order = dict.fromkeys(one.label for chart in charts for one in chart.series)
-        _legend_below(fig, {label: entries[label] for label in order} | entries, size is None)
+    if entries:
+        order = [one.label for chart in charts for one in chart.series if one.label in entries]
+        order += [event.label for chart in charts for event in chart.events]
+        _legend_below(fig, {label: entries[label] for label in order}, size is None)
     return fig
 
 
-def _panel(ax: Axes, chart: Chart) -> dict[str, Any]:
-    """Draw `chart`, and return what its legend shows for each label."""
+def _panel(ax: Axes, chart: Chart) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Draw `chart`, and return what a legend shows for each series and each event."""
     entries: dict[str, Any] = {}
+    events = {}
     for series in chart.series:
         entries.setdefault(series.label, _series(ax, chart, series))
     for index, event in enumerate(chart.events):
-        dots = (1.5 * index, (1.5, 4.5))  # Those at one step interleave.
-        line = ax.axvline(event.x, color=event.colour, linestyle=dots, linewidth=1.5)
-        entries.setdefault(event.label, line)
+        together = [at for at, other in enumerate(chart.events) if other.x == event.x]
+        dots = (2 * together.index(index), (2, max(2 * len(together) - 2, 2)))  # They interleave.
+        events[event.label] = ax.axvline(event.x, color=event.colour, linestyle=dots, linewidth=1.3)
     if chart.level is not None:
         ax.axhline(chart.level, color=plotting.GREY, linewidth=0.8, zorder=1)
     ax.set(xlabel=_plain(chart.xlabel), ylabel=_plain(chart.ylabel))
@@ -71,6 +75,8 @@ def _panel(ax: Axes, chart: Chart) -> dict[str, Any]:
         ax.set_xlim(chart.x_range)
     if chart.log_x:
         _logarithmic_x(ax)
+    else:
+        ax.locator_params(axis="x", nbins=5, integer=True)
     if chart.y_range:
         ax.set_ylim(chart.y_range)
     if chart.rows:
@@ -79,7 +85,7 @@ def _panel(ax: Axes, chart: Chart) -> dict[str, Any]:
     elif not len(chart.values):
         ax.set_yticks([])
         ax.text(0.5, 0.5, "in no run", ha="center", color=plotting.GREY, transform=ax.transAxes)
-    return entries
+    return entries, events
 
 
 def _series(ax: Axes, chart: Chart, series: Series) -> Any:
@@ -115,13 +121,28 @@ def _logarithmic_x(ax: Axes) -> None:
     ax.tick_params(axis="x", which="minor", labelbottom=False)
 
 
+def _legend_above(ax: Axes, entries: dict[str, Any], width: float) -> float:
+    """Above its panel, a legend hides no curve. Returns its height in points."""
+    if not entries:
+        return 0
+    labels = list(map(_plain, entries))
+    columns = _columns(labels, width - 0.6)
+    place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0, "frameon": False}
+    tight = {"columnspacing": 1, "handlelength": 1.5, "labelspacing": 0.2, "ncols": columns}
+    plotting.legend(ax, handles=list(entries.values()), labels=labels, **place, **tight)
+    return 4 + 10 * math.ceil(len(labels) / columns)
+
+
+def _columns(labels: Sequence[str], width: float) -> int:
+    return max(1, int(width / (0.45 + _INCHES_PER_CHARACTER * max(map(len, labels)))))
+
+
 def _legend_below(fig: Figure, entries: dict[str, Any], may_grow: bool) -> None:
     labels, handles = list(map(_plain, entries)), list(entries.values())
     if len(labels) > _MOST_LABELS:
         labels[_MOST_LABELS:] = [f"and {len(labels) - _MOST_LABELS} more"]
         handles[_MOST_LABELS:] = fig.axes[0].plot([], [], linestyle="")
-    inches = 0.6 + _INCHES_PER_CHARACTER * max(map(len, labels))
-    columns = max(1, int(fig.get_figwidth() / inches))
+    columns = _columns(labels, 0.9 * fig.get_figwidth())
     if may_grow:
         fig.set_figheight(fig.get_figheight() + _INCHES_PER_ROW * math.ceil(len(labels) / columns))
     fig.legend(
