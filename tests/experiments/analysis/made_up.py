@@ -1,7 +1,7 @@
 """Runs with planted curves, in memory or on disk."""
 
 from sgd_dynamics.run import Run
-from sgd_dynamics.run.folder import write_header, write_records
+from sgd_dynamics.run.folder import write_header, write_rows
 from sgd_dynamics.stability import Setting
 
 GAP = 10
@@ -33,5 +33,5 @@ def made_up(sharpness, fisher=None, *, outcome="finished", lr=0.1, batch_size=8,
 def saved(run, folder):
     folder.mkdir(parents=True)
     write_header(folder, run, identity=folder.name, resumable=False)
-    write_records(folder, run.records)
+    write_rows(folder, run)
     return folder
