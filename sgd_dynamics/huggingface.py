@@ -159,7 +159,7 @@ def _check_loss(trainer: Any, tracker: Tracker, loss_fn: Any, forward: Any) -> N
     """Refuse another loss than the trainer's, and account for a multiple of it in its steps."""
     model, batch = plain_module(trainer.model), tracker.examples.groups()[0].data
     without_dropout = tuple(False for _ in module_modes(model))
-    with rehearsal(model, loss_fn, forward, without_dropout) as loss:
+    with rehearsal(model, loss_fn, forward, without_dropout) as (model, loss):
         ours, stepped = loss(batch), _step_loss(trainer, model, batch)
         if math.isclose(ours, stepped, rel_tol=LOSS_TOL, abs_tol=1e-8):
             return

@@ -82,7 +82,7 @@ class DynamicsCallback(ResumeSamplers):
         # The step that follows draws the same dropout masks as this pass, unless it is compiled.
         draws = 8 if _is_compiled(pl_module) else 1
         with (
-            rehearsal(pl_module, self.loss_fn, self.options.get("forward")) as loss,
+            rehearsal(pl_module, self.loss_fn, self.options.get("forward")) as (_, loss),
             trainer.precision_plugin.train_step_context(),
         ):
             self._our_losses = [loss(batch) for _ in range(draws)]

@@ -14,7 +14,7 @@ from sgd_dynamics import plotting
 from sgd_dynamics.curvature import EmpiricalFisher, Fisher, GradientCovariance, Hessian, Matrix
 from sgd_dynamics.linalg import Eigenpairs, Estimate
 from sgd_dynamics.objective import Objective
-from sgd_dynamics.objective.model.snapshot import Selection
+from sgd_dynamics.objective.model.parameters import Selection
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

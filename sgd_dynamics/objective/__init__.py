@@ -3,6 +3,6 @@
 from sgd_dynamics.objective.core import Objective
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.isolation import untouched
-from sgd_dynamics.objective.model.snapshot import module_modes, plain_module, refuse_sharded
+from sgd_dynamics.objective.model.parameters import module_modes, plain_module, refuse_sharded
 
 __all__ = ["Examples", "Objective", "module_modes", "plain_module", "refuse_sharded", "untouched"]

@@ -1,5 +1,6 @@
 """Reading and differentiating autograd graphs."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -8,6 +9,18 @@ import torch
 from torch import Tensor
 
 Gradients = list[Tensor | None]
+_MISSING = re.compile(
+    "derivative for|double backward|differentiate twice|no autograd formula", re.I
+)
+
+
+class NoDerivative(ValueError):
+    def __init__(self, cause: str) -> None:
+        self.cause = cause
+        super().__init__(
+            "The model or loss uses an operation that PyTorch cannot differentiate often enough "
+            f"({cause}). Write it in plain tensor operations."
+        )
 
 
 def node_uses(roots: Iterable[Tensor], stop: Collection[Any] = ()) -> Counter[Any]:
@@ -49,12 +62,9 @@ def pull(
             )
         )
     except RuntimeError as error:
-        if "derivative for" not in str(error):
+        if not _MISSING.search(str(error)):
             raise
-        raise ValueError(
-            "The model or loss uses an operation that PyTorch cannot differentiate often enough "
-            f"({str(error).rstrip('.')}). Write it in plain tensor operations."
-        ) from error
+        raise NoDerivative(str(error).rstrip(".")) from error
 
 
 def or_zeros(gradients: Gradients, like: Sequence[Tensor]) -> list[Tensor]:

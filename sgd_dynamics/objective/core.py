@@ -1,19 +1,19 @@
 """The training loss as a function of the parameters."""
 
-import copy
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import cloudpickle
 import torch
 from torch import Tensor, nn
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from sgd_dynamics.objective.autograd import Gradients
+from sgd_dynamics.linalg.differences import Differences
+from sgd_dynamics.objective.autograd import Gradients, NoDerivative, pull
 from sgd_dynamics.objective.chunking.chunks import Chunks, default_memory
-from sgd_dynamics.objective.chunking.derivative_check import check_custom_functions
+from sgd_dynamics.objective.chunking.derivative_check import Derivatives, check_derivatives
 from sgd_dynamics.objective.chunking.graph import NOT_ATTRIBUTABLE, Graph
 from sgd_dynamics.objective.chunking.ranks import require_same_on_all_ranks
 from sgd_dynamics.objective.data.batch import Batch
@@ -21,14 +21,19 @@ from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.data.trees import map_tensors
 from sgd_dynamics.objective.isolation import untouched
 from sgd_dynamics.objective.layers.rewrites import Rewrites
-from sgd_dynamics.objective.model.snapshot import Forward, Selection, Snapshot, select_parameters
+from sgd_dynamics.objective.model.calling import Forward, LossFn
+from sgd_dynamics.objective.model.parameters import Selection, select_parameters
+from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.model.survey import survey
+from sgd_dynamics.objective.model.trial import seed_noise
 from sgd_dynamics.objective.per_example.norms import EXACT_PASSES, Norms
 from sgd_dynamics.objective.per_example.splitting import PerExample
 from sgd_dynamics.objective.per_example.stored_gradients import StoredGradients
+from sgd_dynamics.torch_private import outside_transforms
 
 P = ParamSpec("P")
 R = TypeVar("R")
+DIFFERENCE_TOL = 1e-3
 
 
 def _isolated(
@@ -43,47 +48,62 @@ def _isolated(
 
 
 class Objective:
-    """`loss_fn` over all of `data` as one batch, at the model's present weights.
+    """`loss_fn` over all of `data`, on a private copy of the model as it is now.
 
-    It is the mean of the examples' losses ℓ_z, whose gradients are g_z and Hessians H_z. Vectors
-    are flat over the measured parameters, (d,) or (d, m). Training on does not change an objective,
-    and no method changes the model or a random stream.
+    A mean or a sum over examples is taken over all of them, and any other loss is averaged over
+    batches. It is the mean of the examples' losses ℓ_z, whose gradients are g_z and Hessians H_z.
+    Vectors are flat over the measured parameters, (d,) or (d, m). Training on does not change an
+    objective, and no method changes the model or a random stream.
 
     Args:
+        loss_fn: (output, target) -> loss, or None if the model returns its loss or a dict of them.
         data: a Dataset, a DataLoader, a tuple of tensors (x, y) or a list of batches.
         forward: (model, batch) -> (output, target), if a batch is not a pair for model(x) and y.
         parameters: tensors, names, module names or patterns such as "*.weight". Default: all.
-        batch_size: the size of batch norm's groups. Default: the loader's, else all the data.
+        batch_size: for batch norm and such losses. Default: the loader's, else all the data.
+        dropout: keep it on, with one fixed draw of its masks. Other noise always is.
         memory: bytes for graphs and per-example gradients. Less is only slower. Default: 4 GiB,
             or a quarter of a GPU's memory.
         modes: each module's `training` flag, in place of the present ones.
         distributed: share the work among the ranks, which must all make the same calls.
+        per_batch: average over the batches whatever the loss, as training does.
+        outside: trained tensors that are not in the model, to be measured after its own.
+        like: an earlier objective of this model, whose checks are kept if they still apply.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        loss_fn: Callable[[Any, Any], Tensor],
+        loss_fn: LossFn,
         data: Any,
         *,
         forward: Forward | None = None,
         parameters: Selection = None,
         batch_size: int | None = None,
+        dropout: bool = False,
         memory: float | None = None,
         modes: tuple[bool, ...] | None = None,
         distributed: bool = False,
+        per_batch: bool = False,
+        outside: Iterable[Tensor] = (),
+        like: "Objective | None" = None,
     ) -> None:
         if memory is not None and not (isinstance(memory, int | float) and memory > 0):
             raise ValueError(f"memory must be a positive number of bytes, not {memory!r}.")
-        self._distributed, self.factor = distributed, 1.0
+        self._distributed, self._per_batch, self.factor = distributed, per_batch, 1.0
         with untouched():
-            snapshot = Snapshot(model, loss_fn, forward, parameters, modes)
+            snapshot = Snapshot(model, loss_fn, forward, parameters, modes, dropout, outside)
         self._memory = int(memory or default_memory(snapshot.device, distributed))
         with untouched(snapshot.device):
             self.examples = Examples.read(data, batch_size=batch_size)
-            self._snapshot, self._survey = survey(snapshot, self.examples)
+            self._survey = survey(snapshot, self.examples, like and like._survey)
+            self._snapshot = snapshot.replaced(modes=self._survey.modes)
             if distributed:
                 require_same_on_all_ranks(self.examples, self._snapshot)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By cloudpickle, since the copies of the user's functions have no names to be found by."""
+        return _unpickled, (cloudpickle.dumps(vars(self._with())),)
 
     # What it is
 
@@ -108,7 +128,7 @@ class Objective:
         return self._snapshot.device
 
     @property
-    def parameters(self) -> dict[str, nn.Parameter]:
+    def parameters(self) -> dict[str, Tensor]:
         """The model's own measured parameters."""
         return self._snapshot.parameters
 
@@ -123,7 +143,7 @@ class Objective:
 
     def select(self, selection: Selection) -> list[str]:
         """The names of the measured parameters that `parameters=selection` would choose."""
-        chosen = select_parameters(self._snapshot.model, selection)
+        chosen = select_parameters(self._snapshot.trainable, selection)
         return [name for name in self.parameters if name in chosen]
 
     @property
@@ -132,29 +152,60 @@ class Objective:
         return tuple(sorted(self._survey.kinks))
 
     @property
+    @_isolated
     def interacting(self) -> bool:
         """Whether an example's output depends on its batch, as under training-mode batch norm."""
-        return self._survey.interacting
+        return self.chunks.interacting
+
+    @property
+    def modes(self) -> tuple[bool, ...]:
+        """Whether each module is measured in training mode."""
+        return self._snapshot.modes
+
+    @property
+    def noisy(self) -> bool:
+        """Whether it rests on one draw of the model's or the loss's noise."""
+        return self._survey.noisy
+
+    @property
+    def by_differences(self) -> bool:
+        """Whether Hessian products are differences of gradients, as autograd has none."""
+        return self._derivatives.missing is not None
+
+    @property
+    @_isolated
+    def flaw(self) -> str | None:
+        """Why the Hessian's products are not the derivative of the gradient, or None."""
+        if self._derivatives.flaw or not self.by_differences:
+            return self._derivatives.flaw
+        if (error := self._differences.error) > DIFFERENCE_TOL:
+            return f"Hessian products are differences of gradients, uncertain by {error:.1%}."
+        return None
+
+    @property
+    @_isolated
+    def has_fisher(self) -> bool:
+        """Whether there are outputs before the loss, in which the Fisher matrix is defined."""
+        return not (self.by_differences or self.chunks.probe.is_the_loss)
 
     @property
     @_isolated
     def separable(self) -> bool:
         """Whether the loss is a mean or sum over examples, as per-example quantities need."""
-        return self.chunks.separable
+        return self.chunks.separable and not self.by_differences
 
     @property
     @_isolated
     def reduction(self) -> str:
-        return "sum" if self.chunks.is_sum else "mean"
+        return "sum" if self.chunks.adds_up and not self._per_batch else "mean"
 
     # Relatives
 
     def _with(self, **changes: Any) -> "Objective":
-        other = copy.copy(self)
-        for name, value in vars(Objective).items():
-            if isinstance(value, cached_property):
-                vars(other).pop(name, None)
-        vars(other).update(changes)
+        """A copy that holds none of the graphs."""
+        other = object.__new__(type(self))
+        kept = (k for k in vars(self) if not isinstance(getattr(Objective, k, 0), cached_property))
+        vars(other).update({name: vars(self)[name] for name in kept}, **changes)
         return other
 
     def at(self, theta: Tensor) -> "Objective":
@@ -171,8 +222,7 @@ class Objective:
     def evaluating(self) -> "Objective":
         """With every module in evaluation mode."""
         snapshot = self._snapshot.replaced(modes=(False,) * len(self._snapshot.modes))
-        snapshot, found = survey(snapshot, self.examples)
-        return self._with(_snapshot=snapshot, _survey=found)
+        return self._with(_snapshot=snapshot, _survey=survey(snapshot, self.examples))
 
     def subset(self, indices: Tensor) -> "Objective":
         """The objective of these examples alone."""
@@ -198,6 +248,9 @@ class Objective:
     @_isolated
     def hessian_product(self, v: Tensor, weights: Tensor | None = None) -> Tensor:
         """H v, or mean_z w_z H_z v for weights of shape (n,)."""
+        if self.by_differences and weights is None:
+            rows = self._rows(v).to(self._differences.dtype)
+            return self._columns(torch.stack(list(map(self._differences, rows))).to(self.dtype), v)
         vectors = self._directions(v)
         w = None if weights is None else self._example_weights(weights)[0]
 
@@ -210,6 +263,7 @@ class Objective:
     @_isolated
     def fisher_product(self, v: Tensor) -> Tensor:
         vectors = self._directions(v)
+        self._require_fisher()
         sums = self.chunks.total(lambda graph, _: map(graph.fisher_product, vectors), len(vectors))
         return self._columns(sums, v)
 
@@ -255,16 +309,26 @@ class Objective:
         self, batch_size: int, shift: Tensor | None = None, limit: int | None = None
     ) -> tuple[Tensor, Tensor]:
         """gᵀH_B g and ‖g‖², with g = g_B + shift, for the first `limit` consecutive batches B."""
-        chunks, groups = self.chunks, self.examples.groups(batch_size)
+        chunks, groups, snapshot = self.chunks, self.examples.groups(batch_size), self._snapshot
         groups = [group for group in groups if group.size == batch_size][:limit] or groups[:limit]
-        table = self._snapshot.theta.new_zeros(2, len(groups))
+        steps, table = (
+            [chunks.step(group) for group in groups],
+            snapshot.theta.new_zeros(2, len(groups)),
+        )
         for index in range(chunks.rank, len(groups), chunks.ranks):
-            graph = chunks.build(self._forward_passes(groups[index]), index)
-            scale = self._batch_scale(graph.size)
-            gradient = scale * self._snapshot.flatten(graph.pullback.gradient)
-            gradient += 0 if shift is None else shift
-            product = self._snapshot.flatten(graph.hessian_product(self._directions(gradient)[0]))
-            table[:, index] = torch.stack([scale * gradient @ product, gradient @ gradient])
+            draws = enumerate(steps[index], index * len(steps[0]))
+            graphs = [
+                (chunks.build(part, draw), self.factor * share) for draw, (part, share) in draws
+            ]
+            gradient = torch.zeros_like(snapshot.theta) if shift is None else shift.clone()
+            for graph, share in graphs:
+                gradient += share * snapshot.flatten(graph.pullback.gradient)
+            (direction,) = self._directions(gradient)
+            for graph, share in graphs:
+                table[0, index] += (
+                    share * gradient @ snapshot.flatten(graph.hessian_product(direction))
+                )
+            table[1, index] = gradient @ gradient
         curvature, norm = chunks.reduce(table)
         return curvature, norm
 
@@ -273,10 +337,50 @@ class Objective:
 
         A pure function, so that torch.func can differentiate it and map over both arguments.
         """
-        with temporarily_clear_interpreter_stack():  # the set-up is no part of the function
-            snapshot, scale, whole = self._snapshot, self._batch_scale(len(indices)), self._whole
-        with untouched(self.device), snapshot.installed(snapshot.unflatten(theta)):
-            return scale * snapshot.loss(*snapshot.predict(whole.take(indices).data))
+        with outside_transforms(), untouched(self.device):  # the set-up is no part of the function
+            snapshot, chunks, whole, _ = (
+                self._snapshot,
+                self.chunks,
+                self._whole,
+                self.chunks.adds_up,
+            )
+        with untouched(self.device):
+            weights, parts = snapshot.weights(theta), enumerate(chunks.step(whole.take(indices)))
+            terms = [
+                self.factor * share * self._loss_of(weights, part.data, draw)
+                for draw, (part, share) in parts
+            ]
+            return sum(terms[1:], terms[0])
+
+    @_isolated
+    def batch_losses(self, thetas: Sequence[Tensor], batches: Sequence[Batch]) -> Tensor:
+        """`factor` times loss_fn of each batch as it is given, (thetas, batches).
+
+        It takes forward passes alone, on this rank, with the same noise at every theta.
+        """
+        with torch.set_grad_enabled(self._survey.differentiates):
+            losses = [
+                self._loss_of(
+                    self._snapshot.weights(theta.clone()), batch.copy().data, draw
+                ).detach()
+                for theta in thetas
+                for draw, batch in enumerate(batches)
+            ]
+        return self.factor * torch.stack(losses).view(len(thetas), len(batches))
+
+    @_isolated
+    def batch_gradient(self, data: Any, draw: int = 0) -> Tensor:
+        """The gradient (d,) of loss_fn on one collated batch, under that draw of the noise."""
+        weights = self._snapshot.weights()
+        loss = self._loss_of(weights, map_tensors(Tensor.clone, data), draw)
+        return self._snapshot.flatten(pull([loss], [torch.ones_like(loss)], weights))
+
+    def _loss_of(self, weights: list[Tensor], data: Any, draw: int) -> Tensor:
+        if self.noisy:
+            seed_noise(draw, self.device)
+        data = self._snapshot.place(data)
+        with self._snapshot.running(weights) as (program, _):
+            return program.loss(*program.predict(data))
 
     @_isolated
     def outputs(self) -> list[tuple[Any, Any]]:
@@ -288,7 +392,14 @@ class Objective:
 
     @cached_property
     def chunks(self) -> Chunks:
-        return Chunks(self._snapshot, self._survey, self.examples, self._memory, self._distributed)
+        return Chunks(
+            self._snapshot,
+            self._survey,
+            self.examples,
+            self._memory,
+            self._distributed,
+            self._per_batch,
+        )
 
     @cached_property
     def per_example(self) -> PerExample:
@@ -301,6 +412,8 @@ class Objective:
         return StoredGradients.collect(self.per_example)
 
     def norms(self, fisher: bool) -> Norms:
+        if fisher:
+            self._require_fisher()
         return self.shared(("norms", fisher), lambda: Norms(self.per_example, fisher))
 
     def shared(self, key: Hashable, compute: Callable[[], R]) -> R:
@@ -348,17 +461,38 @@ class Objective:
             )
         return Batch(self._snapshot.place(whole.data), whole.size, True)
 
-    def _batch_scale(self, size: int) -> float:
-        return self.factor * (self.n / size if self.reduction == "sum" else 1.0)
-
-    def _forward_passes(self, batch: Batch) -> list[Batch]:
-        """A batch in the groups that batch norm sees, as under gradient accumulation."""
-        return batch.split(self.examples.batch_size or batch.size) if self.interacting else [batch]
+    @cached_property
+    @_isolated
+    def _derivatives(self) -> Derivatives:
+        if not self._snapshot.theta.isfinite().all():
+            return Derivatives()
+        check = functools.partial(check_derivatives, self._snapshot, self._survey)
+        return self._survey.once("derivatives", check)
 
     @cached_property
+    def _differences(self) -> Differences:
+        precise = self if self.device.type == "mps" else self.double()
+
+        def gradient(theta: Tensor) -> Tensor:
+            chunks = precise.at(theta).chunks
+            return chunks.total(lambda graph, _: [graph.gradient], 1)[0]
+
+        return Differences(gradient, precise.theta)
+
+    @property
     def twice_differentiable(self) -> bool:
-        check_custom_functions(self._snapshot, self._survey)
+        """True, or an error that names the operation."""
+        if missing := self._derivatives.missing:
+            raise NoDerivative(missing)
         return True
+
+    def _require_fisher(self) -> None:
+        if self.twice_differentiable and not self.has_fisher:
+            raise ValueError(
+                "The Fisher matrix needs the outputs from which the loss is computed, but it was "
+                "given only a loss. Let forward= return outputs such as logits. The Hessian works "
+                "without."
+            )
 
     def _directions(self, v: Tensor) -> list[list[Tensor]]:
         assert self.twice_differentiable
@@ -379,3 +513,9 @@ class Objective:
     def _columns(self, rows: Tensor, like: Tensor) -> Tensor:
         rows = rows if self.factor == 1 else rows * self.factor
         return rows[0] if like.dim() == 1 else rows.T
+
+
+def _unpickled(state: bytes) -> Objective:
+    objective = object.__new__(Objective)
+    vars(objective).update(cloudpickle.loads(state))
+    return objective

@@ -9,35 +9,24 @@ import numpy as np
 import torch
 
 from sgd_dynamics.linalg.precision import full_precision
+from sgd_dynamics.objective.random_streams import borrowed_streams, seed_streams
+
+__all__ = ["private_streams", "restored", "seed_streams", "untouched"]
 
 
 @contextmanager
 def untouched(device: torch.device | None = None) -> Iterator[None]:
-    """Run with gradients and at full precision, then put the global random streams back."""
+    """Run with gradients and at full precision, and leave no trace on the random streams."""
     device = torch.device("cpu") if device is None else device
     with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.enter_context(borrowed_streams(device))
         if device.type != "cpu":
-            module = torch.get_device_module(device)
-            stack.callback(module.set_rng_state, module.get_rng_state(device), device)
             # cuDNN keeps its plans by thread, and a replay must find them on this one.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(full_precision(device))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         yield
-
-
-def seed_streams(seed: int, device: torch.device | None = None) -> None:
-    """Seed the global streams that `untouched(device)` restores, and no others."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    if device is not None and device.type != "cpu":
-        state = torch.Generator(device).manual_seed(seed).get_state()
-        torch.get_device_module(device).set_rng_state(state, device)
 
 
 Stream = torch.Generator | np.random.RandomState | np.random.Generator | random.Random

@@ -11,7 +11,7 @@ from torch import nn
 
 from sgd_dynamics.callbacks import Callback
 from sgd_dynamics.objective import refuse_sharded
-from sgd_dynamics.objective.model.snapshot import select_parameters
+from sgd_dynamics.objective.model.parameters import select_parameters
 from sgd_dynamics.stability import Setting
 
 _ORDER = "The order is track(model, optimizer, loss_fn, loader)."

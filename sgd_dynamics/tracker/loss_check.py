@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sgd_dynamics.objective import untouched
-from sgd_dynamics.objective.model.snapshot import Forward, Snapshot
+from sgd_dynamics.objective.model.calling import Forward
+from sgd_dynamics.objective.model.snapshot import Snapshot
 
 
 @contextmanager
@@ -18,17 +19,15 @@ def rehearsal(
     loss_fn: Callable[[Any, Any], Tensor],
     forward: Forward | None,
     modes: tuple[bool, ...] | None = None,
-) -> Iterator[Callable[[Any], float]]:
-    """Yields our loss as a function of a batch. The model runs as it is, but keeps no trace."""
+) -> Iterator[tuple[nn.Module, Callable[[Any], float]]]:
+    """Yields a throwaway copy of the model, and our loss on it as a function of a batch."""
     snapshot = Snapshot(model, loss_fn, forward, None, modes)
-    weights = snapshot.unflatten(snapshot.theta)
-    no_rewrites: Any = lambda *_: nullcontext()  # noqa: E731
-
-    def loss(batch: Any) -> float:
-        return float(snapshot.loss(*snapshot.predict(snapshot.place(batch))))
-
-    with untouched(snapshot.device), torch.no_grad(), snapshot.installed(weights, no_rewrites):
-        yield loss
+    running = snapshot.running(snapshot.unflatten(snapshot.theta), rules=None)
+    with untouched(snapshot.device), torch.no_grad(), running as (program, _):
+        yield (
+            program.model,
+            lambda data: float(program.loss(*program.predict(snapshot.place(data)))),
+        )
 
 
 def require_same_loss(ours: Sequence[float], theirs: float, tolerance: float) -> None:

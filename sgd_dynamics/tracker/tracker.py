@@ -17,7 +17,8 @@ from sgd_dynamics.arguments import positive, whole_number
 from sgd_dynamics.callbacks import Callback, defaults
 from sgd_dynamics.callbacks.context import START
 from sgd_dynamics.objective import Examples
-from sgd_dynamics.objective.model.snapshot import Forward, Selection
+from sgd_dynamics.objective.model.calling import Forward
+from sgd_dynamics.objective.model.parameters import Selection
 from sgd_dynamics.run import Outcome, Record, Run, Summary
 from sgd_dynamics.stability import Setting
 from sgd_dynamics.tracker.checks import (

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import sgd_dynamics as sgd
-from sgd_dynamics.objective.chunking import chunks
+from sgd_dynamics.objective.chunking import cutting
 from tests.curvature import models
 from tests.curvature.cases import Case, cross_entropies
 from tests.curvature.dense import Dense
@@ -75,7 +75,7 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_groups_are_joined_only_where_that_changes_nothing(name, device, monkeypatch):
-    monkeypatch.setattr(chunks, "_launches_are_dear", lambda _: True)
+    monkeypatch.setattr(cutting, "_launches_are_dear", lambda _: True)
     build, shape, joinable = MODELS[name]
     model, x, y = build(), torch.randn(N, *shape), torch.randint(3, (N,))
     x[4 * GROUP - 1].view(-1)[0] = MARK
@@ -86,7 +86,7 @@ def test_groups_are_joined_only_where_that_changes_nothing(name, device, monkeyp
 
     dense = Dense(Case(model, F.cross_entropy, (x, y), terms))
     objective = sgd.Objective(model.to(device), F.cross_entropy, (x, y), batch_size=GROUP).double()
-    assert [part[0].groups for part in objective.chunks.parts] == ([4, 1] if joinable else [1] * 5)
+    assert [part.groups for part in objective.chunks.parts] == ([4, 1] if joinable else [1] * 5)
     a, b = torch.randn(2, objective.dim, dtype=torch.float64)
     for matrix in ("Hessian", "Fisher", "GradientCovariance"):
         product = getattr(sgd, matrix)(objective) @ a

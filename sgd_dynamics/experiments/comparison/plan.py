@@ -30,7 +30,7 @@ from sgd_dynamics.experiments.comparison.twins import (
 )
 from sgd_dynamics.experiments.config import check_choice
 from sgd_dynamics.objective import untouched
-from sgd_dynamics.objective.model.snapshot import Forward
+from sgd_dynamics.objective.model.calling import Forward
 from sgd_dynamics.run import Run
 from sgd_dynamics.run.folder import HEADER
 from sgd_dynamics.samplers import SAMPLERS, EpochSampler, Incremental, Stratified, scheme_of

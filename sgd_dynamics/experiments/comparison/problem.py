@@ -16,7 +16,7 @@ from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.objective import Examples, Objective, plain_module, untouched
 from sgd_dynamics.objective.data.batch import Batch, merge
 from sgd_dynamics.objective.data.trees import map_tensors, tensors
-from sgd_dynamics.objective.model.snapshot import Forward
+from sgd_dynamics.objective.model.calling import Forward
 
 MakeOptimizer = Callable[..., Optimizer]
 MakeScheduler = Callable[[Optimizer], LRScheduler | None]

@@ -1,4 +1,4 @@
-"""Cuts the work into chunks, keeps their graphs within a budget, and adds up their results."""
+"""Keeps the chunks' graphs within a budget, weighs the chunks, and adds up their results."""
 
 import itertools
 import math
@@ -10,19 +10,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sgd_dynamics import torch_private
 from sgd_dynamics.objective.autograd import Gradients
+from sgd_dynamics.objective.chunking.cutting import GRAPH_FACTOR, WORK_FACTOR, Cutter, Family
 from sgd_dynamics.objective.chunking.graph import Graph
 from sgd_dynamics.objective.chunking.heap import hold_heap
-from sgd_dynamics.objective.chunking.joined_groups import keep_apart, side_by_side
 from sgd_dynamics.objective.chunking.loss_weights import NotAdditive, Sample, Scale
-from sgd_dynamics.objective.data.batch import Batch, merge
+from sgd_dynamics.objective.chunking.ranks import Ranks
+from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.model.survey import Survey
-
-CACHE_BYTES = 4 * 2**20  # for a chunk's largest activation, for each CPU thread
-GRAPH_FACTOR = 3  # bytes in a graph with its backward pass, for each byte saved going forward
-WORK_FACTOR = 4  # bytes at the peak of a third derivative, for each byte of the graph
 
 
 def default_memory(device: torch.device, distributed: bool) -> int:
@@ -37,12 +35,12 @@ def default_memory(device: torch.device, distributed: bool) -> int:
     return int(least)
 
 
-def _launches_are_dear(device: torch.device) -> bool:
-    return device.type != "cpu"
-
-
 class Chunks:
-    """The objective as `factor` · Σ_c share_c · loss_fn(chunk c)."""
+    """The objective as Σ_c share_c · loss_fn(chunk c).
+
+    That is loss_fn of all examples at once, if it is a mean or a sum over them. Otherwise, and
+    always with `per_batch`, it is the mean of loss_fn over the batches.
+    """
 
     def __init__(
         self,
@@ -51,56 +49,49 @@ class Chunks:
         examples: Examples,
         memory: int,
         distributed: bool,
+        per_batch: bool,
     ) -> None:
-        self.snapshot, self.survey, self.memory = snapshot, survey, memory
-        self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+        self.snapshot, self.survey, self.memory, self.per_batch = (
+            snapshot,
+            survey,
+            memory,
+            per_batch,
+        )
+        ranks = Ranks.of(distributed)
+        self.rank, self.ranks, self.reduce = ranks.rank, ranks.count, ranks.reduce
         self.n = len(examples)
-        self.weights = snapshot.weights()
+        self.batch_size = min(examples.batch_size or self.n, examples.population)
+        # Code that leaves autograd may write to the weights.
+        theta = snapshot.theta.clone().requires_grad_() if survey.leaves_autograd else None
+        self.weights = snapshot.weights(theta)
         self.reserved = 0.0  # bytes of the budget that others hold
         self._kept: dict[int, Graph] = {}
         self._heap: Tensor | None = None
         self._shares: list[float] | None = None
-        batches = self._batches(examples)
-        if not snapshot.theta.is_cpu and examples.nbytes < memory / 8:  # once, not for each pass
-            batches = [replace(batch, data=snapshot.place(batch.data)) for batch in batches]
-            self.memory -= examples.nbytes
-        self._cut([[batch] for batch in batches])
+        self._resident = not snapshot.theta.is_cpu and examples.nbytes < memory / 8
+        self.memory -= examples.nbytes * self._resident
+        self._cutter = cutter = Cutter(snapshot, survey, examples, memory, ranks)
+        self._by_batch = False  # whether every batch counts the same, whatever the loss
+        self._cut(cutter.along_batches(join=True) if per_batch else cutter.freely())
 
-    def _batches(self, examples: Examples) -> list[Batch]:
-        if not self.survey.divisible:
-            groups = examples.groups()
-            if len(groups) > 1 and groups[-1].size == 1 and self.survey.interacting:
-                groups[-2:] = merge(groups[-2:])  # one example has no batch statistics
-            return self._joined(groups) if _launches_are_dear(self.snapshot.device) else groups
-        return [batch for run in merge(examples.batches) for batch in run.cut(self._pieces(run))]
+    @property
+    def interacting(self) -> bool:
+        return self._cutter.interacting
 
-    def _joined(self, groups: list[Batch]) -> list[Batch]:
-        joined = side_by_side(groups, self._pieces) if self.survey.interacting else groups
-        if len(joined) == len(groups):
-            return groups
-        mixed = not keep_apart(self.snapshot, self.survey, joined[self.rank :: self.ranks])
-        return groups if self.reduce(self.snapshot.theta.new_tensor(mixed)) else joined
-
-    def _pieces(self, run: Batch) -> int:
-        """Each of as many examples as the cache holds, but enough to outweigh the weights."""
-        saved = self.survey.saved_bytes * run.example_elements()
-        size = self.memory / (2 * WORK_FACTOR * GRAPH_FACTOR * saved)
-        if self.snapshot.device.type == "cpu":
-            cache = CACHE_BYTES * torch.get_num_threads()
-            cached = cache / (self.survey.largest_bytes * run.example_elements())
-            size = min(size, max(cached, self.snapshot.theta.nbytes / saved))
-        pieces = math.ceil(run.size / max(1, min(size, math.ceil(self.n / self.ranks))))
-        return max(1, min(pieces, run.size // 2))  # a model's squeeze() would ruin a batch of one
-
-    def _cut(self, parts: list[list[Batch]]) -> None:
-        self.parts = parts
-        ends = [0, *itertools.accumulate(sum(batch.size for batch in part) for part in parts)]
+    def _cut(self, families: list[Family]) -> None:
+        self.parts = [part for family in families for part in family]
+        if self._resident:  # moved once, not for each pass
+            self.parts = [replace(p, data=self.snapshot.place(p.data)) for p in self.parts]
+        self._families = [len(family) for family in families]
+        ends = [0, *itertools.accumulate(part.size for part in self.parts)]
         self.rows = [slice(*pair) for pair in itertools.pairwise(ends)]
         self._kept.clear()
-        self._shares = [1.0] if len(parts) == 1 else None
+        self._shares = [1 / len(self.parts)] * len(self.parts) if self._by_batch else None
+        if len(self.parts) == 1 and self.batch_size == self.n:
+            self._shares = [1.0]
 
     def _bytes(self, index: int) -> float:
-        elements = sum(batch.size * batch.example_elements() for batch in self.parts[index])
+        elements = self.parts[index].size * self.parts[index].example_elements()
         return GRAPH_FACTOR * self.survey.saved_bytes * elements + self.snapshot.theta.nbytes
 
     def reserve(self, size: float) -> None:
@@ -113,8 +104,8 @@ class Chunks:
         working = min(self.memory / 2, WORK_FACTOR * self._bytes(0))
         return self.memory - working - self.reserved - sum(map(self._bytes, self._kept))
 
-    def build(self, chunk: list[Batch], seed: int = 0) -> Graph:
-        return Graph(self.snapshot, self.survey, self.weights, chunk, seed)
+    def build(self, chunk: Batch, draw: int = 0) -> Graph:
+        return Graph(self.snapshot, self.survey, self.weights, chunk, draw)
 
     def graph(self, index: int, keep: bool) -> Graph:
         # Anew for each sweep, since graphs that are kept fill the room below the block.
@@ -130,12 +121,6 @@ class Chunks:
     @property
     def mine(self) -> range:
         return range(self.rank, len(self.parts), self.ranks)
-
-    def reduce(self, tensor: Tensor) -> Tensor:
-        """The sum over ranks, in place."""
-        if self.ranks > 1:
-            dist.all_reduce(tensor)
-        return tensor
 
     # The shares
 
@@ -159,39 +144,72 @@ class Chunks:
 
     @cached_property
     def probe(self) -> Graph:
-        return self.build([self.survey.probe])
+        return self.build(self.survey.probe)
 
-    def _weigh(self, graph: Graph) -> float:
-        """NaN if the loss is not additive."""
+    def _weigh(self, graph: Graph, batches: int = 1) -> float:
+        """NaN if the loss is not additive, and infinite if these batches differ in weight."""
         try:
-            return self._scale.weight(self._sample(graph)) if self._scale else math.nan
+            if self._scale is None:
+                return math.nan
+            sample = self._sample(graph)
+            if self.per_batch and batches > 1 and not self._scale.same_by_batch(sample, batches):
+                return math.inf
+            return self._scale.weight(sample)
         except NotAdditive:
             return math.nan
 
     def _sweep(self, visit: Callable[[int, Graph], None], keep: bool) -> list[float]:
         """Visit this rank's graphs, finding the shares on the way if they are not yet known."""
-        weights = torch.zeros(len(self.parts), dtype=torch.float64, device="cpu")
+        weights = torch.zeros(len(self.parts), dtype=self.snapshot.dtype, device="cpu")
+        if self._shares is None and not self._additive:
+            self._fall_back()
         for index in self.mine:
             graph = self.graph(index, keep)
             if self._shares is None:
-                weights[index] = self._weigh(graph) if self._additive else math.nan
-                if weights[index].isnan():
+                weights[index] = self._weigh(graph, self.parts[index].groups)
+                if not weights[index].isfinite():
                     break
             visit(index, graph)
         if self._shares is not None:
             return self._shares
         weights = self.reduce(weights.to(self.snapshot.device)).cpu() if self.ranks > 1 else weights
-        shares = weights if self.is_sum else weights / weights.sum()
-        sizes = shares.new_tensor([rows.stop - rows.start for rows in self.rows])
+        if weights.isinf().any():
+            self._cut(self._cutter.along_batches(join=False))
+        elif (shares := self._shares_from(weights.double())) is None:
+            self._fall_back()
+        else:
+            self._shares = shares
+            return shares
+        return self._sweep(visit, keep)
+
+    def _fall_back(self) -> None:
+        self._by_batch = True
+        self._cut(self._cutter.one_by_one())
+
+    def _shares_from(self, weights: Tensor) -> list[float] | None:
+        """None if no shares make these chunks add up to the loss."""
+        assert self._scale is not None
+        even = weights.new_tensor([part.size for part in self.parts]) / self.n
         # Each chunk's loss holds the whole of a penalty, and so must count as its examples do.
-        uneven = not torch.allclose(shares, sizes / self.n, rtol=1e-4, atol=0)
-        constant = self.probe.penalized or (self._scale is not None and self._scale.constant)
-        if shares.isnan().any() or (uneven and constant):
-            batches = [batch for part in self.parts for batch in part]
-            self._cut([merge(batches) if self.survey.divisible else batches])
-            return self._sweep(visit, keep)
-        self._shares = (shares if uneven else sizes / self.n).tolist()
-        return self._shares
+        constant = self.probe.penalized or self._scale.constant
+        if weights.isnan().any() or (self._scale.is_sum and constant):
+            return None
+        if self._scale.is_sum:
+            return (weights * (self.batch_size / self.n if self.per_batch else 1)).tolist()
+        sizes = self._families if self.per_batch else len(self.parts)
+        pairs = zip(weights.split(sizes), even.split(sizes), strict=True)
+        shares = torch.cat([own / own.sum() * size.sum() for own, size in pairs])
+        if torch.allclose(shares, even, rtol=1e-4, atol=0):
+            return even.tolist()
+        return None if constant or shares.isnan().any() else shares.tolist()
+
+    def step(self, batch: Batch) -> list[tuple[Batch, float]]:
+        """The passes and shares of the loss on these examples, scaled as the objective is."""
+        parts = batch.split(self.batch_size) if self.per_batch or self.interacting else [batch]
+        if self.adds_up:
+            scale = (self.batch_size if self.per_batch else self.n) / batch.size
+            return [(part, scale) for part in parts]
+        return [(part, part.size / batch.size) for part in parts]
 
     @property
     def shares(self) -> list[float]:
@@ -199,7 +217,15 @@ class Chunks:
 
     @property
     def is_sum(self) -> bool:
+        """Whether loss_fn adds up its examples' terms, beside any penalty."""
         return self._scale is not None and self._scale.is_sum
+
+    @property
+    def adds_up(self) -> bool:
+        """Whether the objective grows with its examples, or with `per_batch` its batch size."""
+        return self.is_sum and not (
+            self.shares and self._by_batch and (self.per_batch or len(self.parts) > 1)
+        )
 
     @cached_property
     def _additive(self) -> bool:
@@ -247,5 +273,5 @@ class Chunks:
                 pairs = [(a, b) for a, b in zip(target, parts, strict=True) if b is not None]
                 with torch.no_grad():
                     if pairs:
-                        torch._foreach_add_(*map(list, zip(*pairs, strict=True)), alpha=share)
+                        torch_private.add_each([a for a, _ in pairs], [b for _, b in pairs], share)
         return self.reduce(sums)

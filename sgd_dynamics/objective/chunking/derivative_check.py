@@ -1,32 +1,98 @@
-"""Checks a custom autograd function's second derivative, which PyTorch may silently take as 0."""
+"""Checks that autograd's Hessian product is the derivative of the gradient.
+
+It is not where the code stops gradients, as spectral norm, DoRA and bootstrapped targets do, and it
+fails or is silently zero where an operation has no second derivative.
+"""
+
+from contextlib import suppress
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from sgd_dynamics.objective.autograd import NoDerivative
 from sgd_dynamics.objective.chunking.graph import Graph
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.model.survey import Survey
+from sgd_dynamics.objective.model.trial import revealing_weights
 
-STEP = 1e-7
+# Relative steps. A small one crosses no kink, and a large one outlasts rounding to float32.
+STEPS = {torch.float64: (1e-6, 1e-8, 1e-3), torch.float32: (1e-3, 1e-2)}
+AGREED = 1e-3
+CONSISTENT = 1e-2  # how far the forward and the backward difference may part
 
 
-def check_custom_functions(snapshot: Snapshot, survey: Survey) -> None:
-    """Compare a Hessian product with a difference of gradients, in float64 on a few examples."""
-    if not survey.custom_functions:
-        return
-    snapshot = snapshot.double()
+class Derivatives(NamedTuple):
+    """`flaw` says why no Hessian describes the training. `missing`: why autograd has none."""
+
+    flaw: str | None = None
+    missing: str | None = None
+
+
+def check_derivatives(snapshot: Snapshot, survey: Survey) -> Derivatives:
+    """On the survey's examples. Only code that leaves autograd needs more than one product."""
+    if not survey.leaves_autograd:
+        graph = Graph(snapshot, survey, snapshot.weights(), survey.probe, 0)
+        product = _product(graph, snapshot, snapshot.theta)
+        return Derivatives(missing=product if isinstance(product, str) else None)
+    if snapshot.device.type != "mps":
+        with suppress(RuntimeError, TypeError):  # some code runs only in its own precision
+            return _compared(snapshot.double(), survey)
+    return _compared(snapshot, survey)
+
+
+def _product(graph: Graph, snapshot: Snapshot, vector: Tensor) -> Tensor | str:
+    """Or else the reason why there is none."""
+    try:
+        return snapshot.flatten(graph.hessian_product(snapshot.unflatten(vector)))
+    except NoDerivative as error:
+        return error.cause
+
+
+def _compared(snapshot: Snapshot, survey: Survey) -> Derivatives:
+    weights = [weight.detach() for weight in revealing_weights(snapshot)]
+    sizes = snapshot.flatten([w.square().mean().sqrt().expand_as(w) for w in weights])
     generator = torch.Generator(snapshot.device).manual_seed(0)
-    direction = torch.empty_like(snapshot.theta).normal_(generator=generator)
+    shift, direction = (sizes * torch.empty_like(sizes).normal_(generator=generator) for _ in "ab")
+    # A little off the weights, which may sit exactly on a kink.
+    centre = snapshot.flatten(list(weights)) + 0.01 * shift
 
     def graph_at(step: float) -> Graph:
-        moved = snapshot.replaced(theta=snapshot.theta + step * direction)
-        return Graph(moved, survey, moved.weights(), [survey.probe], 0)
+        theta = (centre + step * direction).requires_grad_()
+        return Graph(snapshot, survey, snapshot.weights(theta), survey.probe, 0)
 
-    after, before = (snapshot.flatten(graph_at(step).pullback.gradient) for step in (STEP, -STEP))
-    difference = (after - before) / (2 * STEP)
-    product = snapshot.flatten(graph_at(0.0).hessian_product(snapshot.unflatten(direction)))
-    if (product - difference).norm() > 1e-4 * difference.norm() + 1e-7 * after.norm():
-        names = ", ".join(sorted(name.removesuffix("Backward") for name in survey.custom_functions))
-        raise ValueError(
-            f"The custom autograd function {names} has no correct second derivative. Write its "
-            "backward in differentiable operations on saved tensors, without once_differentiable."
-        )
+    graph = graph_at(0.0)
+    gradient, product = snapshot.flatten(graph.gradient), _product(graph, snapshot, direction)
+    missing = product if isinstance(product, str) else None
+    mismatch, is_gradient = None, False
+    for step in STEPS[snapshot.dtype]:
+        ahead, behind = graph_at(step), graph_at(-step)
+        after, before = (snapshot.flatten(each.gradient) for each in (ahead, behind))
+        difference = (after - before) / (2 * step)
+        doubt = float((after + before - 2 * gradient).norm()) / step
+        noise = 64 * torch.finfo(snapshot.dtype).eps * float(gradient.norm()) / step
+        size = float(difference.norm())
+        if not doubt <= CONSISTENT * size + noise:
+            continue
+        slope = float((ahead.loss - behind.loss).detach()) / (2 * step)
+        scale = float((gradient * direction).norm())
+        is_gradient |= abs(slope - float(gradient @ direction)) <= AGREED * scale
+        if not isinstance(product, str):
+            error = float((product - difference).norm())
+            if error <= AGREED * size + doubt + noise:
+                return Derivatives()
+            mismatch = mismatch or error / max(size, float(product.norm()))
+        elif is_gradient:
+            return Derivatives(missing=missing)
+    names = ", ".join(sorted(name.removesuffix("Backward") for name in survey.custom_functions))
+    if mismatch and names and is_gradient:
+        return Derivatives(missing=f"the autograd function {names} has no second derivative")
+    if not (mismatch or missing):
+        return Derivatives()
+    by = f" (they differ by {mismatch:.1%})" if mismatch else ""
+    return Derivatives(
+        f"The model or loss stops or alters gradients, as detach(), no_grad and spectral norm do, "
+        f"so the Hessian's products are not the change in its gradient{by}. Its eigenvalues do "
+        "not say whether training is stable.",
+        missing,
+    )

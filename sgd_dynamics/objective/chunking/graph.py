@@ -15,11 +15,11 @@ from sgd_dynamics.objective.chunking.likelihood import (
 )
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.layout import Layout
-from sgd_dynamics.objective.data.trees import map_tensors, tensors, with_tensors
-from sgd_dynamics.objective.isolation import seed_streams
+from sgd_dynamics.objective.data.trees import map_tensors, tensors
 from sgd_dynamics.objective.layers.gradient_rules import Tap
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.model.survey import Survey
+from sgd_dynamics.objective.model.trial import seed_noise
 
 NOT_ATTRIBUTABLE = (
     "Per-example quantities need a loss that is a mean or a sum over examples, and that sees the "
@@ -37,31 +37,22 @@ class Pullback(NamedTuple):
 
 
 class Graph:
-    """The user's loss on one chunk. "Example z" below means z's share of that loss.
-
-    A chunk is one batch, or several whose outputs are joined for a loss that needs them all.
-    """
+    """The user's loss on one chunk. "Example z" below means z's share of that loss."""
 
     def __init__(
-        self,
-        snapshot: Snapshot,
-        survey: Survey,
-        weights: list[Tensor],
-        chunk: list[Batch],
-        seed: int,
+        self, snapshot: Snapshot, survey: Survey, weights: list[Tensor], chunk: Batch, draw: int
     ) -> None:
-        self.weights, self.size = weights, sum(batch.size for batch in chunk)
-        batches = [snapshot.place((b.copy() if survey.changes_input else b).data) for b in chunk]
-        seed_streams(seed, snapshot.device)
-        with snapshot.installed(weights, survey.rules) as mode:
-            results = []
-            for batch, data in zip(chunk, batches, strict=True):
-                with mode.grouped(batch.groups):
-                    results.append(snapshot.predict(data))
-            result = _joined(results, survey.layouts)
-            # Views of their own, so that one output's gradient never includes another's.
-            self.result = map_tensors(lambda t: t.view_as(t) if t.requires_grad else t, result)
-            self.loss = snapshot.loss(*self.result)
+        self.weights, self.size, self._opaque = weights, chunk.size, survey.penalty_sees_data
+        data = snapshot.place((chunk.copy() if survey.changes_input else chunk).data)
+        seed_noise(draw, snapshot.device)
+        with snapshot.running(weights, survey.rules) as (program, mode):
+            with mode.grouped(chunk.groups):
+                self.result = program.predict(data)
+            # Views of their own, so that one output's gradient never includes another's. A loss
+            # that differentiates one of them by another needs them as they are.
+            if not survey.loss_differentiates:
+                self.result = map_tensors(_own_view, self.result)
+            self.loss = program.loss(*self.result)
         if not self.loss.requires_grad:
             raise ValueError(
                 "The loss does not depend on the measured parameters. "
@@ -72,15 +63,11 @@ class Graph:
         everything = tensors(self.result)
         self._loss_nodes = node_uses([self.loss], stop={t.grad_fn for t in everything})
         used = [i for i, tensor in enumerate(everything) if tensor.grad_fn in self._loss_nodes]
+        used = [] if survey.loss_differentiates else used
         self.outputs = [everything[i] for i in used]
         self.result_layouts = survey.layouts_in(everything, self.size)
         self.layouts = [self.result_layouts[i] for i in used]
         self.penalized = any(weight.grad_fn in self._loss_nodes for weight in weights)
-        if len(chunk) > 1 and self._reads_activations():
-            raise ValueError(
-                "loss_fn reads a value that the forward pass left on the model, and so sees only "
-                "the last of several batches. Let forward= return that value as part of the output."
-            )
 
     @cached_property
     def uses(self) -> Counter[Any]:
@@ -89,7 +76,7 @@ class Graph:
     @cached_property
     def attributable(self) -> bool:
         """Whether the loss sees the data only through outputs whose examples can be told apart."""
-        if not all(self.layouts) or not self.outputs:
+        if self._opaque or not all(self.layouts) or not self.outputs:
             return False
         if not self.penalized:
             return True
@@ -134,6 +121,11 @@ class Graph:
             *self.weigh(self.residuals, example_weights - mean),
             mean,
         ]
+
+    @property
+    def gradient(self) -> Gradients:
+        """For callers that will take no product."""
+        return pull([self.loss], [torch.ones_like(self.loss)], self.weights)
 
     def weighted_gradient(self, example_weights: Tensor) -> Gradients:
         return pull(*self.by_example().seeds(example_weights), self.weights)
@@ -182,6 +174,13 @@ class Graph:
     def _head_residuals(self) -> list[Tensor]:
         return self.residuals if self.heads is self.outputs else self._slopes_at(self.heads)
 
+    @cached_property
+    def is_the_loss(self) -> bool:
+        """Whether the outputs are losses already, which `loss_fn` only adds up."""
+        slopes = (slope.flatten() for slope in self._head_residuals)
+        constant = all(not s.requires_grad and (s == s[:1]).all() for s in slopes)
+        return not self.outputs or (constant and not self.class_axes)
+
     def loss_curvature(self, directions: list[Tensor]) -> list[Tensor]:
         """The loss's Hessian in the heads, times directions of their shapes."""
         products = or_zeros(pull(self._head_residuals, directions, self.heads), self.heads)
@@ -197,21 +196,5 @@ class Graph:
         return pull(self.heads, self.loss_curvature(moved), self.weights)
 
 
-def _joined(results: list[Any], layouts: list[Layout | None]) -> Any:
-    if len(results) == 1:
-        return results[0]
-    joined = []
-    for layout, parts in zip(layouts, zip(*map(tensors, results), strict=True), strict=True):
-        if layout is None and all(torch.equal(part, parts[0]) for part in parts):
-            joined.append(parts[0])  # shared by all examples, as a learned noise level
-            continue
-        axis = (layout or Layout()).axis
-        shapes = {(part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
-        if parts[0].dim() == 0 or len(shapes) > 1 or (layout is None and any(layouts)):
-            raise ValueError(
-                "The loss is not a mean or a sum over examples, so it needs all outputs at once, "
-                "but they cannot be joined. Let forward= return outputs such as logits, "
-                "not a loss, and pad them to one length."
-            )
-        joined.append(torch.cat(parts, axis))
-    return with_tensors(results[0], joined)
+def _own_view(tensor: Tensor) -> Tensor:
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor

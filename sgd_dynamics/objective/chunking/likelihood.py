@@ -3,7 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from sgd_dynamics import torch_private
+from sgd_dynamics.torch_private import node_name
 
 _REARRANGEMENTS = (
     "Alias", "Clone", "Permute", "Reshape", "Squeeze", "ToCopy", "Transpose", "Unsqueeze",
@@ -22,19 +26,24 @@ def logits_behind(
     `links` holds such inputs by the graph node of the function. Under a squared error, a sigmoid is
     part of the model and not of the likelihood.
     """
+    if links and not torch_private.node_names_hold():
+        raise RuntimeError(
+            f"PyTorch {torch.__version__} has renamed the nodes of its graphs, so it cannot be "
+            "told whether the model's outputs are probabilities. Update sgd_dynamics."
+        )
     last = _skip(output.grad_fn, _REARRANGEMENTS, links)
-    if last in links and last.name().startswith("Log"):
+    if last in links and node_name(last).startswith("Log"):
         return links[last]
-    if last is not None and last.name().startswith("LogBackward"):
+    if last is not None and node_name(last).startswith("LogBackward"):
         return links.get(_skip(last.next_functions[0][0], _GUARDS, links))
-    logarithms = (node for node in loss_nodes if node.name().startswith(_LOGARITHMS))
+    logarithms = (node for node in loss_nodes if node_name(node).startswith(_LOGARITHMS))
     sources = (_skip(node.next_functions[0][0], _GUARDS, links) for node in logarithms)
     return links.get(last) if any(source is last for source in sources) else None
 
 
 def _skip(node: Any, kinds: tuple[str, ...], links: Mapping[Any, Tensor]) -> Any:
     """The first node at or below this one that is of none of the kinds, or joins two branches."""
-    while node is not None and node not in links and node.name().startswith(kinds):
+    while node is not None and node not in links and node_name(node).startswith(kinds):
         children = [child for child, _ in node.next_functions if child is not None]
         if len(children) != 1:
             break

@@ -4,7 +4,6 @@ A mean divides by a count of examples, of tokens or of class weights, which loss
 But joining a chunk to a reference example dilutes that example's gradient by just this count.
 """
 
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor
 from sgd_dynamics.objective.autograd import or_zeros, pull
 from sgd_dynamics.objective.data.layout import Layout
 from sgd_dynamics.objective.data.trees import tensors, with_tensors
-from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.snapshot import Snapshot
 
 
@@ -71,9 +69,8 @@ class Sample(NamedTuple):
         pairs = zip(parts, self.layouts, strict=True)
         whole = [layout.join(part).clone() if layout else part for part, layout in pairs]
         try:
-            with Rewrites({}, snapshot.promote) if snapshot.promote else nullcontext():
-                loss = snapshot.loss(*with_tensors(self.tree, whole))
-        except (RuntimeError, ValueError, IndexError) as error:
+            loss = snapshot.loss(*with_tensors(self.tree, whole))
+        except (RuntimeError, ValueError, IndexError, AttributeError, KeyError, TypeError) as error:
             raise NotAdditive from error
         inputs = [parts[i] for i in self.varying]
         return float(loss.detach()), or_zeros(pull([loss], [torch.ones_like(loss)], inputs), inputs)
@@ -131,6 +128,20 @@ class Scale:
         ):
             raise NotAdditive
         return 1.0 if self.is_sum else abs(1 / diluted - 1 / pure)
+
+    def same_by_batch(self, sample: Sample, batches: int) -> bool:
+        """Whether the sample's loss is the mean, or the sum, of the losses of that many batches.
+
+        A divisor that differs in any one batch moves every slope, so a few batches show it.
+        """
+        rows, (_, joint) = len(sample.parts[sample.varying[0]]), sample.evaluate(self.snapshot)
+        size, times = rows // batches, 1 if self.is_sum else batches
+        for start in sorted({0, batches // 3, 2 * batches // 3, batches - 1}):
+            batch = slice(start * size, (start + 1) * size)
+            _, own = sample.mapped(lambda part, batch=batch: part[batch]).evaluate(self.snapshot)
+            if not all(self._close(times * a[batch], b) for a, b in zip(joint, own, strict=True)):
+                return False
+        return True
 
     def _fitted(self, sample: Sample) -> Sample:
         """The reference at the sample's lengths, moved so that its entry stays in view."""

@@ -1,11 +1,32 @@
-"""The precondition for sharing one objective among ranks."""
+"""Shares one objective's work among ranks."""
+
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.objective.model.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process among the `count` that measure together."""
+
+    rank: int = 0
+    count: int = 1
+
+    @classmethod
+    def of(cls, distributed: bool) -> "Ranks":
+        return cls(dist.get_rank(), dist.get_world_size()) if distributed else cls()
+
+    def reduce(self, tensor: Tensor) -> Tensor:
+        """The sum over ranks, in place."""
+        if self.count > 1:
+            dist.all_reduce(tensor)
+        return tensor
 
 
 def require_same_on_all_ranks(examples: Examples, snapshot: Snapshot) -> None:
@@ -24,6 +45,5 @@ def require_same_on_all_ranks(examples: Examples, snapshot: Snapshot) -> None:
             "The ranks read different examples. Give every rank the whole data set, "
             "and let a sampler share it out."
         )
-    for buffers in snapshot.buffers:
-        for buffer in buffers.values():
-            dist.broadcast(buffer, src=0)
+    for buffer in snapshot.buffers:
+        dist.broadcast(buffer, src=0)

@@ -14,6 +14,7 @@ from sgd_dynamics.objective.layers.kernels import OUTPUT, Bilinear, PiecewiseLin
 from sgd_dynamics.objective.layers.normalization import Normalize, Standardized
 from sgd_dynamics.objective.layers.recurrent import unrolled
 from sgd_dynamics.objective.layers.rewrites import Rewrites
+from sgd_dynamics.torch_private import version
 
 _SMOOTH = {F.gelu, F.silu, F.mish, F.softplus, F.elu}
 
@@ -36,8 +37,8 @@ class FastLayers(Rewrites):
         Tensor.expand: "expand",
     }
 
-    def __init__(self, stand_ins: dict[int, Tensor], promote: torch.dtype | None) -> None:
-        super().__init__(stand_ins, promote)
+    def __init__(self, stand_ins: dict[int, Tensor], *options: Any) -> None:
+        super().__init__(stand_ins, *options)
         self.measured = {id(copy) for copy in stand_ins.values() if copy.requires_grad}
         self.taps: list[Tap] = []
         self._shared_lookups: dict[int, tuple[Any, ...]] = {}
@@ -82,7 +83,7 @@ class FastLayers(Rewrites):
         return y
 
     def recurrent(self, func: Callable[..., Any], args: list[Any]) -> Any:
-        result = unrolled(self, func.__name__, args)
+        result = unrolled(self, func.__name__, self.with_recurrent_dropout(args))
         return super().recurrent(func, args) if result is NotImplemented else result
 
     def convolution(
@@ -128,7 +129,7 @@ class FastLayers(Rewrites):
             return NotImplemented
         with torch.no_grad():
             y = input.relu_() if inplace else input.relu()
-        mask = partial(_masked, y.detach(), y._version + inplace)
+        mask = partial(_masked, y.detach(), version(y) + inplace)
         return PiecewiseLinear.apply(input, [y], mask, mask)
 
     def max_pool2d(
@@ -218,9 +219,9 @@ class FastLayers(Rewrites):
 
     def _add_shared_lookup(self, x: Tensor, looked_up: Tensor) -> Tensor:
         """Positions are looked up once for the whole batch, so the examples part only here."""
-        _, version, weight, index, rule = self._shared_lookups[id(looked_up)]
+        _, changes, weight, index, rule = self._shared_lookups[id(looked_up)]
         y = x + looked_up
-        if y.shape[1:] == looked_up.shape[1:] and looked_up._version == version:
+        if y.shape[1:] == looked_up.shape[1:] and version(looked_up) == changes:
             self.taps = [tap for tap in self.taps if tap.output.node is not looked_up.grad_fn]
             index = index.expand(y.shape[:-1])
             self.tap(weight, y, partial(rule, index), looked_up.grad_fn)
@@ -251,7 +252,7 @@ class FastLayers(Rewrites):
         rule = partial(gradient_rules.embedding, len(weight), padding_idx)
         self.tap(weight, y, partial(rule, input))
         if input.shape[:1] == (1,):
-            self._shared_lookups[id(y)] = y, y._version, weight, input, rule
+            self._shared_lookups[id(y)] = y, version(y), weight, input, rule
         return y
 
 
@@ -265,8 +266,8 @@ def _pixels(images: Tensor) -> Tensor:
     return images.flatten(2).mT
 
 
-def _masked(output: Tensor, version: int, cotangent: Tensor) -> Tensor:
-    if output._version > version:
+def _masked(output: Tensor, changes: int, cotangent: Tensor) -> Tensor:
+    if version(output) > changes:
         raise RuntimeError("A ReLU's output was changed in place, so it cannot be differentiated.")
     # The kernel is ten times slower on mixed memory formats, and passes the mixture on.
     if cotangent.stride() != output.stride():

@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
+from sgd_dynamics import torch_private
+
 # oneDNN multiplies float32 matrices twice as fast as MKL does on AMD processors.
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 ONEDNN_MIN_WORK = 2**22
@@ -25,7 +27,7 @@ def inner_products(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     if _ONEDNN and large and a.is_cpu and a.dtype == torch.float32:
         if not (b.is_contiguous() or b.T.is_contiguous()):
             b = b.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
+        return torch_private.onednn_linear(a, b, bias)
     return a @ b.T if bias is None else torch.addmm(bias, a, b.T)
 
 
@@ -120,7 +122,7 @@ def _wanted(ctx: Any, position: int) -> bool:
     if node is None:
         return False
     is_leaf = hasattr(node, "variable")
-    return is_leaf or torch._C._will_engine_execute_node(node)
+    return is_leaf or torch_private.will_run(node)
 
 
 Map = Callable[[Tensor], Tensor]

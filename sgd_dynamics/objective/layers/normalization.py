@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from sgd_dynamics.torch_private import not_a_view
+
 
 class Normalize(Function):
     """y = scale·x̂ + shift, where scale and shift are constant along `dims` or absent.
@@ -58,8 +60,7 @@ class Standardized:
         """The inverse of `apart` for a new tensor. As a view, it could not be changed in place."""
         if self.groups == 1:
             return tensor
-        joined = tensor.flatten(0, 1)
-        return torch.ops.aten._unsafe_view(joined, joined.shape)
+        return not_a_view(tensor.flatten(0, 1))
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Over `dims`, in a shape that broadcasts against x̂."""

@@ -45,14 +45,14 @@ CELLS: dict[str, Callable[[Tensor, Tensor, State], State]] = {
 
 def unrolled(layers: Layers, name: str, args: list[Any]) -> Any:
     """The result of torch.lstm and its kin; NotImplemented if packed, projected or without bias."""
-    x, start, weights, biased, depth, _, _, both_ways, batch_first = args
+    x, start, weights, biased, depth, dropout, _, both_ways, batch_first = args
     ways = 1 + bool(both_ways)
     if not isinstance(biased, bool) or len(weights) != 4 * depth * ways:
         return NotImplemented
     starts = list(zip(*(start if name == "lstm" else [start]), strict=True))
     x, ends = x.transpose(0, 1) if batch_first else x, []
     for level in range(depth):
-        outputs = []
+        x, outputs = torch.dropout(x, dropout, level > 0), []
         for index in range(level * ways, (level + 1) * ways):
             own = weights[4 * index : 4 * index + 4]
             output, end = _scan(layers, CELLS[name], x, starts[index], own, index % ways == 1)

@@ -1,8 +1,8 @@
-"""Runs a model as measurements define it: no dropout, one precision, derivatives of any order."""
+"""Runs a model as measurements define it: one precision, and derivatives of any order."""
 
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+
+from sgd_dynamics import torch_private
 
 DROPOUTS = {
     "dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout",
@@ -38,6 +40,7 @@ class Rewrites(TorchFunctionMode):
     A rule has the function's signature, and returns NotImplemented to leave a call as it is.
     `stand_ins` maps the id of a live parameter to its copy, for code that holds on to one.
     With `promote`, tensors of lower precision are raised to that dtype.
+    Dropout is off unless `dropout` is set.
     """
 
     RULES: ClassVar[dict[Any, str]] = {
@@ -49,12 +52,16 @@ class Rewrites(TorchFunctionMode):
         F.hardsigmoid: "hard_sigmoid",
         F.multi_head_attention_forward: "attention_layer",
         F.scaled_dot_product_attention: "attention",
-        torch._weight_norm: "weight_norm",
+        torch_private.fused_weight_norm(): "weight_norm",
     }
 
-    def __init__(self, stand_ins: dict[int, Tensor], promote: torch.dtype | None) -> None:
+    def __init__(
+        self, stand_ins: dict[int, Tensor], promote: torch.dtype | None, dropout: bool
+    ) -> None:
         super().__init__()
-        self.stand_ins, self.promote = stand_ins, promote
+        self.stand_ins, self.promote, self.dropout = stand_ins, promote, dropout
+        self.has_dropout = False  # whether the model asked for any
+        self.gradients = 0  # how often the code itself differentiated
         self.kinks: set[str] = set()
         self.logits: dict[Any, Tensor] = {}  # by the graph node of the link applied to them
         self.batch_statistics = False
@@ -67,18 +74,19 @@ class Rewrites(TorchFunctionMode):
         kwargs = kwargs or {}
         if name == "__get__":
             return func(self._stand_in(args[0], False), *args[1:])
-        if name in DROPOUTS:
+        self.gradients += func is torch.autograd.grad
+        if name in DROPOUTS and not self.drops(_dropout_rate(args, kwargs)):
             x = self._stand_in(args[0] if args else kwargs["input"], False)
             aliased = (
                 name.endswith("_") or kwargs.get("inplace") or not kwargs.get("training", True)
             )
             return x if aliased else x.clone()
         in_place = name.startswith(("__i", "__set")) or (name[-1:] == "_" and name[-2:] != "__")
-        args = [self._stand_in(arg, not in_place) for arg in args]
+        args = [self._stand_in(arg, not in_place and name != "view") for arg in args]
         kwargs = {key: self._stand_in(arg, key != "out") for key, arg in kwargs.items()}
         if self.promote is not None and name in ("float", "half", "bfloat16"):
             return args[0].to(self.promote)
-        with torch._C._DisableAutocast():
+        with _without_autocast():
             result = NotImplemented
             if func in self.RULES:
                 result = getattr(self, self.RULES[func])(*args, **kwargs)
@@ -91,6 +99,11 @@ class Rewrites(TorchFunctionMode):
         elif name in LINKS and args and result.grad_fn is not None:
             self.logits[result.grad_fn] = args[0]
         return result
+
+    def drops(self, rate: float) -> float:
+        """The rate of dropout to use where the model asks for this one."""
+        self.has_dropout |= rate > 0
+        return rate if self.dropout else 0.0
 
     @contextmanager
     def grouped(self, groups: int) -> Iterator[None]:
@@ -105,6 +118,9 @@ class Rewrites(TorchFunctionMode):
     def _stand_in(self, arg: Any, may_copy: bool) -> Any:
         if type(arg) in (list, tuple):
             return type(arg)(self._stand_in(item, may_copy) for item in arg)
+        if isinstance(arg, torch.dtype) and may_copy and self.promote is not None:
+            lower = arg.is_floating_point and arg.itemsize < self.promote.itemsize
+            return self.promote if lower else arg
         if not isinstance(arg, Tensor):
             return arg
         arg = self.stand_ins.get(id(arg), arg)
@@ -212,7 +228,12 @@ class Rewrites(TorchFunctionMode):
         return input.copy_(result) if inplace else result
 
     def recurrent(self, func: Callable[..., Any], args: list[Any]) -> Any:
-        return _unfused(func, args)
+        return _unfused(func, self.with_recurrent_dropout(args))
+
+    def with_recurrent_dropout(self, args: list[Any]) -> list[Any]:
+        """The training flag follows the rate."""
+        at = 5 if isinstance(args[3], bool) else 6  # a packed sequence has one argument more
+        return [*args[:at], self.drops(args[at] * args[at + 1]), *args[at + 1 :]]
 
     def weight_norm(self, v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
         return v * (g / torch.norm_except_dim(v, 2, dim))
@@ -233,12 +254,31 @@ class Rewrites(TorchFunctionMode):
     ) -> Tensor:
         with sdpa_kernel(SDPBackend.MATH):
             attend = F.scaled_dot_product_attention
-            return attend(query, key, value, attn_mask, 0.0, is_causal, **options)
+            return attend(query, key, value, attn_mask, self.drops(dropout_p), is_causal, **options)
+
+
+def _dropout_rate(args: Any, kwargs: dict[str, Any]) -> float:
+    """F's functions pass their options by name, and torch's may pass them by position."""
+    given = {**dict(zip(("input", "p", "training"), args, strict=False)), **kwargs}
+    return float(given["p"]) * given.get("training", given.get("train", True))
+
+
+@contextmanager
+def _autocast_off(device_types: list[str]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for device_type in device_types:
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
+
+
+def _without_autocast() -> AbstractContextManager[None]:
+    """The model's own code may have turned it on."""
+    enabled = [kind for kind in ("cpu", "cuda", "mps", "xpu") if torch.is_autocast_enabled(kind)]
+    return _autocast_off(enabled) if enabled else nullcontext()
 
 
 def _unfused(func: Callable[..., Any], args: list[Any]) -> Any:
-    """Without dropout, the only float argument, and without the fused kernels."""
-    args = [0.0 if isinstance(arg, float) else arg for arg in args]
+    """Without the fused kernels, which have no second derivative."""
     backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.mkldnn)
     before = [backend.enabled for backend in backends]
     try:

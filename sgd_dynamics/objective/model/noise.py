@@ -1,44 +1,43 @@
-"""Finds the modules that draw random numbers, such as stochastic depth or a model's own dropout."""
+"""Finds the modules that are a kind of dropout, such as stochastic depth."""
 
-import random
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.modules import module as hooks
+from torch import Tensor, nn
+
+from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.objective.model.snapshot import Snapshot
+from sgd_dynamics.objective.random_streams import stream_states
 
 
-def stream_states(device: torch.device) -> tuple[Any, ...]:
-    states = [torch.get_rng_state()]
-    if device.type != "cpu":
-        states.append(torch.get_device_module(device).get_rng_state(device))
-    return random.getstate(), *(state.numpy().tobytes() for state in states)
+def modes_without_dropout(snapshot: Snapshot, batch: Batch) -> tuple[bool, ...]:
+    """Evaluation mode for each module that draws noise, and there returns its input unchanged.
 
+    Any other module keeps its mode, since its evaluation branch may be another function.
+    """
+    quiet: set[nn.Module] = set()
+    entered: dict[nn.Module, tuple[Any, Tensor]] = {}
 
-def noisy_modules(run: Callable[[], object], device: torch.device) -> set[nn.Module]:
-    """Those whose own code, and not only a submodule's, moves a random stream during `run`."""
-    running: list[nn.Module] = []
-    found: set[nn.Module] = set()
-    latest = None
+    def enter(module: nn.Module, args: tuple[Any, ...]) -> None:
+        if args and isinstance(args[0], Tensor):
+            entered[module] = stream_states(snapshot.device), args[0].clone()
 
-    def blame() -> None:
-        nonlocal latest
-        before, latest = latest, stream_states(device)
-        if running and before != latest:
-            # TorchScript calls no hooks inside.
-            scripted = isinstance(running[-1], torch.jit.ScriptModule)
-            inside = running[-1].modules() if scripted else running[-1:]
-            found.update(module for module in inside if not hasattr(module, "running_mean"))
+    def leave(module: nn.Module, args: Any, kwargs: Any, _: Any) -> None:
+        states, x = entered.pop(module, (None, None))
+        if x is not None and states != stream_states(snapshot.device):
+            module.training = False
+            output = module.forward(x.clone(), *args[1:], **kwargs)
+            module.training = True
+            if isinstance(output, Tensor) and output.equal(x):
+                quiet.add(module)
 
-    def enter(module: nn.Module, *_: Any) -> None:
-        blame()
-        running.append(module)
-
-    def leave(*_: Any) -> None:
-        blame()
-        running.pop()
-
-    with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave):
-        run()
-    return found
+    with snapshot.running(snapshot.weights()) as (program, _):
+        modules = list(program.model.modules())
+        for module in modules:
+            if isinstance(module, torch.jit.ScriptModule):  # it calls no hooks
+                quiet.update([module] if "Dropout" in module.original_name else [])
+            elif module.training and next(module.parameters(), None) is None:
+                module.register_forward_pre_hook(enter)
+                module.register_forward_hook(leave, with_kwargs=True)
+        program.predict(snapshot.place(batch.copy().data))
+    return tuple(module.training and module not in quiet for module in modules)

@@ -1,125 +1,119 @@
-"""A model's state at one moment, and the only code that calls the model."""
+"""A private copy of a model and its loss, as they were at one moment.
+
+Every pass runs on a throwaway copy of that copy, so no pass sees what another one changed.
+"""
 
 import copy
-import fnmatch
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sgd_dynamics.objective.autograd import Gradients, or_zeros
+from sgd_dynamics.objective.autograd import Gradients, node_uses, or_zeros
 from sgd_dynamics.objective.data.trees import map_leaves
-from sgd_dynamics.objective.isolation import private_streams, restored
 from sgd_dynamics.objective.layers.rewrites import Rewrites
-from sgd_dynamics.objective.model.swap import bypass_wrappers, frozen_loss, install
+from sgd_dynamics.objective.model.calling import Forward, LossFn, Program, eagerly, make_plain
+from sgd_dynamics.objective.model.copying import Copier, named_by_methods
+from sgd_dynamics.objective.model.parameters import (
+    Selection,
+    module_modes,
+    plain_module,
+    refuse_unmeasurable,
+    select_parameters,
+    trainable_weights,
+)
 
-Forward = Callable[[Any, Any], tuple[Any, Any]]
-Selection = str | Tensor | Iterable[str | Tensor] | None
-
-
-def plain_module(model: nn.Module) -> nn.Module:
-    """The model without the wrappers of torch.compile and data parallelism."""
-    while True:
-        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            model = model.module
-        elif (
-            inner := model._modules.get("_orig_mod") if _is_compiled(model) else None
-        ) is not None:
-            model = inner
-        else:
-            return model
-
-
-def _is_compiled(model: nn.Module) -> bool:
-    return type(model).__name__ == "OptimizedModule"
-
-
-def module_modes(model: nn.Module) -> tuple[bool, ...]:
-    """Whether each module is in training mode."""
-    return tuple(module.training for module in plain_module(model).modules())
-
-
-def select_parameters(model: nn.Module, selection: Selection) -> dict[str, nn.Parameter]:
-    """The trainable parameters that match any of the tensors, names, prefixes or patterns."""
-    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    if not trainable:
-        raise ValueError("The model has no trainable parameters. Set requires_grad on some.")
-    if selection is None:
-        return trainable
-    every_name = list(model.named_parameters(remove_duplicate=False))
-    chosen: set[int] = set()
-    for item in [selection] if isinstance(selection, str | Tensor) else selection:
-        matches = [p for name, p in every_name if p.requires_grad and _matches(item, name, p)]
-        if not matches:
-            what = repr(item) if isinstance(item, str) else "a tensor given"
-            raise ValueError(
-                f"parameters=: {what} matches no trainable parameter. "
-                f"Choose from {', '.join(list(trainable)[:12])}{', …' * (len(trainable) > 12)}."
-            )
-        chosen.update(map(id, matches))
-    if not chosen:
-        raise ValueError("parameters= is empty. Name some parameters, or pass None for all.")
-    return {name: p for name, p in trainable.items() if id(p) in chosen}
-
-
-def _matches(item: str | Tensor, name: str, parameter: Tensor) -> bool:
-    if isinstance(item, str):
-        return fnmatch.fnmatchcase(name, item) or fnmatch.fnmatchcase(name, f"{item}.*")
-    return item is parameter
-
-
-def _pair(model: nn.Module, batch: Any) -> tuple[Any, Any]:
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        raise ValueError(
-            f"A batch is a {type(batch).__name__}, not a pair (x, y). "
-            "Pass forward=, a function (model, batch) -> (output, target)."
-        )
-    return model(batch[0]), batch[1]
+# Passes share a larger tensor that is no buffer, unless the first one was seen to change it.
+SMALL_BYTES = 2**20
 
 
 class Snapshot:
-    """Copies of a model's weights, buffers and modes, which stand in for its own during a call."""
+    """`theta` holds the measured weights, and `parameters` the user's own tensors of them."""
 
     def __init__(
         self,
         model: nn.Module,
-        loss_fn: Callable[[Any, Any], Tensor],
+        loss_fn: LossFn,
         forward: Forward | None,
-        selection: Selection,
-        modes: tuple[bool, ...] | None,
+        selection: Selection = None,
+        modes: tuple[bool, ...] | None = None,
+        dropout: bool = False,
+        outside: Iterable[Tensor] = (),
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-        self.model, self.forward = plain_module(model), forward or _pair
-        self.loss_fn = frozen_loss(loss_fn, self.model)
-        self.modules = list(self.model.modules())
-        self.modes = module_modes(model) if modes is None else modes
-        self.live = list(self.model.parameters())
-        self.streams = private_streams(*self.modules, depth=2)
-        refuse_sharded(self.model)
-        _refuse_unmeasurable(self.live)
-        self.parameters = select_parameters(self.model, selection)
+        refuse_unmeasurable(model)
+        model = plain_module(model)
+        self.modes, self.dropout = module_modes(model) if modes is None else modes, dropout
+        self.trainable = trainable_weights(model, loss_fn, outside)
+        self.parameters = select_parameters(self.trainable, selection)
         measured = list(self.parameters.values())
-        dtypes = {p.dtype for p in self.live if p.is_floating_point()}
+        dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()}
         self.dtype = torch.float64 if torch.float64 in dtypes else torch.float32
         self.promote = self.dtype if dtypes != {self.dtype} else None
-        self.device = measured[0].device
+        self.device, self.shapes = measured[0].device, [p.shape for p in measured]
         self.theta = torch.cat([self.cast(p.detach()).reshape(-1) for p in measured])
-        skipped = set(map(id, measured))
-        self.fixed = {id(p): p.detach().clone() for p in self.live if id(p) not in skipped}
-        self.updates_frozen = False
-        # By place, not identity: training may assign a new tensor to a buffer.
-        self.buffers = [
-            {name: b.detach().clone() for name, b in module._buffers.items() if b is not None}
-            for module in self.modules
-        ]
+        self._writes = False
+        self._source: Program | None = Program(model, loss_fn, forward)
+        self._freeze(self._source)
+
+    def _freeze(self, source: Program) -> None:
+        measured = list(self.parameters.values())
+        own = {*measured, *source.model.parameters(), *source.model.buffers()}
+        self._places = [torch.empty(0) for _ in measured]  # each pass puts its weights there
+        self._own = list(zip(measured, self._places, strict=True))  # (the user's tensor, ours)
+        self._uncopied: list[tuple[Tensor, Tensor]] = []  # such pairs, for what passes share
+        self.stale: list[Tensor] = []  # what the user's own passes computed from the weights
+        buffers = set(source.model.buffers())
+
+        def freeze(tensor: Tensor) -> Tensor:
+            frozen, weight = tensor.detach().clone(), isinstance(tensor, nn.Parameter)
+            if _depends_on(tensor, measured):
+                self.stale.append(frozen.requires_grad_())
+            elif tensor.requires_grad and not weight:
+                frozen.requires_grad_()
+            elif weight or (tensor not in buffers and _is_large(tensor)):
+                self._uncopied.append((tensor, frozen))
+            if tensor in own:
+                self._own.append((tensor, frozen))
+            return frozen
+
+        owners = (*source.model.modules(), source.loss_fn, source.forward)
+        self._shared = named_by_methods(owners)
+        memo = {id(item): item for item in self._shared} | {id(a): b for a, b in self._own}
+        copier = Copier(freeze, memo)
+        self._frozen: Program = copier(source)
+        for module in copier.modules:
+            make_plain(module)
+
+    def settle(self) -> bool:
+        """Call it after a first pass. True if that changed what passes share, as a teacher's."""
+        source, self._source = self._source, None
+        if source is None or all(_same(*pair) for pair in self._uncopied):
+            return False
+        self._freeze(source)
+        self._writes = True
+        return True
 
     def replaced(self, **changes: Any) -> "Snapshot":
         other = copy.copy(self)
         vars(other).update(changes)
         return other
+
+    def double(self) -> "Snapshot":
+        if self.dtype == torch.float64:
+            return self
+        return self.replaced(theta=self.theta.double(), dtype=torch.float64, promote=torch.float64)
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return list(self._frozen.model.modules())
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        return list(self._frozen.model.buffers())
+
+    # Vectors and batches
 
     def cast(self, item: Any) -> Any:
         """A leaf of a batch, on the model's device and at the precision of the measurement."""
@@ -127,98 +121,74 @@ class Snapshot:
             return item.to(self.device, self.dtype if item.is_floating_point() else None)
         return copy.copy(item).to(self.device) if hasattr(item, "to") else item
 
+    def place(self, data: Any) -> Any:
+        return map_leaves(self.cast, data)
+
     def unflatten(self, vector: Tensor) -> list[Tensor]:
         """Views of a flat vector in the shapes of the measured parameters."""
-        shapes = [p.shape for p in self.parameters.values()]
-        parts = vector.split([shape.numel() for shape in shapes])
-        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        parts = vector.split([shape.numel() for shape in self.shapes])
+        return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def flatten(self, parts: Gradients) -> Tensor:
         filled = or_zeros(parts, self.unflatten(self.theta))
         return torch.cat([part.detach().reshape(-1) for part in filled])
 
-    def double(self) -> "Snapshot":
-        if self.dtype == torch.float64:
-            return self
-        return self.replaced(theta=self.theta.double(), dtype=torch.float64, promote=torch.float64)
-
-    def weights(self) -> list[Tensor]:
+    def weights(self, theta: Tensor | None = None) -> list[Tensor]:
         """The measured parameters' values, as tensors to differentiate by."""
-        return self.unflatten(self.theta.detach().requires_grad_())
+        parts = self.unflatten(self.theta.detach().requires_grad_() if theta is None else theta)
+        # view_as_complex refuses pairs that start at an odd place.
+        return [part.clone() if part.shape[-1:] == (2,) else part for part in parts]
 
-    def evaluating(self, chosen: set[nn.Module]) -> "Snapshot":
-        """With these modules in evaluation mode."""
-        pairs = zip(self.modules, self.modes, strict=True)
-        return self.replaced(modes=tuple(mode and module not in chosen for module, mode in pairs))
-
-    def guarding_frozen_weights(self) -> "Snapshot":
-        """Call it after a first pass, which shows if the model updates them, as a teacher's."""
-        live = {id(p): p for p in self.live if id(p) in self.fixed}
-        if all(torch.equal(self.fixed[key], p) for key, p in live.items()):
-            return self
-        fixed = {key: p.detach().clone() for key, p in live.items()}
-        return self.replaced(fixed=fixed, updates_frozen=True)
-
-    def predict(self, data: Any) -> tuple[Any, Any]:
-        """(output, target) of a batch. Call it under `installed`."""
-        try:
-            result = self.forward(self.model, data)
-        except RuntimeError as error:
-            if "returns multiple views" not in str(error):
-                raise
-            raise ValueError(
-                "The model's forward changes a trainable weight in place, so it has no fixed loss "
-                "to measure. Move that constraint to after optimizer.step()."
-            ) from error
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise ValueError("forward(model, batch) must return a pair (output, target).")
-        return result[0], result[1]
-
-    def loss(self, output: Any, target: Any) -> Tensor:
-        """The user's loss. Call it under `installed`."""
-        loss = self.loss_fn(output, target)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            what = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise ValueError(
-                f"loss_fn must return one number as a tensor, but gave {what}. "
-                'Use reduction="mean" or "sum".'
-            )
-        return loss.reshape(())
-
-    def place(self, data: Any) -> Any:
-        return map_leaves(self.cast, data)
+    # Passes
 
     @contextmanager
-    def installed(self, weights: list[Tensor], rules: type[Rewrites] = Rewrites) -> Iterator[Any]:
-        """Make the model compute with `weights` and this state, then put everything back."""
-        stand_ins = {key: self.cast(tensor) for key, tensor in self.fixed.items()}
-        if self.updates_frozen:
-            stand_ins = {key: tensor.clone() for key, tensor in stand_ins.items()}
-        stand_ins.update(zip(map(id, self.parameters.values()), weights, strict=True))
-        with ExitStack() as stack:
-            stack.enter_context(restored(self.streams))
-            for module, buffers, mode in zip(self.modules, self.buffers, self.modes, strict=True):
-                buffers = {name: self.cast(buffer).clone() for name, buffer in buffers.items()}
-                stack.callback(install(module, stand_ins, buffers, mode))
-            bypass_wrappers(stack)
-            yield stack.enter_context(rules(stand_ins, self.promote))
+    def running(
+        self,
+        weights: list[Tensor],
+        rules: type[Rewrites] | None = Rewrites,
+        keep: Callable[[Tensor], Tensor] = Tensor.detach,
+    ) -> Iterator[tuple[Program, Any]]:
+        """A throwaway program with these weights, and the `rules` that it runs under, if any."""
+        copier = self._copier(weights)
+        program: Program = copier(self._frozen)
+        for module, mode in zip(program.model.modules(), self.modes, strict=True):
+            if module.training != mode:
+                module.training = mode
+        # Code that was not copied may still hold the user's own tensors.
+        stand_ins = {id(live): copier(frozen) for live, frozen in self._own}
+        with (
+            eagerly(keep),
+            rules(stand_ins, self.promote, self.dropout) if rules else nullcontext() as mode,
+        ):
+            yield program, mode
+
+    def loss(self, output: Any, target: Any) -> Tensor:
+        """The loss of outputs that no pass is behind."""
+        copier = self._copier(self.unflatten(self.theta))
+        program = self._frozen._replace(loss_fn=copier(self._frozen.loss_fn))
+        with Rewrites({}, self.promote, False) if self.promote else nullcontext():
+            return program.loss(output, target)
+
+    def _copier(self, weights: list[Tensor]) -> Copier:
+        own = {id(frozen) for _, frozen in self._own}
+        shared = set() if self._writes else {id(frozen) for _, frozen in self._uncopied}
+
+        def thaw(frozen: Tensor) -> Tensor:
+            tensor = self.cast(frozen) if id(frozen) in own else frozen
+            return tensor if id(frozen) in shared else tensor.clone()
+
+        memo = {id(item): item for item in self._shared}
+        return Copier(thaw, memo | dict(zip(map(id, self._places), weights, strict=True)))
 
 
-def refuse_sharded(model: nn.Module) -> None:
-    classes = set(map(type, (*model.modules(), *model.parameters())))
-    kinds = {base.__name__ for kind in classes for base in kind.__mro__}
-    if kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"}:
-        raise ValueError("FSDP and other sharded models are not supported. Use DDP to measure.")
-    if "DeepSpeedEngine" in kinds:
-        raise ValueError("DeepSpeed models are not supported. Use DDP to measure.")
+def _depends_on(tensor: Tensor, weights: list[Tensor]) -> bool:
+    leaves = (getattr(node, "variable", None) for node in node_uses([tensor]))
+    return tensor.grad_fn is not None and not set(weights).isdisjoint(leaves)
 
 
-def _refuse_unmeasurable(parameters: list[nn.Parameter]) -> None:
-    if any(map(nn.parameter.is_lazy, parameters)):
-        raise ValueError(
-            "The model has lazy layers without weights. Run one batch through it first."
-        )
-    if any(p.is_complex() for p in parameters):
-        raise ValueError("Complex parameters are not supported. Store them with view_as_real.")
-    if len(devices := {str(p.device) for p in parameters}) > 1:
-        raise ValueError(f"The model is spread over {sorted(devices)}. Move it to one device.")
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.nbytes > SMALL_BYTES
+
+
+def _same(live: Tensor, frozen: Tensor) -> bool:
+    return live.layout != torch.strided or live.is_meta or torch.equal(live, frozen)

@@ -1,44 +1,60 @@
 """Learns from a few examples how a model treats a batch, and so how the work may be cut up."""
 
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
-from sgd_dynamics.objective.autograd import node_uses
+from sgd_dynamics import torch_private
 from sgd_dynamics.objective.data.batch import Batch, merge
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.data.layout import Layout, candidates
-from sgd_dynamics.objective.data.trees import tensors
-from sgd_dynamics.objective.isolation import seed_streams
 from sgd_dynamics.objective.layers.fast import FastLayers
 from sgd_dynamics.objective.layers.rewrites import Rewrites
-from sgd_dynamics.objective.model.noise import noisy_modules, stream_states
+from sgd_dynamics.objective.model.noise import modes_without_dropout
 from sgd_dynamics.objective.model.snapshot import Snapshot
+from sgd_dynamics.objective.model.trial import Trial, Watching
 
+T = TypeVar("T")
 PROBE, FEWER = 5, 3
-NEAR_ZERO = 5e-4
 MASKED = -1e3  # an output below this may be a mask, and tells nothing of the others' size
 
 
 @dataclass(frozen=True)
 class Survey:
     probe: Batch
+    program: tuple[Any, ...]  # equal for two surveys only if all the rest would be
+    modes: tuple[bool, ...]  # the snapshot's, but with any unwanted dropout switched off
     rules: type[Rewrites]
     layouts: list[Layout | None]  # of each tensor in (output, target)
     lengths: list[int]  # of those tensors along their layouts' axes, for each example of the probe
     interacting: bool  # an example's output depends on the others in its batch
     divisible: bool  # batches may be cut and joined without changing any output
+    routes: bool  # it makes choices from the data, so that may hold for some batches only
+    noisy: bool
     changes_input: bool
+    differentiates: bool  # the model or the loss calls autograd.grad
+    loss_differentiates: bool
+    penalty_sees_data: bool  # the loss reaches the weights and the examples past the outputs
     kinks: frozenset[str]
     custom_functions: frozenset[str]
+    leaves_autograd: bool  # some value or gradient may take a way that autograd does not see
     saved_bytes: float  # that a forward pass keeps, for each element of the batch
     largest_bytes: float  # the same for the largest activation alone
+    findings: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, check: Callable[[], T]) -> T:
+        """`check()`, once for as long as the program stays the same."""
+        if key not in self.findings:
+            self.findings[key] = check()
+        return self.findings[key]
 
     def layouts_in(self, result: list[Tensor], n: int) -> list[Layout | None]:
         """None throughout if a result has lost or gained rows, as when `forward` drops examples."""
+        if len(result) != len(self.layouts):
+            return [None] * len(result)
         for tensor, layout, length in zip(result, self.layouts, self.lengths, strict=True):
             size = tensor.shape[layout.axis] if layout else 0
             if size % n or (length == 1 and size != n):
@@ -46,94 +62,66 @@ class Survey:
         return self.layouts
 
 
-class _Trial:
-    """One forward pass, and what it showed."""
+def survey(snapshot: Snapshot, examples: Examples, earlier: Survey | None = None) -> Survey:
+    """An `earlier` survey is kept if one pass shows the program to do the same as it did then."""
+    calm = snapshot.replaced(dropout=False)
+    largest = max(merge(examples.batches), key=lambda b: (min(b.size, PROBE), b.example_elements()))
 
-    def __init__(self, snapshot: Snapshot, batch: Batch, rules: type[Rewrites]) -> None:
-        self.size = batch.size
-        data = snapshot.place(batch.copy().data)
-        versions = [tensor._version for tensor in tensors(data)]
-        weights = revealing_weights(snapshot)
-        ignored = {t.untyped_storage().data_ptr() for t in (*weights, *snapshot.fixed.values())}
-        saved: dict[int, int] = {}  # the hook must not hold self: the graph would never be freed
-        self.saved = saved
+    def on(probe: Batch, other: Batch | None) -> Survey:
+        plain = Trial(calm, probe, Watching)
+        if snapshot.settle():
+            return survey(snapshot, examples, earlier)
+        shapes = [tensor.shape for tensor in plain.tensors]
+        marks = (plain.mode.calls, plain.noisy, shapes, other is None, snapshot.dropout)
+        program = (*marks, snapshot.modes, snapshot.shapes, snapshot.dtype)
+        if earlier is not None and earlier.program == program:
+            return replace(earlier, probe=probe)
+        return _survey(snapshot, plain, probe, other, program)
 
-        def count(tensor: Tensor) -> Tensor:
-            if tensor.layout == torch.strided:
-                storage = tensor.untyped_storage()
-                if storage.data_ptr() not in ignored and tensor.requires_grad:
-                    saved[storage.data_ptr()] = storage.nbytes()
-            return tensor.detach()
-
-        seed_streams(0, snapshot.device)
-        streams = stream_states(snapshot.device)
-        hooks = torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor)
-        with snapshot.installed(weights, rules) as self.mode, hooks:
-            self.result = snapshot.predict(data)
-            self.tensors = [tensor.detach().clone() for tensor in tensors(self.result)]
-            self.loss = snapshot.loss(*self.result)
-        self.noisy = streams != stream_states(snapshot.device)
-        self.changes_input = versions != [tensor._version for tensor in tensors(data)]
-
-
-def revealing_weights(snapshot: Snapshot) -> list[Tensor]:
-    """A weight that starts at or near zero would hide what lies before it."""
-    weights = snapshot.weights()
-    heads = [weight.detach().view(-1)[:64] for weight in weights]
-    sums = torch.stack(torch._foreach_norm(heads, 1)).tolist()
-    tiny = (total <= NEAR_ZERO * len(head) for total, head in zip(sums, heads, strict=True))
-    return [w + _ripple(w) if hides else w for w, hides in zip(weights, tiny, strict=True)]
-
-
-def _ripple(weight: Tensor) -> Tensor:
-    steps = torch.arange(1, weight.numel() + 1, dtype=weight.dtype, device=weight.device)
-    return 0.1 * steps.sin().view_as(weight)
-
-
-def survey(snapshot: Snapshot, examples: Examples) -> tuple[Snapshot, Survey]:
-    """The findings, and the snapshot with any noise that a module's mode controls switched off."""
-    batches = merge(examples.batches)
-    largest = max(batches, key=lambda batch: (min(batch.size, PROBE), batch.example_elements()))
     if not (largest.divisible and largest.size >= PROBE):
         groups = examples.groups()
-        return _survey(snapshot, max(groups, key=lambda batch: batch.size), groups[-1])
+        return on(max(groups, key=lambda batch: batch.size), groups[-1])
     try:
-        return _survey(snapshot, largest.take(torch.arange(PROBE) * (largest.size // PROBE)), None)
-    except (RuntimeError, IndexError, AssertionError):
+        return on(largest.take(torch.arange(PROBE) * (largest.size // PROBE)), None)
+    except (RuntimeError, IndexError, AssertionError, ValueError):
         groups = examples.groups()  # the model may be written for the size of its own batches
-    snapshot, found = _survey(snapshot, groups[0], groups[0])
-    return snapshot, replace(found, interacting=True)
+    return replace(on(groups[0], groups[0]), interacting=True)
 
 
-def _survey(snapshot: Snapshot, probe: Batch, other: Batch | None) -> tuple[Snapshot, Survey]:
+def _survey(
+    snapshot: Snapshot, plain: Trial, probe: Batch, other: Batch | None, program: tuple[Any, ...]
+) -> Survey:
     """With an `other` batch, `probe` is taken as it is. Without, it is reordered and shortened."""
-    divisible = other is None
-    plain = _Trial(snapshot, probe, Rewrites)
-    snapshot = snapshot.guarding_frozen_weights()
-    if plain.noisy:
-        noisy = noisy_modules(partial(_Trial, snapshot, probe, Rewrites), snapshot.device)
-        snapshot = snapshot.evaluating(noisy)
-    if plain.noisy or snapshot.updates_frozen:
-        plain = _Trial(snapshot, probe, Rewrites)
-    rotated = probe.take(torch.arange(PROBE).roll(1)) if divisible else probe
+    calm = snapshot.replaced(dropout=False)
+    if plain.noisy and not snapshot.dropout:
+        calm = calm.replaced(modes=modes_without_dropout(calm, probe))
+        plain = Trial(calm, probe, Watching)
+    rotated = probe.take(torch.arange(PROBE).roll(1)) if other is None else probe
     try:
-        second = _Trial(snapshot, rotated, FastLayers)
+        second = Trial(calm, rotated, FastLayers)
     except (RuntimeError, TypeError, ValueError):
-        second = _Trial(snapshot, rotated, Rewrites)
-    rules = type(second.mode)
-    interacting = plain.mode.batch_statistics
+        second = Trial(calm, rotated, Rewrites)
+    rules, interacting = type(second.mode), plain.mode.batch_statistics
+    third = Trial(calm, other or probe.take(slice(FEWER)), rules)
     if other is None:
-        fewer = _Trial(snapshot, probe.take(slice(FEWER)), rules)
-        layouts, mismatch, coupling = _compare(plain, second, fewer)
+        layouts, mismatch, coupling = _compare(plain, second, third)
         interacting |= coupling > rounding(snapshot)
+        if plain.noisy:  # each place has its own noise, so the order must stay
+            mismatch = _mismatch(plain, Trial(calm, probe, rules))
     else:
-        layouts = _layouts_by_shape(plain, _Trial(snapshot, other, rules), probe.divisible)
-        mismatch = max(map(distance, plain.tensors, second.tensors), default=0.0)
-    nodes = node_uses([plain.loss])
+        layouts, mismatch = (
+            _layouts_by_shape(plain, third, probe.divisible),
+            _mismatch(plain, second),
+        )
     elements = probe.size * probe.example_elements()
-    sizes = [*plain.saved.values(), *(tensor.nbytes for tensor in plain.tensors)]
-    return snapshot, Survey(
+    sizes = [*plain.saved, *(tensor.numel() * tensor.itemsize for tensor in plain.tensors)]
+    unseen = torch_private.fused_weight_norm() is None or any(
+        isinstance(module, torch.jit.ScriptModule) for module in snapshot.modules
+    )
+    return Survey(
         probe=probe,
+        program=program,
+        modes=calm.modes,
         rules=rules if mismatch < 1e-3 else Rewrites,
         layouts=layouts,
         lengths=[
@@ -141,15 +129,29 @@ def _survey(snapshot: Snapshot, probe: Batch, other: Batch | None) -> tuple[Snap
             for tensor, layout in zip(plain.tensors, layouts, strict=True)
         ],
         interacting=interacting,
-        divisible=divisible and any(layouts) and not (interacting or plain.noisy),
+        divisible=other is None and any(layouts) and not (interacting or plain.noisy),
+        routes=plain.routes,
+        noisy=plain.noisy or (snapshot.dropout and plain.mode.has_dropout),
         changes_input=plain.changes_input,
+        differentiates=plain.mode.gradients > 0,
+        loss_differentiates=plain.loss_differentiates,
+        penalty_sees_data=_penalties_differ(plain, third),
         kinks=frozenset(plain.mode.kinks),
-        custom_functions=frozenset(
-            type(n).__name__ for n in nodes if isinstance(n, BackwardCFunction)
-        ),
+        custom_functions=frozenset(plain.custom_functions),
+        leaves_autograd=plain.mode.cuts or bool(plain.custom_functions) or unseen,
         saved_bytes=sum(sizes) / elements,
         largest_bytes=max(sizes, default=1) / elements,
     )
+
+
+def _mismatch(one: Trial, other: Trial) -> float:
+    pairs = zip(one.tensors, other.tensors, strict=False)
+    return max((distance(a, b) if a.shape == b.shape else 1.0 for a, b in pairs), default=0.0)
+
+
+def _penalties_differ(one: Trial, other: Trial) -> bool:
+    a, b = one.penalty_gradient, other.penalty_gradient
+    return a is not None and (b is None or bool((a - b).norm() > 1e-4 * a.norm()))
 
 
 def rounding(snapshot: Snapshot) -> float:
@@ -158,7 +160,7 @@ def rounding(snapshot: Snapshot) -> float:
 
 
 def _compare(
-    plain: _Trial, rotated: _Trial, fewer: _Trial
+    plain: Trial, rotated: Trial, fewer: Trial
 ) -> tuple[list[Layout | None], float, float]:
     """The layouts; how far the fast rules are off; how much the other examples matter."""
     layouts: list[Layout | None] = []
@@ -184,11 +186,13 @@ def _resized(shape: torch.Size, axis: int) -> tuple[int, ...]:
     return (*shape[:axis], shape[axis] // PROBE * FEWER, *shape[axis + 1 :])
 
 
-def _layouts_by_shape(one: _Trial, other: _Trial, batch_first: bool) -> list[Layout | None]:
+def _layouts_by_shape(one: Trial, other: Trial, batch_first: bool) -> list[Layout | None]:
     """For batches that cannot be probed: the one axis that is as long as the batch, if any."""
     layouts: list[Layout | None] = []
+    if len(one.tensors) != len(other.tensors):
+        return [None] * len(one.tensors)
     for a, b in zip(one.tensors, other.tensors, strict=True):
-        sizes = zip(a.shape, b.shape, strict=True)
+        sizes = zip(a.shape, b.shape, strict=False)
         axes = [axis for axis, pair in enumerate(sizes) if pair == (one.size, other.size)]
         certain = len(axes) == 1 or (batch_first and 0 in axes)
         layouts.append(Layout(axes[0]) if certain else None)
@@ -197,7 +201,7 @@ def _layouts_by_shape(one: _Trial, other: _Trial, batch_first: bool) -> list[Lay
 
 def distance(a: Tensor, b: Tensor) -> float:
     """The largest difference, relative to the largest entry; what is not finite counts as 0."""
-    a, b = (tensor.cpu().double().nan_to_num(0, 0, 0) for tensor in (a, b))
+    a, b = (tensor.to_dense().cpu().double().nan_to_num(0, 0, 0) for tensor in (a, b))
     if not a.numel():
         return 0.0
     largest = a.masked_fill(a < MASKED, 0).abs().max()

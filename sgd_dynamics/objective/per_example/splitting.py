@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from sgd_dynamics import torch_private
 from sgd_dynamics.objective.autograd import Gradients, pull
 from sgd_dynamics.objective.chunking.chunks import Chunks
 from sgd_dynamics.objective.chunking.graph import Graph
@@ -121,8 +122,8 @@ class PerExample:
     def _probe_layouts(self) -> dict[int, list[Layout]] | None:
         """None if what holds for the probe need not hold for every chunk."""
         probe = self.chunks.probe
-        names = {node.name() for node in probe.uses}
-        if probe.size < 2 or any(name.startswith(_REORDERINGS) for name in names):
+        reorders = any(torch_private.node_name(n).startswith(_REORDERINGS) for n in probe.uses)
+        if probe.size < 2 or reorders or not torch_private.node_names_hold():
             return None
         return checked_layouts(probe)
 

@@ -1,0 +1,239 @@
+"""Private copies of users' models and functions, with all the state that they reach.
+
+`copy.deepcopy` shares functions, so a copied model's hooks and its loss would still read and write
+the user's objects. Here a function is copied too, with its closure and the globals that it names.
+Libraries' own objects, such as files, loggers, trainers and data sets, are shared.
+"""
+
+import copy
+import dataclasses
+import dis
+import random
+import sys
+import sysconfig
+import weakref
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from enum import Enum
+from functools import cache, partial
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+T = TypeVar("T")
+# A longer container holds data, and its items are shared.
+LONGEST = 10_000
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
+_NEUTRAL = {"abc", "builtins", "collections", "typing"}
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_OURS = __name__.partition(".")[0]
+
+
+def private_copy(item: T) -> T:
+    """A copy that can be used without any effect on `item` or on what it reaches."""
+    return Copier(clone)(item)
+
+
+def clone(tensor: Tensor) -> Tensor:
+    values = tensor.detach().clone()
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(values, tensor.requires_grad)
+    return values
+
+
+class Copier:
+    """Copies objects so that what they share among themselves stays shared.
+
+    `tensor` makes the copy of each tensor. `memo` gives the copies of some objects, by their ids.
+    """
+
+    def __init__(
+        self, tensor: Callable[[Tensor], Tensor], memo: dict[int, Any] | None = None
+    ) -> None:
+        self.tensor, self.memo = tensor, memo or {}
+        self.packages: set[str] = set()  # that define a module seen so far, and count as the user's
+        self.modules: list[nn.Module] = []  # the copies
+        self._globals: dict[int, dict[str, Any]] = {}
+        self._alive: list[Any] = []  # so that no id is used twice
+
+    def __call__(self, item: Any) -> Any:
+        kind = type(item)
+        if kind in _ATOMS:
+            return item
+        if id(item) in self.memo:
+            return self.memo[id(item)]
+        if isinstance(item, dict | list | set | deque):
+            return self._container(item)
+        self._alive.append(item)
+        self.memo[id(item)] = result = self._copy(item)
+        return result
+
+    def _copy(self, item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return self.tensor(item)
+        if isinstance(item, torch.jit.ScriptModule):
+            return self._scripted(item)
+        if isinstance(item, nn.Module):
+            self.packages.add(_package(type(item)))
+            self.modules.append(self._object(item, nn.Module.__getstate__(item)))
+            return self.modules[-1]
+        if isinstance(item, weakref.ref) and isinstance(item(), nn.Module):
+            return weakref.ref(self(item()))
+        if isinstance(item, tuple):
+            items = item if len(item) > LONGEST else list(map(self, item))
+            if all(a is b for a, b in zip(item, items, strict=True)):
+                return item
+            return type(item)(*items) if hasattr(item, "_fields") else type(item)(items)
+        if isinstance(item, FunctionType):
+            return self._function(item)
+        if isinstance(item, MethodType):
+            return MethodType(item.__func__, self(item.__self__))
+        if isinstance(item, partial):
+            return partial(self(item.func), *self(item.args), **self(item.keywords))
+        if isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom):
+            return copy.deepcopy(item)
+        if type(item) is np.ndarray:
+            return item.copy()
+        if isinstance(item, BuiltinMethodType) and isinstance(item.__self__, list | dict):
+            return getattr(self(item.__self__), item.__name__)  # such as `losses.append`
+        return self._object(item, _state(item)) if self._is_users(type(item)) else item
+
+    def _container(self, item: Any) -> Any:
+        self._alive.append(item)
+        if not item and type(item).__module__ in _NEUTRAL and not hasattr(item, "default_factory"):
+            result = deque(maxlen=item.maxlen) if isinstance(item, deque) else type(item)()
+            self.memo[id(item)] = result
+            return result
+        self.memo[id(item)] = result = copy.copy(item)
+        if len(item) > LONGEST:
+            return result
+        if isinstance(item, set):
+            result.clear()
+            result.update(map(self, item))
+        elif isinstance(item, dict):
+            pairs = [(self(key), self(value)) for key, value in item.items()]
+            if any(key not in result for key, _ in pairs):  # modules or parameters as keys
+                result.clear()
+            for key, value in pairs:
+                if key not in result or result[key] is not value:
+                    result[key] = value
+        else:
+            for index, value in enumerate(item):
+                result[index] = self(value)
+        return result
+
+    def _object(self, item: Any, state: dict[str, Any]) -> Any:
+        try:
+            self.memo[id(item)] = result = object.__new__(type(item))
+        except TypeError:  # its state lies in compiled code
+            return item
+        if hasattr(result, "__dict__") and not hasattr(item, "__slots__"):
+            vars(result).update({name: self(value) for name, value in state.items()})
+        else:
+            for name, value in state.items():
+                object.__setattr__(result, name, self(value))
+        return result
+
+    def _scripted(self, module: nn.Module) -> nn.Module:
+        result = copy.deepcopy(module)
+        for original, part in zip(module.modules(), result.modules(), strict=True):
+            self.memo[id(original)] = part
+            own = (original.named_parameters(recurse=False), original.named_buffers(recurse=False))
+            for name, tensor in (pair for pairs in own for pair in pairs):
+                setattr(part, name, self(tensor))
+        return result
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        scope, names = function.__globals__, frozenset[str]()
+        if not _is_library(scope.get("__name__") or ""):
+            names = _names(function.__code__) & scope.keys()
+        elif not function.__closure__:
+            return function
+        if names:
+            if id(scope) not in self._globals:
+                self._globals[id(scope)] = dict(scope)
+            scope = self._globals[id(scope)]
+        originals = function.__closure__ or ()
+        fresh = [cell for cell in originals if id(cell) not in self.memo]
+        self.memo.update({id(cell): CellType() for cell in fresh})
+        cells = tuple(self.memo[id(cell)] for cell in originals)
+        result = FunctionType(function.__code__, scope, function.__name__, None, cells)
+        self.memo[id(function)] = result
+        for cell in fresh:
+            with suppress(ValueError):  # the cell is empty
+                self.memo[id(cell)].cell_contents = self(cell.cell_contents)
+        scope.update({name: self(function.__globals__[name]) for name in names})
+        result.__defaults__ = self(function.__defaults__)
+        result.__kwdefaults__ = self(function.__kwdefaults__)
+        vars(result).update(self(vars(function)))
+        return result
+
+    def _is_users(self, kind: type) -> bool:
+        if kind in (SimpleNamespace, Namespace):
+            return True
+        # A copy's finalizer would close what the original still uses.
+        if issubclass(kind, type | ModuleType | Enum) or hasattr(kind, "__del__"):
+            return False
+        if kind.__module__ == "builtins":
+            return False
+        ours = self.packages - {"torch", "lightning", "pytorch_lightning"}
+        return dataclasses.is_dataclass(kind) or all(
+            _package(base) in _NEUTRAL | ours or not _is_library(base.__module__)
+            for base in kind.__mro__
+        )
+
+
+def _state(item: Any) -> dict[str, Any]:
+    state: Any = object.__getstate__(item)
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    return {**(attributes or {}), **(slots or {})}
+
+
+def _package(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
+@cache
+def _is_library(module: str) -> bool:
+    package = module.partition(".")[0]
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    installed = file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file
+    return module != "__main__" and (installed or package in (_OURS, *sys.stdlib_module_names))
+
+
+@cache
+def _names(code: CodeType) -> frozenset[str]:
+    """The global names that a function may use, in nested functions too."""
+    nested = (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    uses = (step.argval for step in dis.get_instructions(code) if "GLOBAL" in step.opname)
+    return frozenset(uses).union(*nested)
+
+
+def named_by_methods(owners: Iterable[object]) -> list[object]:
+    """The globals that these objects' classes use. No class is copied, so these are shared."""
+    kinds = {type(getattr(owner, "__self__", owner)) for owner in owners}
+    bases = {base for kind in kinds for base in kind.__mro__ if not _is_library(base.__module__)}
+    waiting, found = [item for base in bases for item in vars(base).values()], {}
+    while waiting:
+        function = waiting.pop()
+        if isinstance(function, FunctionType) and not _is_library(function.__module__ or ""):
+            for name in _names(function.__code__) & function.__globals__.keys():
+                value = function.__globals__[name]
+                if id(value) not in found and not isinstance(value, nn.Module | Tensor):
+                    found[id(value)] = value
+                    waiting.append(value)
+    return [value for value in found.values() if not isinstance(value, type | ModuleType)]

@@ -1,0 +1,192 @@
+"""Lends the global random streams of Python, NumPy and PyTorch to a measurement.
+
+While no other thread can draw from them, they are saved, used and put back. That would rewind
+another thread's draws, so beside one this thread is given streams of its own instead.
+"""
+
+import random
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from sgd_dynamics import torch_private
+
+CPU = torch.device("cpu")
+# Packages whose background threads draw nothing that training could depend on.
+_QUIET = sys.stdlib_module_names | {
+    "IPython", "comm", "debugpy", "execnet", "filelock", "ipykernel", "ipykernel_launcher",
+    "jupyter_client", "pydevd", "rich", "tensorboard", "torch", "tornado", "tqdm", "traitlets",
+    "zmq",
+}  # fmt: skip
+
+
+class _Global:
+    python: Any = random
+    numpy: Any = np.random
+
+    def torch_state(self, device: torch.device) -> torch.Tensor:
+        if device.type == "cpu":
+            return torch.get_rng_state()
+        return torch.get_device_module(device).get_rng_state(device)
+
+    def set_torch_state(self, device: torch.device, state: torch.Tensor) -> None:
+        if device.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+class _Own(_Global):
+    """Streams for one thread, which begin where the global ones stand."""
+
+    def __init__(self) -> None:
+        self.python, self.numpy = random.Random(), np.random.RandomState()
+        self.python.setstate(random.getstate())
+        self.numpy.set_state(np.random.get_state())
+        self._generators: dict[str, torch.Generator] = {}
+
+    def generator(self, device: torch.device) -> torch.Generator:
+        if device.type not in self._generators:
+            state = _GLOBAL.torch_state(device)
+            self._generators[device.type] = torch.Generator(device).set_state(state)
+        return self._generators[device.type]
+
+    def torch_state(self, device: torch.device) -> torch.Tensor:
+        return self.generator(device).get_state()
+
+    def set_torch_state(self, device: torch.device, state: torch.Tensor) -> None:
+        self.generator(device).set_state(state)
+
+
+_GLOBAL = _Global()
+
+
+class _Thread(threading.local):
+    streams: _Global | None = None  # None outside of `borrowed_streams`
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def borrowed_streams(device: torch.device) -> Iterator[None]:
+    """Whatever is drawn or seeded inside leaves no trace on what is drawn elsewhere."""
+    with ExitStack() as stack:
+        if _thread.streams is None:
+            stack.callback(setattr, _thread, "streams", None)
+            _thread.streams = _GLOBAL
+            if _others_may_draw() and torch_private.has_dispatch_mode():
+                _thread.streams = own = _Own()
+                stack.enter_context(_ROUTING.active())
+                stack.enter_context(_WithGenerator(own))
+        streams = _thread.streams
+        stack.callback(streams.python.setstate, streams.python.getstate())
+        stack.callback(streams.numpy.set_state, streams.numpy.get_state())
+        for each in {CPU, device}:
+            stack.callback(streams.set_torch_state, each, streams.torch_state(each))
+        yield
+
+
+def seed_streams(seed: int, device: torch.device | None = None) -> None:
+    """Seed the streams that `untouched(device)` lends, and no others."""
+    streams = _thread.streams or _GLOBAL
+    streams.python.seed(seed)
+    streams.numpy.seed(seed % 2**32)
+    for each in {CPU, device or CPU}:
+        streams.set_torch_state(each, torch.Generator(each).manual_seed(seed).get_state())
+
+
+def stream_states(device: torch.device) -> tuple[Any, ...]:
+    """Two results are equal only if nothing was drawn between them."""
+    streams = _thread.streams or _GLOBAL
+    _, key, *place = streams.numpy.get_state()
+    states = (streams.torch_state(each).numpy().tobytes() for each in (CPU, device))
+    return streams.python.getstate(), key.tobytes(), *place, *states
+
+
+def _others_may_draw() -> bool:
+    if threading.active_count() == 1:
+        return False
+    frames = sys._current_frames()
+    others = (t.ident for t in threading.enumerate() if t is not threading.current_thread())
+    return any(_may_draw(frames[ident]) for ident in others if ident in frames)
+
+
+def _may_draw(top: FrameType) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(top))
+    return any(module.partition(".")[0] not in _QUIET for module in modules)
+
+
+class _Routing:
+    """Replaces the functions of `random` and `numpy.random` by ones that ask which thread calls."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._route(random, random.Random, "python")
+                self._route(np.random, np.random.RandomState, "numpy")
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._undo.close()
+
+    def _route(self, module: ModuleType, kind: type, stream: str) -> None:
+        for name in set(module.__all__) & set(dir(kind)):
+            self._undo.callback(setattr, module, name, original := getattr(module, name))
+            setattr(module, name, _routed(original, stream, name))
+
+
+def _routed(original: MethodType, stream: str, name: str) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        own = isinstance(_thread.streams, _Own)
+        function = getattr(getattr(_thread.streams, stream), name) if own else original
+        return function(*args, **kwargs)
+
+    return call
+
+
+_ROUTING = _Routing()
+
+
+class _WithGenerator(torch_private.DispatchMode):
+    """Hands this thread's generator to each operation that would take the global one."""
+
+    def __init__(self, streams: _Own) -> None:
+        super().__init__()
+        self.streams = streams
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = any(isinstance(item, torch.Generator) for item in (*args, *kwargs.values()))
+        if given or torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        devices = (item.device for item in args if isinstance(item, torch.Tensor))
+        device = kwargs.get("device") or next(devices, CPU)
+        if device.type == "meta":
+            return func(*args, **kwargs)
+        generator = self.streams.generator(device)
+        try:
+            return func.overloadpacket(*args, **{**kwargs, "generator": generator})
+        except RuntimeError:  # a fused kernel takes none, so it gets the global one for one call
+            before = _GLOBAL.torch_state(device)
+        _GLOBAL.set_torch_state(device, generator.get_state())
+        try:
+            return func(*args, **kwargs)
+        finally:
+            generator.set_state(_GLOBAL.torch_state(device))
+            _GLOBAL.set_torch_state(device, before)

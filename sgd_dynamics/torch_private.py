@@ -1,0 +1,123 @@
+"""Every private name of PyTorch that the package uses, and what happens once it is gone.
+
+Names are looked up when they are used. Without one, the result comes by a plain path.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _find(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(module), name, None)
+
+
+def _operator(namespace: str, name: str) -> Any:
+    return getattr(getattr(torch.ops, namespace), name, None)
+
+
+def _attribute(owner: object, name: str) -> Any:
+    return getattr(owner, name, None)
+
+
+# Without it, products are not replayed on a GPU, and PyTorch's random stream is borrowed whole.
+DispatchMode: Any = _find("torch.utils._python_dispatch", "TorchDispatchMode") or object
+
+
+def has_dispatch_mode() -> bool:
+    return _find("torch.utils._python_dispatch", "TorchDispatchMode") is not None
+
+
+def fused_weight_norm() -> Callable[..., Tensor] | None:
+    """The function behind `weight_norm`, whose second derivative we replace."""
+    return _find("torch", "_weight_norm")
+
+
+def onednn_linear(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """a bᵀ + bias."""
+    if kernel := _operator("mkldnn", "_linear_pointwise"):
+        return kernel(a, b, bias, "none", [], "")
+    return torch.nn.functional.linear(a, b, bias)
+
+
+def will_run(node: Any) -> bool:
+    """Whether the present backward pass may reach this node of the graph."""
+    test = _find("torch._C", "_will_engine_execute_node")
+    return test(node) if test else True
+
+
+def add_each(targets: list[Tensor], terms: list[Tensor], alpha: float) -> None:
+    """target += alpha·term, for every pair."""
+    if together := _find("torch", "_foreach_add_"):
+        together(targets, terms, alpha=alpha)
+        return
+    for target, term in zip(targets, terms, strict=True):
+        target.add_(term, alpha=alpha)
+
+
+def not_a_view(tensor: Tensor) -> Tensor:
+    """The same values in a tensor that autograd lets others change in place."""
+    relabel = _operator("aten", "_unsafe_view")
+    return relabel(tensor, tensor.shape) if relabel else tensor.clone()
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor was changed in place. On the error, the plain layers take over."""
+    count = _attribute(tensor, "_version")
+    if count is None:
+        raise RuntimeError("This release of PyTorch does not count a tensor's changes.")
+    return count
+
+
+def output_shape(node: Any, number: int) -> tuple[int, ...] | None:
+    """The shape of one of the tensors that a node of the graph stands for, if that is known."""
+    outputs = _attribute(node, "_input_metadata")
+    return None if outputs is None else tuple(outputs[number].shape)
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """Suspend torch.func's transforms. Without this, mapping fails and its callers loop."""
+    suspend = _find("torch._functorch.pyfunctorch", "temporarily_clear_interpreter_stack")
+    return suspend() if suspend else nullcontext()
+
+
+def node_name(node: Any) -> str:
+    return node.name()
+
+
+@cache
+def node_names_hold() -> bool:
+    """Whether the graph's nodes still have the names that we recognize them by."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.full((2, 2), 0.5, dtype=torch.float32, device="cpu", requires_grad=True)
+        index = torch.zeros(2, 2, dtype=torch.int64, device="cpu")
+        results = {
+            "AddBackward": x + 1,
+            "BinaryCrossEntropyBackward": torch.nn.functional.binary_cross_entropy(x, x.detach()),
+            "Clamp": x.clamp(0, 1),
+            "Clone": x.clone(),
+            "Gather": x.gather(0, index),
+            "Index": x[index],
+            "Log1P": x.log1p(),
+            "LogBackward": x.log(),
+            "LogSigmoid": torch.nn.functional.logsigmoid(x),
+            "LogSoftmax": x.log_softmax(1),
+            "Masked": x.masked_select(index == 0),
+            "Neg": -x,
+            "Permute": x.permute(1, 0),
+            "Rsub": 1 - x,
+            "Scatter": x.scatter(0, index, x),
+            "Select": x[0],
+            "Sort": x.sort().values,
+            "Squeeze": x[None].squeeze(),
+            "Take": x.take(index),
+            "Transpose": x.transpose(0, 1),
+            "Unsqueeze": x.unsqueeze(0),
+            "View": x.view(-1),
+        }
+    return all(node_name(tensor.grad_fn).startswith(name) for name, tensor in results.items())
