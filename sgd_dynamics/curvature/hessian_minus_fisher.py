@@ -26,6 +26,7 @@ from sgd_dynamics.objective.data.layout import Layout
 from sgd_dynamics.objective.layers.factored_gradients import Factor
 from sgd_dynamics.objective.layers.gradient_rules import Tap
 from sgd_dynamics.objective.per_example.splitting import PerExample
+from sgd_dynamics.torch_private import output_shape
 
 
 def remainder_draws(objective: Objective, seeds: range, entries: bool = False) -> Tensor | None:
@@ -117,12 +118,12 @@ def _layers(per_example: PerExample, graph: Graph, curved: list[int]) -> dict[Gr
     for position in (key for key in curved if len(splitter.taps.get(key, ())) == 1):
         (tap,), (layout,) = splitter.taps[position], splitter.layouts[position]
         edge = GradientEdge(tap.output.node, tap.output.output_nr)
-        shape = edge.node._input_metadata[edge.output_nr].shape
+        shape = output_shape(edge.node, edge.output_nr)
         # An image has more outputs than its layer has weights, and nothing is gained.
-        if len(shape) > 3 or shape[layout.axis] % graph.size:
+        if shape is None or len(shape) > 3 or shape[layout.axis] % graph.size:
             continue
         rule = _rule(tap, layout, graph.size)
-        layer = layers.get(edge) or _Layer(tuple(shape), {})
+        layer = layers.get(edge) or _Layer(shape, {})
         if (factor := rule(random_signs(layer.shape, graph.loss, generator))) is not None:
             layer.rules[position] = rule
             layer.gain += float(factor.squared_norms().sum()) / math.prod(shape)

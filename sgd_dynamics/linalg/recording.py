@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from sgd_dynamics.torch_private import DispatchMode
 
 # Besides views and pointwise operations. None of them makes the host wait for the device.
 _PLAIN = {
@@ -44,7 +45,7 @@ class _Step(NamedTuple):
     made: list[int]
 
 
-class Recording(TorchDispatchMode):
+class Recording(DispatchMode):
     """Calls `function(argument)` for its `result`, and can then repeat that on another argument.
 
     Tensors that the function did not make are kept as constants. `obstacle` names an operation

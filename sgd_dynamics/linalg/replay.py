@@ -16,6 +16,7 @@ from torch import Tensor
 from sgd_dynamics.linalg.operator import Operator
 from sgd_dynamics.linalg.precision import full_precision
 from sgd_dynamics.linalg.recording import Recording
+from sgd_dynamics.torch_private import has_dispatch_mode
 
 MIN_STEPS = 16  # fewer are launched as fast as a graph is
 
@@ -23,7 +24,7 @@ MIN_STEPS = 16  # fewer are launched as fast as a graph is
 @contextmanager
 def replayed(operator: Operator) -> Iterator[Operator]:
     """The same operator, for a solver that takes many products. It holds memory until the end."""
-    if operator.device.type != "cuda" or torch.version.hip:
+    if operator.device.type != "cuda" or torch.version.hip or not has_dispatch_mode():
         yield operator
         return
     replay = _Replay(operator)

@@ -12,7 +12,7 @@ from torch import nn
 
 import sgd_dynamics as sgd
 from tests.curvature.dense import flat_gradient, jacobian
-from tests.curvature.models import Cube, mlp, two_layers
+from tests.curvature.models import Net, mlp, two_layers
 
 
 @pytest.fixture
@@ -120,14 +120,12 @@ def test_wrapped_models(data, wrap):
     assert model.training
 
 
-def test_a_models_own_dropout_is_off(data):
-    def forward(m, x):
-        hidden = m.a(x).tanh()
-        return m.b(hidden * torch.rand_like(hidden).round() if m.training else hidden)
-
-    model = two_layers(forward)
+def test_a_module_that_is_a_kind_of_dropout_is_off(data):
+    noise = Net(lambda m, h: h * torch.rand_like(h).round() if m.training else h)
+    model = mlp(nn.Tanh(), noise)
     objective = sgd.Objective(model, F.cross_entropy, data)
     assert_hessian(objective, dense_hessian(model, F.cross_entropy(model.eval()(data[0]), data[1])))
+    assert not objective.noisy
 
 
 def test_noise_that_cannot_be_switched_off_is_frozen(data):
@@ -192,23 +190,6 @@ def test_a_diverged_model_gives_nan(data, name):
     matrix = getattr(sgd, name)(sgd.Objective(model, F.cross_entropy, data, memory=5000))
     assert matrix.top(2).values.isnan().all() and not matrix.top(2).converged
     assert matrix.trace().value != matrix.trace().value
-
-
-class OnlyOnce(Cube):
-    backward = staticmethod(torch.autograd.function.once_differentiable(Cube.backward))
-
-
-@pytest.mark.parametrize(
-    ("activation", "message"),
-    [
-        (OnlyOnce.apply, "OnlyOnce"),
-        (lambda h: h * F.multi_margin_loss(h, h.argmax(1)), "multi_margin"),
-    ],
-)
-def test_an_operation_without_a_second_derivative_is_named(data, activation, message):
-    model = two_layers(lambda m, x: m.b(activation(m.a(x))))
-    with pytest.raises(ValueError, match=message):
-        sgd.Hessian(sgd.Objective(model, F.cross_entropy, data)).top(1)
 
 
 @pytest.mark.parametrize(

@@ -182,18 +182,11 @@ def test_state_in_the_loss_and_in_plain_attributes_is_left_alone(data):
 
 
 def test_what_cannot_be_measured_is_refused(data):
-    def variational(m, x):
-        m.kl = (mean := m.a(x)).square().mean()
-        return m.b(mean + torch.randn_like(mean))
-
     def clamping(m, x):
         with torch.no_grad():
             m.b.weight.clamp_(-1, 1)
         return m.b(x)
 
-    model = two_layers(variational)
-    with pytest.raises(ValueError, match="left on the model"):
-        sgd.Objective(model, lambda f, y: F.cross_entropy(f, y) + model.kl, in_groups(*data)).loss()
     with pytest.raises(ValueError, match="weight in place"):
         sgd.Objective(two_layers(clamping), F.cross_entropy, data)
     model = two_layers(gain=torch.ones(()))

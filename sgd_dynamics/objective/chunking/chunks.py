@@ -17,6 +17,7 @@ from sgd_dynamics.objective.chunking.graph import Graph
 from sgd_dynamics.objective.chunking.heap import hold_heap
 from sgd_dynamics.objective.chunking.loss_weights import NotAdditive, Sample, Scale
 from sgd_dynamics.objective.chunking.ranks import Ranks
+from sgd_dynamics.objective.collectives import all_reduce
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.model.snapshot import Snapshot
@@ -31,7 +32,7 @@ def default_memory(device: torch.device, distributed: bool) -> int:
     if not distributed:
         return memory
     least = torch.tensor(memory, device=device)
-    dist.all_reduce(least, dist.ReduceOp.MIN)
+    all_reduce(least, dist.ReduceOp.MIN)
     return int(least)
 
 

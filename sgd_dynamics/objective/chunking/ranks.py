@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sgd_dynamics.objective.collectives import all_reduce, broadcast
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.objective.model.snapshot import Snapshot
@@ -25,7 +26,7 @@ class Ranks:
     def reduce(self, tensor: Tensor) -> Tensor:
         """The sum over ranks, in place."""
         if self.count > 1:
-            dist.all_reduce(tensor)
+            all_reduce(tensor)
         return tensor
 
 
@@ -34,7 +35,7 @@ def require_same_on_all_ranks(examples: Examples, snapshot: Snapshot) -> None:
     data = [tensor for batch in examples.batches for tensor in tensors(batch.data)]
     sums = [sum(float(t.nansum()) for t in group) for group in ([snapshot.theta], data)]
     extremes = snapshot.theta.new_tensor([sums, [-value for value in sums]])
-    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    all_reduce(extremes, dist.ReduceOp.MAX)
     weights_agree, examples_agree = torch.isclose(extremes[0], -extremes[1]).tolist()
     if not weights_agree:
         raise ValueError(
@@ -46,4 +47,4 @@ def require_same_on_all_ranks(examples: Examples, snapshot: Snapshot) -> None:
             "and let a sampler share it out."
         )
     for buffer in snapshot.buffers:
-        dist.broadcast(buffer, src=0)
+        broadcast(buffer)

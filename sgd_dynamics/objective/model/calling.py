@@ -133,7 +133,7 @@ def eagerly(keep: Callable[[Tensor], Tensor] = Tensor.detach) -> Iterator[None]:
 
     def hooks(self: Any, *args: Any, **kwargs: Any) -> None:
         if threading.get_ident() == ours:
-            args, kwargs = (keep, lambda tensor: tensor), {}
+            args, kwargs = (lambda tensor: keep(tensor), lambda tensor: tensor), {}
         hooked(self, *args, **kwargs)
 
     def call(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
