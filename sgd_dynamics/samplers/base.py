@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from sgd_dynamics.arguments import whole_number
-from sgd_dynamics.samplers.passes import Pass, Place
+from sgd_dynamics.samplers.dealers import deals_out
+from sgd_dynamics.samplers.passes import Pass, Passes, Place
 from sgd_dynamics.seeds import numpy_generator
 
 
@@ -24,6 +25,7 @@ class EpochSampler(DistributedSampler[int]):
 
     `rank` and `world_size` default to those of the process group at the time of use. The base class
     tells Lightning that the order is already cut for each rank, so that it does not reshuffle it.
+    Under Accelerate, which deals out the batches itself, every rank gives the whole order.
     """
 
     name: ClassVar[str]
@@ -51,8 +53,8 @@ class EpochSampler(DistributedSampler[int]):
         self.n = whole_number("The data set's length", length, minimum=1)
         self.seed = whole_number("seed", seed, minimum=0)
         self._ranks = None if rank is None and world_size is None else _ranks(rank, world_size)
-        self._upcoming = Place()
-        self._running: Place | None = None
+        self._dealt = False
+        self.passes = Passes()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.n}, seed={self.seed})"
@@ -131,11 +133,11 @@ class EpochSampler(DistributedSampler[int]):
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return (self._ranks or _ranks())[0]
+        return self._share()[0]
 
     @property
     def world_size(self) -> int:
-        return (self._ranks or _ranks())[1]
+        return self._share()[1]
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
@@ -145,18 +147,19 @@ class EpochSampler(DistributedSampler[int]):
     def __len__(self) -> int:
         return -(-self.n // self.world_size)
 
+    def _share(self) -> tuple[int, int]:
+        rank, world_size = self._ranks or _ranks()
+        self._dealt = self._dealt or (world_size > 1 and deals_out())
+        return (0, 1) if self._dealt else (rank, world_size)
+
     # Passes
 
     def __iter__(self) -> Pass:
-        return Pass.over(self)
+        return Pass.over(self.passes, self.shard)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass epoch `epoch`. A position just loaded inside that epoch is kept."""
-        if epoch != self._upcoming.epoch:
-            self._upcoming = Place(whole_number("epoch", epoch, minimum=0))
-        if self._running and self._running.epoch != epoch:
-            self._running.overtake(epoch)
-        self._running = None
+        self.passes.set_epoch(whole_number("epoch", epoch, minimum=0))
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch and position of the next index to be handed out, and what defines the order.
@@ -164,12 +167,15 @@ class EpochSampler(DistributedSampler[int]):
         A loader's workers fetch ahead of training, and this position with them: with workers, save
         the state of torchdata's `StatefulDataLoader` instead.
         """
-        running = self._running
-        place = running if running and running.position < len(self) else self._upcoming
-        return {"epoch": place.epoch, "position": place.position, **self._identity()}
+        place = self.passes.next_to_train(len(self))
+        dealt = {"dealt": True} if self._dealt else {}
+        return {"epoch": place.epoch, "position": place.position, **self._identity(), **dealt}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass continue from `state`, which a sampler built like this one saved."""
+        self._dealt |= state.get("dealt", False)
+        if self._dealt and not state["position"]:  # It may be from before Accelerate took over.
+            state = {**state, "world_size": 1}
         for key, value in self._identity().items():
             if state.get(key, value) != value:
                 raise ValueError(
@@ -180,15 +186,10 @@ class EpochSampler(DistributedSampler[int]):
         position = whole_number("position", state["position"], minimum=0)
         if position > len(self):
             raise ValueError(f"position {position} lies beyond the epoch's {len(self)} indices")
-        self._upcoming = Place(epoch, position)
-        self._running = None
+        self.passes.go_to(Place(epoch, position))
 
     def _identity(self) -> dict[str, Any]:
         return {"scheme": self.name, "n": self.n, "seed": self.seed, "world_size": self.world_size}
-
-    def _begin(self, place: Place) -> Place:
-        self._running, self._upcoming = place, Place(place.epoch + 1)
-        return place
 
 
 def _ranks(rank: int | None = None, world_size: int | None = None) -> tuple[int, int]:

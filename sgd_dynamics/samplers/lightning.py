@@ -7,59 +7,114 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils.data import DataLoader
 
 from sgd_dynamics.samplers.base import EpochSampler
+from sgd_dynamics.samplers.nesting import nesting
+
+_KEY = "sgd_dynamics_sampler_epoch"
 
 
 class ResumeSamplers(Callback):
     """Makes a resumed `fit` see the batches that an unbroken one would have seen.
 
     Without it, loader workers have fetched from epoch 0 by the time Lightning calls `set_epoch`,
-    and a run resumed inside an epoch starts that epoch's order again.
-    """
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        resume_samplers(trainer)
-
-
-def resume_samplers(trainer: Trainer) -> None:
-    """In `on_train_start`, put each `EpochSampler` where the trainer stands and restart its loader.
+    and a run resumed inside an epoch starts that epoch's order again. It counts the epochs itself,
+    since Lightning counts one twice when `max_steps` has cut it in two.
 
     A sampler inside a batch sampler is found too. If that has no fixed `batch_size`, a run resumed
     inside an epoch starts the epoch's order again.
     """
-    # Lightning has no public handle on the running loaders or on its place in an epoch.
-    loop = trainer.fit_loop
-    assert loop._combined_loader is not None and loop._data_fetcher is not None
-    loaders = loop._combined_loader.flattened
-    placed = [(loader, sampler) for loader in loaders for sampler in _samplers(loader)]
-    if not placed or trainer.global_step == 0:
-        return
-    epoch, batches = _place(trainer)
-    if batches and any(hasattr(loader, "load_state_dict") for loader in loaders):
-        return  # Lightning has restored such a loader's place, and a restart would lose it.
-    for loader, sampler in placed:
-        # A loader shorter than the others is cycled.
-        done = batches % len(loader) if batches else 0
-        size = 1 if loader.batch_sampler is None else getattr(loader.batch_sampler, "batch_size", 0)
-        sampler.load_state_dict({"epoch": epoch, "position": done * (size or 0)})
-    # Otherwise Lightning has an epoch to close first, and then starts the loaders itself.
-    if epoch == trainer.current_epoch:
+
+    _epoch: int | None = None  # of the latest batch
+    _held = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Lightning has no public handle on the running loaders or on its place in an epoch.
+        loop: Any = trainer.fit_loop
+        _require_samplers_kept(trainer)
+        if not loop.epoch_loop.batch_progress.total.processed:
+            self._epoch = -1
+            return
+        if self._epoch is None:  # The checkpoint was written without this callback.
+            begun = loop.epoch_loop.batch_progress.current.processed > 0
+            self._epoch = loop.epoch_progress.current.started - (1 if begun else 2)
+        if not _samplers(trainer):
+            return
+        self._hold(trainer, True)
+        stateful = any(hasattr(each, "load_state_dict") for each in loop._combined_loader.flattened)
+        if stateful and loop.restarted_mid_epoch and _batches_done(trainer):
+            return  # Lightning has restored such a loader's place, and a restart would lose it.
+        self._place(trainer)
         with torch.random.fork_rng(devices=[]):
             iter(loop._data_fetcher)
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.fit_loop.epoch_loop.batch_progress.total.processed:
+            self._place(trainer)
 
-def _place(trainer: Trainer) -> tuple[int, int]:
-    """The epoch of the next training batch, and how many of its batches are done."""
-    loop: Any = trainer.fit_loop  # Its progress trackers hold more than their types say.
-    if loop.epoch_progress.current.started <= trainer.current_epoch:
-        return trainer.current_epoch, 0
-    batches = loop.epoch_loop.batch_progress.current.processed
-    if batches < trainer.num_training_batches:
-        return trainer.current_epoch, batches
-    return trainer.current_epoch + 1, 0
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._held:
+            self._hold(trainer, False)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if batch_idx == 0 and self._epoch is not None:
+            self._epoch += 1
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._hold(trainer, False)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint[_KEY] = self._epoch
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._epoch = checkpoint.get(_KEY)
+
+    def _place(self, trainer: Trainer) -> None:
+        """Put each sampler at the next batch that Lightning will ask for."""
+        assert self._epoch is not None
+        batches = _batches_done(trainer)
+        for loader, sampler in _samplers(trainer):
+            # A loader shorter than the others is cycled.
+            done = batches % len(loader) if batches else 0
+            cutter = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+            size = 1 if cutter is sampler else getattr(cutter, "batch_size", 0) or 0
+            sampler.load_state_dict({"epoch": self._epoch + (not batches), "position": done * size})
+
+    def _hold(self, trainer: Trainer, held: bool) -> None:
+        self._held = held
+        for _, sampler in _samplers(trainer):
+            sampler.passes.held = held
 
 
-def _samplers(loader: object) -> list[EpochSampler]:
-    if not isinstance(loader, DataLoader):
-        return []
-    candidates = [loader.sampler, *getattr(loader.batch_sampler, "__dict__", {}).values()]
-    return list({id(item): item for item in candidates if isinstance(item, EpochSampler)}.values())
+def _batches_done(trainer: Trainer) -> int:
+    """Of the epoch that Lightning is about to continue; 0 if its next batch begins one."""
+    loop: Any = trainer.fit_loop.epoch_loop
+    batches = loop.batch_progress.current.processed
+    return batches if loop.restarting and batches < trainer.num_training_batches else 0
+
+
+def _samplers(trainer: Trainer) -> list[tuple[DataLoader[Any], EpochSampler]]:
+    loaders = trainer.fit_loop._combined_loader
+    found = ((loader, nesting(loader)[-1]) for loader in (loaders.flattened if loaders else ()))
+    return [
+        (loader, sampler)
+        for loader, sampler in found
+        if isinstance(loader, DataLoader) and isinstance(sampler, EpochSampler)
+    ]
+
+
+def _require_samplers_kept(trainer: Trainer) -> None:
+    """Under DDP, Lightning rebuilds a batch sampler around a sampler of its own."""
+    given = trainer.fit_loop._data_source.instance
+    ours = isinstance(given, DataLoader) and isinstance(nesting(given)[-1], EpochSampler)
+    if ours and not _samplers(trainer) and not trainer.overfit_batches:  # type: ignore[attr-defined]
+        raise ValueError(
+            f"Lightning has replaced the {type(nesting(given)[-1]).__name__} inside the batch "
+            "sampler with its own. Pass use_distributed_sampler=False to the Trainer."
+        )

@@ -1,13 +1,15 @@
 """One pass over a sampler: an iterator that knows its place and can be put back there."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from operator import length_hint
-from typing import TYPE_CHECKING, Self, cast
+from typing import Any, Self, cast
 
-if TYPE_CHECKING:
-    from sgd_dynamics.samplers.base import EpochSampler
+import torch
+from torch import Tensor
+
+from sgd_dynamics.samplers.dealers import Dealer, iterating_loader
 
 # Indices become Python integers a few at a time, so that these stay in the processor's cache.
 _CHUNK = 2048
@@ -45,19 +47,73 @@ class Place:
         self._indices.clear()
 
 
+class Passes:
+    """Where a sampler stands: the pass that is `running`, and the place of the `upcoming` one.
+
+    While `held`, `set_epoch` is ignored, for a framework whose count of epochs is off.
+    """
+
+    def __init__(self) -> None:
+        self.upcoming = Place()
+        self.running: Place | None = None
+        self.dealer: Dealer | None = None
+        self.held = False
+        self._placed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "dealer": None}
+
+    def set_epoch(self, epoch: int) -> None:
+        # Accelerate calls this whenever it starts, with a count that begins at 0 in a resumed run.
+        if self.held or iterating_loader() is not None:
+            return
+        if self.running and self.running.epoch != epoch:
+            self.running.overtake(epoch)
+        self.go_to(self.upcoming if epoch == self.upcoming.epoch else Place(epoch))
+
+    def go_to(self, place: Place) -> None:
+        self.upcoming, self.running, self._placed = place, None, True
+
+    def begin(self, place: Place | None = None) -> Place:
+        """Start a pass, at the upcoming place unless another is given."""
+        loader = iterating_loader()
+        self.dealer = None if loader is None else Dealer(loader)
+        if place is None:
+            place = self.upcoming
+            if self.dealer and not self._placed:  # Its set_epoch misses a sampler wrapped twice.
+                place = Place(self.dealer.epoch)
+            elif self.dealer and self.dealer.skips:  # It counts from the start of the epoch.
+                place = Place(place.epoch)
+        self.running, self.upcoming, self._placed = place, Place(place.epoch + 1), True
+        return place
+
+    def next_to_train(self, length: int) -> Place:
+        """The place of the next index that training needs, in epochs of `length` indices."""
+        if self.running is None:
+            return self.upcoming
+        position = self.running.position
+        position = self.dealer.trained(position, length) if self.dealer else position
+        return Place(self.running.epoch, position) if position < length else self.upcoming
+
+
 class _Reader:
     """Takes an epoch from its sampler when first read, and serves it in chunks.
 
     It must not take one sooner: a `DataLoader` with workers makes an iterator and drops it unread.
     """
 
-    def __init__(self, sampler: "EpochSampler") -> None:
-        self.sampler = sampler
+    def __init__(self, passes: Passes, shard: Callable[[int], Tensor]) -> None:
+        self.passes, self.shard = passes, shard
         self.place: Place | None = None
 
     def chunks(self) -> Iterator[Iterator[int]]:
-        place = self.place = self.place or self.sampler._begin(self.sampler._upcoming)
-        indices = self.sampler.shard(place.epoch)
+        place = self.place = self.place or self.passes.begin()
+        indices, dealer = self.shard(place.epoch), self.passes.dealer
+        if dealer and dealer.pads and place.position:
+            # It fills its last batches with the first indices that it saw, and would take others.
+            indices = indices[
+                torch.arange(len(indices) + -len(indices) % dealer.size) % len(indices)
+            ]
         while place.position < len(indices):
             if place.overtaken_by is not None:
                 warnings.warn(_TOO_LATE.format(place.overtaken_by, place.epoch), stacklevel=2)
@@ -74,16 +130,16 @@ class Pass(chain[int]):
     _reader: _Reader
 
     @classmethod
-    def over(cls, sampler: "EpochSampler") -> Self:
-        reader = _Reader(sampler)
+    def over(cls, passes: Passes, shard: Callable[[int], Tensor]) -> Self:
+        reader = _Reader(passes, shard)
         self = cast(Self, cls.from_iterable(reader.chunks()))
         self._reader = reader
         return self
 
     def state_dict(self) -> dict[str, int]:
-        place = self._reader.place or self._reader.sampler._upcoming
+        place = self._reader.place or self._reader.passes.upcoming
         return {"epoch": place.epoch, "position": place.position}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Continue a saved pass. Call it before the first `next`."""
-        self._reader.place = self._reader.sampler._begin(Place(state["epoch"], state["position"]))
+        self._reader.place = self._reader.passes.begin(Place(state["epoch"], state["position"]))

@@ -10,7 +10,7 @@ import torch
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.objective import Examples
 from sgd_dynamics.objective.data.loader import WEIGHTED as WEIGHTED
-from sgd_dynamics.objective.data.loader import read_loader
+from sgd_dynamics.objective.data.loader import read_batches, read_loader
 from sgd_dynamics.objective.data.pool import Pool
 from sgd_dynamics.stability import Setting
 
@@ -51,6 +51,9 @@ class TrainingData:
             limit = whole_number(
                 'The number of examples ("auto", or None for all)', count, minimum=1
             )
+        if isinstance(source, Examples):
+            batch_size = batch_size or source.batch_size
+            source = read_batches(list(source.batches), None if source.given else batch_size)
         self._reading = reading = read_loader(source, batch_size, sampler)
         cut_by_size = reading.items in ("examples", "example stream") and not reading.batch_sampler
         if cut_by_size and reading.batch_size is None:
