@@ -1,11 +1,13 @@
 """Muon for a whole network. PyTorch's own takes matrices only, and so refuses convolutions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from sgd_dynamics.stability.rules import RULES, Limit, register_rule
 
 # The polynomial and the number of steps of Jordan et al. (2024).
 _COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
@@ -44,6 +46,19 @@ class MuonWithAdamW(torch.optim.Optimizer):
                     direction = _adam(gradient, state)
                 parameter.mul_(1 - group["lr"] * group["weight_decay"])
                 parameter.sub_(direction, alpha=group["lr"])
+
+
+def _rule(group: Mapping[str, Any], state: Mapping[str, Any]) -> Limit:
+    """Each group's stability limit is that of PyTorch's optimizer with these options."""
+    if group["use_muon"]:
+        muon = {"nesterov": True, "adjust_lr_fn": "match_rms_adamw", "eps": 1e-7}
+        iteration = {"ns_coefficients": _COEFFICIENTS, "ns_steps": _ITERATIONS}
+        return RULES[torch.optim.Muon]({**group, **muon, **iteration}, state)
+    adam = {"betas": _ADAM_BETAS, "eps": _ADAM_EPS, "amsgrad": False}
+    return RULES[torch.optim.Adam]({**group, **adam, "decoupled_weight_decay": True}, state)
+
+
+register_rule(MuonWithAdamW, _rule)
 
 
 def _muon(gradient: Tensor, state: dict[str, Any], momentum: float) -> Tensor:

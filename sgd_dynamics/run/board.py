@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 SUFFIX = ".sgd-dynamics"
 SUB_RUN = "dynamics"
+OVERVIEW = "overview/sharpness"
 _CHARTS = {
     "Stability": {
         "λ₁, λ₂ against 1/η, 1/η + α, threshold": [
@@ -98,12 +99,17 @@ class Board:
             elif isinstance(value, float | int):
                 self._writer.add_scalar(key, float(value), record["step"])
 
+    def add_overview(self, run: Run, step: int) -> None:
+        """The main chart as a picture, since TensorBoard gives all of a run's curves one colour."""
+        if run.series("stability/sharpness")[0] or run.series("hessian/lambda_1")[0]:
+            self.add_figure(OVERVIEW, run.plot(["sharpness"], size=(7, 4)), step)
+
     def add_figure(self, key: str, figure: "Figure", step: int) -> None:
         self._writer.add_figure(key, figure, step)
 
     def add_text(self, key: str, text: str, step: int) -> None:
         # Indented text is a Markdown code block: it keeps its lines and is never markup.
-        self._writer.add_text(key, textwrap.indent(text, "    "), step)
+        self._writer.add_text(key, textwrap.indent(text, "    ", bool), step)
 
     def flush(self) -> None:
         self._writer.flush()

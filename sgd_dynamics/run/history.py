@@ -43,7 +43,8 @@ class History:
 
     `watched` has a row for each window of steps, with what is cheap enough to follow between
     measurements. The verdict repeats the `notes`, and opens with the `doubts`, which put the
-    numbers in question. `seconds` has the time spent "measuring" and in "total". A run that was
+    numbers in question, and the `alerts`: a sentence by topic on what the user should act on.
+    `seconds` has the time spent "measuring" and in "total". A run that was
     killed still reads "running".
     """
 
@@ -54,6 +55,7 @@ class History:
     outcome: Outcome = "running"
     path: Path | None = None
     doubts: list[str] = field(default_factory=list)
+    alerts: dict[str, str] = field(default_factory=dict)
     watched: list[Record] = field(default_factory=list, repr=False)
     spikes: list[Spike] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict, compare=False)
@@ -94,6 +96,7 @@ class History:
             "setting": asdict(self.setting),
             "notes": self.notes,
             "doubts": self.doubts,
+            "alerts": self.alerts,
             "spikes": [asdict(spike) for spike in self.spikes],
             "seconds": self.seconds,
         }
@@ -111,6 +114,7 @@ class History:
             records=state["records"],
             notes=state["notes"],
             doubts=state.get("doubts", []),
+            alerts=state.get("alerts", {}),
             watched=state.get("watched", []),
             # JSON has no infinity, and null stands for it.
             spikes=[replace(one, peak=math.inf) if one.peak is None else one for one in spikes],

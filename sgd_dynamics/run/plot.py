@@ -1,19 +1,16 @@
-"""A run's figure, and the marks for its events that other figures share."""
+"""What a run's charts show, and the marks for its events that other figures share."""
 
-from __future__ import annotations
+from collections.abc import Iterator
+from statistics import median
+from typing import Any
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import numpy as np
 
-from sgd_dynamics import plotting
-from sgd_dynamics.stability import EVENTS
-from sgd_dynamics.stability.events import CRITERIA
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-    from sgd_dynamics.run.history import History
+from sgd_dynamics.charts import Chart, Event, Series
+from sgd_dynamics.plotting import BLACK, BLUE, GREY, PALETTE, PURPLE, SKY, VERMILION
+from sgd_dynamics.run.history import History
+from sgd_dynamics.run.verdict.judgement import Judgement
+from sgd_dynamics.stability.events import CONFIRMED, CRITERIA, EVENTS
 
 EVENT_MARKERS = {
     "proposition_8": "o",
@@ -21,62 +18,28 @@ EVENT_MARKERS = {
     "break_even": "^",
     "stochastic_edge": "D",
 }
-EVENT_COLOURS = dict(zip(EVENTS, plotting.PALETTE, strict=False))
-
-Lines = Mapping[str, Mapping[str, Any]]
-_THRESHOLD = {"label": "threshold", "color": plotting.VERMILION, "linestyle": "--"}
-_EIGENVALUES: Lines = {
-    "hessian/lambda_1": {"label": "λ₁", "color": plotting.BLACK},
-    "hessian/lambda_2": {"label": "λ₂", "color": plotting.GREY},
-}
-_TRACES: Lines = {
-    "hessian/trace": {"label": "Hessian", "color": plotting.GREY},
-    "fisher/trace": {"label": "Fisher", "color": plotting.BLACK},
-    "empirical_fisher/trace": {"label": "empirical Fisher", "color": plotting.PURPLE},
-    "covariance/trace": {"label": "gradient covariance", "color": plotting.SKY, "linestyle": "--"},
-}
-_LOSSES: Lines = {
-    "probe/loss": {"label": "measured examples", "color": plotting.BLACK},
-    "test/loss": {"label": "test", "color": plotting.PURPLE},
-}
+EVENT_COLOURS = dict(zip(EVENTS, PALETTE, strict=False))
+# A peak this far above a chart's usual height would flatten the rest on a linear axis.
+SPIKY = 8
 
 
-def plot_run(run: History, events: Mapping[str, int | None]) -> Figure:
-    """Up to four panels: sharpness, the criteria's ratios, the traces and the loss."""
-    ratios = {
-        key: {"label": EVENTS[event], "color": EVENT_COLOURS[event]}
-        for event, (key, _) in CRITERIA.items()
-    }
-    candidates = {
-        "sharpness": _sharpness_lines(run),
-        "ratio (the edge is 1)": ratios,
-        "trace": _TRACES,
-        "loss": _LOSSES,
-    }
-    panels = {
-        title: measured
-        for title, lines in candidates.items()
-        if (measured := {key: line for key, line in lines.items() if run.series(key)[0]})
-    }
-    if not panels:
-        raise ValueError("This run has no finite measurement to plot yet.")
-    shape = (2, 2) if len(panels) == 4 else (1, len(panels))
-    fig, axes = plotting.figure(*shape, sharex=True, squeeze=False)
-    for ax, (title, lines) in zip(axes.flat, panels.items(), strict=True):
-        for key, line in lines.items():
-            _draw(ax, run, key, line)
-        _mark(ax, events)
-        if ratios.keys() & lines.keys():
-            ax.axhline(1, color=plotting.GREY, linewidth=0.8)
-        ax.set_ylabel(title)
-        fit_scale(ax)
-        plotting.legend(ax)
-    for ax in axes[-1]:
-        ax.set_xlabel("step")
-    return fig
+def run_charts(judged: Judgement) -> dict[str, Chart]:
+    """For a run's summary, the charts that have something to show, by name."""
+    seen = [(event, step) for event, step in judged.events.items() if step is not None]
+    events = [Event(EVENTS[event], step, EVENT_COLOURS[event]) for event, step in seen]
+    events += [Event("Spike", spike.step, PURPLE) for spike in judged.run.spikes]
+    charts = {}
+    for name, title, reading, series in _contents(judged.run):
+        if series:
+            level = 1 if name == "ratios" else None
+            # Ratios and rates that start near 0 are read against their top, on a linear axis.
+            usual = False if name in ("ratios", "rate", "accuracy") else None
+            log_y = _has_spike(series, level or 0) or usual
+            charts[name] = Chart(title, reading, series, log_y=log_y, level=level, events=events)
+    return charts
 
 
-def fit_scale(ax: Axes) -> None:
+def fit_scale(ax: Any) -> None:
     """A logarithmic y axis where positive curves span more than a factor of 30."""
     low, high = ax.dataLim.intervaly
     if 0 < low < high / 30:
@@ -84,32 +47,97 @@ def fit_scale(ax: Axes) -> None:
         ax.tick_params(axis="y", which="minor", labelleft=False)
 
 
-def _sharpness_lines(run: History) -> Lines:
+def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:
+    yield (
+        "sharpness",
+        "Sharpness",
+        "Sharpness is the loss's steepest curvature. Where it reaches the dashed threshold, steps "
+        "overshoot along that direction: the edge of stability. Bands are one standard error.",
+        _sharpness(run),
+    )
+    ratios = [(key, EVENTS[event], EVENT_COLOURS[event]) for event, (key, _) in CRITERIA.items()]
+    yield (
+        "ratios",
+        "Ratios (the edge is 1)",
+        "Each criterion is met where its ratio stays at 1. A ratio below 1 is not headroom for the "
+        "learning rate, since sharpness adapts to it.",
+        _series(run, ("update/ratio", "Step probe", GREY), *ratios),
+    )
+    traces = (
+        ("hessian/trace", "Hessian", GREY),
+        ("fisher/trace", "Fisher", BLACK),
+        ("empirical_fisher/trace", "empirical Fisher", PURPLE),
+    )
+    yield (
+        "traces",
+        "Traces",
+        "A trace sums over all directions. The Fisher's is the total curvature, and the gradient "
+        "covariance's is how much the examples' gradients disagree.",
+        _series(run, *traces)
+        + _series(run, ("covariance/trace", "gradient covariance", SKY), dash="--"),
+    )
+    losses = (
+        ("steps/loss_max", "highest batch", SKY),
+        ("probe/loss", "measured examples", BLACK),
+        ("test/loss", "test", PURPLE),
+    )
+    yield (
+        "loss",
+        "Loss",
+        "The loss should fall. A leap that lasts a few steps is a spike.",
+        _series(run, *losses),
+    )
+    yield (
+        "rate",
+        "Learning rate η",
+        "The threshold moves against the learning rate: half the rate doubles it.",
+        _series(run, ("steps/lr_max", "highest in each window", BLACK))
+        or _series(run, ("lr", "at each measurement", BLACK)),
+    )
+    yield (
+        "accuracy",
+        "Accuracy",
+        "The share of examples that the model classifies rightly.",
+        _series(run, ("train/accuracy", "training", BLACK), ("test/accuracy", "test", PURPLE)),
+    )
+
+
+def _sharpness(run: History) -> list[Series]:
     """The threshold is for the sharpness that the optimizer sees, which need not be λ₁."""
-    sharpness = run.series("stability/sharpness")
+    sharpness, setting = run.series("stability/sharpness"), run.setting
     if sharpness[0] and sharpness != run.series("hessian/lambda_1"):
-        label = "preconditioned" if run.setting.update == "adaptive" else "sharpness"
-        curves: Lines = {"stability/sharpness": {"label": label, "color": plotting.BLACK}}
+        label = "preconditioned" if setting.update == "adaptive" else "sharpness"
+        series = _series(run, ("stability/sharpness", label, BLACK))
     else:
-        curves = _EIGENVALUES
-    limits: dict[str, Mapping[str, Any]] = {"stability/threshold": _THRESHOLD}
+        series = _series(run, ("hessian/lambda_1", "λ₁", BLACK), ("hessian/lambda_2", "λ₂", GREY))
+    formula = setting.formula or ("2/η" if setting.update == "plain" else "")
+    clipped = " / clipping factor" if formula and any(run.series("steps/clipped")[1]) else ""
+    threshold = f"threshold {formula}{clipped}".rstrip()
+    series += _series(run, ("stability/threshold", threshold, VERMILION), dash="--")
     if run.series("prop8/threshold")[0]:
-        limits["prop8/threshold"] = {"label": "1/η + α", "color": plotting.BLUE, "linewidth": 1}
-        limits["stability/inverse_lr"] = {"label": "1/η", "color": plotting.SKY, "linestyle": "--"}
-    return {**curves, **limits}
+        inverse = "(1 − β)/η" if setting.update == "momentum" else "1/η"
+        series += _series(run, ("prop8/threshold", f"{inverse} + α", BLUE))
+        series += _series(run, ("stability/inverse_lr", inverse, SKY), dash="--")
+    return series
 
 
-def _draw(ax: Axes, run: History, key: str, line: Mapping[str, Any]) -> None:
-    """The curve, with its standard error shaded."""
-    steps, values = run.series(key)
-    stderrs = dict(zip(*run.series(f"{key}_stderr"), strict=True))
-    style = {"marker": "." if len(steps) == 1 else None, **line}
-    plotting.band(ax, steps, values, [stderrs.get(step, 0.0) for step in steps], **style)
+def _series(run: History, *lines: tuple[str, str, str], dash: str = "-") -> list[Series]:
+    """A curve for each (key, label, colour) that was measured, and points for confirmations."""
+    series = []
+    for key, label, colour in lines:
+        if found := run.readings(key):
+            x, y, error = np.transpose(found)
+            series.append(Series(label, x, y, colour, dash, y - error, y + error))
+        if dash == "-" and (found := run.readings(CONFIRMED + key)):
+            x, y, error = np.transpose(found)
+            ends = (y - error, y + error)
+            series.append(Series("on more examples", x, y, colour, "", *ends, "o", of=label))
+    return series
 
 
-def _mark(ax: Axes, events: Mapping[str, int | None]) -> None:
-    """A dotted line at each event, in the colour of its ratio. Those at one step interleave."""
-    for index, (event, step) in enumerate(events.items()):
-        if step is not None:
-            dots = (1.5 * index, (1.5, 4.5))
-            ax.axvline(step, color=EVENT_COLOURS[event], linestyle=dots, linewidth=1.5)
+def _has_spike(series: list[Series], level: float) -> bool:
+    """Whether a logarithmic axis is called for, and would lose no more than a few zeros."""
+    curves = [np.asarray(one.y) for one in series]
+    values, usual = np.concatenate(curves), max(level, *map(median, curves))
+    positive = values.min() >= 0 and np.mean(values > 0) > 0.8
+    return bool(positive and values.max() > SPIKY * usual)

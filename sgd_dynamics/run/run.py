@@ -1,9 +1,11 @@
 """What was measured in one run, whether it is in memory or was read from a folder."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from sgd_dynamics.charts import choose, draw
 from sgd_dynamics.run.history import History
-from sgd_dynamics.run.plot import plot_run
+from sgd_dynamics.run.plot import run_charts
 from sgd_dynamics.run.summary import Summary
 
 if TYPE_CHECKING:
@@ -16,11 +18,17 @@ class Run(History):
 
     def summary(self) -> Summary:
         """The events and the plateau; printing it gives the verdict."""
-        return Summary(self.setting, self.records, self.outcome, [*self.doubts, *self.notes])
+        return Summary(self)
 
-    def plot(self) -> "Figure":
-        """Sharpness, the criteria, the traces and the loss, with events and standard errors."""
-        return plot_run(self, self.summary().events)
+    def plot(
+        self, panels: Sequence[str] | None = None, size: tuple[float, float] | None = None
+    ) -> "Figure":
+        """The run's curves, with its events and standard errors.
+
+        `panels` picks among "sharpness", "ratios", "traces", "loss", "rate" and "accuracy"; the
+        default is all that have something to show. `size` is the width and height in inches.
+        """
+        return draw(choose(run_charts(self.summary()), panels), size)
 
     def to_dataframe(self) -> "DataFrame":
         """The records, one row each. A key that a record lacks is NaN."""

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from sgd_dynamics.run.board import Board
 
+FIRST_OVERVIEW = 16
 # The lock keeps other processes out. Within this one, as when a notebook's cell is run again, a
 # writer that resumes the run takes the folder over.
 _WRITERS: WeakValueDictionary[Path, "RunWriter"] = WeakValueDictionary()
@@ -98,6 +99,7 @@ class RunWriter:
             if self._board is not None:
                 self._describe(self._board, run)
                 self._board.add_text("verdict", str(run.summary()), step)
+                self._board.add_overview(run, step)
         finally:
             self.release()
 
@@ -139,6 +141,9 @@ class RunWriter:
         # Under a warm-up, the rate to list is known only once it has stopped rising.
         if len(run.records) > 1 and 0 < run.records[-2]["lr"] >= run.records[-1]["lr"]:
             self._describe(board, run)
+        # Drawing costs as much as a small measurement, so it gets ever rarer.
+        if records and len(run.records) >= FIRST_OVERVIEW and len(run.records).bit_count() == 1:
+            board.add_overview(run, run.records[-1]["step"])
         for key, figure in figures.items():
             board.add_figure(key, figure, run.records[-1]["step"])
         board.flush()

@@ -100,7 +100,7 @@ class Watch:
         """Whether the next measurement, taken on the subset, should be repeated on more data."""
         if self._established or not self._on_fixed_subset:
             return False
-        if not (self._counts(record) and self._is_sound(record)):
+        if not (reading(record, self._key) and counted(self._setting, record)):
             return False
         ratio, doubtful = record[self._key], self._is_doubtful(record)
         met = ratio + self._offset >= self._level
@@ -136,13 +136,6 @@ class Watch:
     def _on_fixed_subset(self) -> bool:
         return self._setting.examples < self._setting.n and not self._setting.fresh
 
-    def _counts(self, record: Record) -> bool:
-        warming_up = self._setting.update == "adaptive" and record["step"] <= ADAPTIVE_WARM_UP
-        return not warming_up and reading(record, self._key) is not None
-
-    def _is_sound(self, record: Record) -> bool:
-        return self._setting.edition == 1 or is_sound(record)
-
     def _is_doubtful(self, record: Record, prefix: str = "") -> bool:
         return self._event == "proposition_8" and bool(record.get(f"{prefix}prop8/undetermined"))
 
@@ -151,11 +144,12 @@ class Watch:
             self._read += 1
             if self._first_step is None:
                 self._first_step = record["step"]
-            if not self._counts(record):
-                self._too_early |= reading(record, self._key) is not None
+            if reading(record, self._key) is None:
                 continue
-            if self._is_sound(record):
+            if counted(self._setting, record):
                 self._add(record)
+            elif _warming_up(self._setting, record):
+                self._too_early = True
             else:
                 self._unsound += 1
                 self._unsound_at_edge += record[self._key] >= self._level
@@ -226,9 +220,14 @@ class Watch:
         return "not measured"
 
 
-def is_sound(record: Record) -> bool:
-    """Whether the solves behind the record's criteria converged, on true products."""
-    return all(record.get(f"{prefix}stability/converged", 1) for prefix in ("", CONFIRMED))
+def counted(setting: Setting, record: Record) -> bool:
+    """Whether the record's criteria count: they converged, and the optimizer had warmed up."""
+    flags = (record.get(f"{prefix}stability/converged", 1) for prefix in ("", CONFIRMED))
+    return (setting.edition == 1 or all(flags)) and not _warming_up(setting, record)
+
+
+def _warming_up(setting: Setting, record: Record) -> bool:
+    return setting.update == "adaptive" and record["step"] <= ADAPTIVE_WARM_UP
 
 
 def _higher(peak: tuple[int, float, float] | None, new: Reading) -> tuple[int, float, float]:

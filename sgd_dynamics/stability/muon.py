@@ -13,6 +13,8 @@ def jacobian_product(momentum: Tensor, group: Mapping[str, Any], change: Tensor)
     The map divides X by ‖X‖ and then repeats X ← aX + (bA + cA²)X with A = XXᵀ. s is the factor by
     which Muon scales its rate for this shape.
     """
+    if momentum.ndim > 2:  # A kernel counts as a matrix with a row for each output channel.
+        return jacobian_product(momentum.flatten(1), group, change.flatten(1)).reshape(change.shape)
     tall = momentum.shape[0] > momentum.shape[1]
     x, dx = (matrix.T if tall else matrix for matrix in (momentum.to(change), change))
     norm = x.norm()

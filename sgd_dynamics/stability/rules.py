@@ -22,7 +22,8 @@ class Limit:
     A P that is not diagonal is given as `operator`, the linear function v ↦ P⁻¹v on tensors of the
     parameter's shape; it need not be symmetric, and sharpness is then the top real eigenvalue of
     P⁻¹(H + wI). `momentum`, `dampening` and `nesterov` are for SGD alone: leave `momentum` None in
-    any other rule, so that criteria about SGD are not applied to it.
+    any other rule, so that criteria about SGD are not applied to it. `formula` names the threshold
+    in figures.
     """
 
     gain: float
@@ -32,6 +33,7 @@ class Limit:
     dampening: float = 0.0
     nesterov: bool = False
     operator: Callable[[Tensor], Tensor] | None = None
+    formula: str = ""
 
 
 Rule = Callable[[Mapping[str, Any], Mapping[str, Any]], Limit]
@@ -59,12 +61,14 @@ def _sgd(group: Mapping[str, Any], state: Mapping[str, Any]) -> Limit:
     # Without momentum there is no buffer, and PyTorch ignores dampening.
     dampening = float(group["dampening"]) if momentum else 0.0
     damping = 1 + 2 * momentum if group["nesterov"] else 1 - dampening
+    divisor = "(η(1 + 2β))" if group["nesterov"] else "(η(1 − d))" if dampening else "η"
     return Limit(
         gain=(1 + momentum) / damping if damping else math.inf,
         weight_decay=float(group["weight_decay"]),
         momentum=momentum,
         dampening=dampening,
         nesterov=bool(group["nesterov"]),
+        formula=f"2(1 + β)/{divisor}" if momentum else "2/η",
     )
 
 
@@ -75,7 +79,8 @@ def _rmsprop(group: Mapping[str, Any], state: Mapping[str, Any]) -> Limit:
         if group["centered"]:
             variance = (squares - _widened(state["grad_avg"]) ** 2).clamp(min=0)
         preconditioner = (variance.sqrt() + group["eps"]).masked_fill(squares == 0, math.inf)
-    return Limit(1 + float(group["momentum"]), preconditioner, float(group["weight_decay"]))
+    momentum, decay = float(group["momentum"]), float(group["weight_decay"])
+    return Limit(1 + momentum, preconditioner, decay, formula="2(1 + μ)/η" if momentum else "2/η")
 
 
 def _adam(group: Mapping[str, Any], state: Mapping[str, Any]) -> Limit:
@@ -88,8 +93,9 @@ def _adam(group: Mapping[str, Any], state: Mapping[str, Any]) -> Limit:
         preconditioner = ((1 - beta_1**steps) * root).masked_fill(squares == 0, math.inf)
     gain, decay = (1 + beta_1) / (1 - beta_1), float(group["weight_decay"])
     if group["decoupled_weight_decay"]:
-        return Limit(gain * (1 - float(group["lr"]) * decay / 2), preconditioner)
-    return Limit(gain, preconditioner, decay)
+        gain *= 1 - float(group["lr"]) * decay / 2
+        return Limit(gain, preconditioner, formula="(2 − ηw)(1 + β₁)/(η(1 − β₁))")
+    return Limit(gain, preconditioner, decay, formula="2(1 + β₁)/(η(1 − β₁))")
 
 
 def _muon(group: Mapping[str, Any], state: Mapping[str, Any]) -> Limit:
@@ -100,7 +106,9 @@ def _muon(group: Mapping[str, Any], state: Mapping[str, Any]) -> Limit:
     momentum = state.get("momentum_buffer")
     if momentum is None or not momentum.any():
         return Limit(gain, _LEFT_OUT)
-    return Limit(gain, operator=partial(muon.jacobian_product, _widened(momentum).clone(), group))
+    jacobian = partial(muon.jacobian_product, _widened(momentum).clone(), group)
+    formula = f"(2 − ηw)(1 + β)/(η(1 − β){'(1 + 2β)' if group['nesterov'] else ''})"
+    return Limit(gain, operator=jacobian, formula=formula)
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -18,7 +18,8 @@ class Setting:
 
     With `fresh`, each measurement draws a sample of its own, of at most `examples`. `uniform` is
     False for an order whose batches are not random samples of the data. `edition` is 1 for a run
-    that release 0.1.0 began, whose events are judged as they were then.
+    that release 0.1.0 began, whose events are judged as they were then. `formula` is the
+    threshold's, for a legend.
     """
 
     n: int
@@ -32,6 +33,7 @@ class Setting:
     fresh: bool = False
     uniform: bool = True
     edition: int = 2
+    formula: str = ""
 
     @classmethod
     def from_stored(cls, fields: Mapping[str, Any]) -> Self:

@@ -24,7 +24,7 @@ class Update:
     SGD's step per unit gradient, η(1 − dampening)/(1 − β), and None for other optimizers.
     `left_out` is the share of coordinates with S = 0. Where a rule gives an operator, `operator`
     multiplies (d, m) blocks by J, the identity on other parameters, and the matrix is JS(H + W)S.
-    `momentum` and `nesterov` are SGD's.
+    `momentum` and `nesterov` are SGD's, and `formula` is the threshold's.
     """
 
     kind: UpdateKind
@@ -36,6 +36,7 @@ class Update:
     operator: Callable[[Tensor], Tensor] | None = None
     momentum: float = 0.0
     nesterov: bool = False
+    formula: str = ""
 
     def noise_gain(self, sharpness: float) -> float:
         """q, such that SGD is mean-square stable while λ + qσ²/λ is under the threshold.
@@ -125,6 +126,7 @@ def read_update(
         operator=partial(_by_blocks, operators, shapes) if any(operators) else None,
         momentum=(sgd.momentum or 0.0) if sgd else 0.0,
         nesterov=bool(sgd and sgd.nesterov),
+        formula=reference.limit.formula,
     )
 
 

@@ -114,7 +114,7 @@ def test_training_is_untouched_and_the_trainer_fills_in_the_rest(tmp_path):
     assert run.records == callback.tracker.records and steps(run) == [0, 3, 4]
     assert run.series("lr")[1] == pytest.approx([0.01, 0.005, 0.0025])
     assert run.series("stability/threshold")[1] == pytest.approx([38 / 0.005, 38 / 0.0025])
-    assert str(run.summary()).startswith("n = 12, b = 8, k = 2, random-reshuffle; AdamW")
+    assert "n = 12, b = 8, k = 2, random-reshuffle; AdamW" in str(run.summary())
     assert "clips gradients at 1" in str(run.summary())
 
 

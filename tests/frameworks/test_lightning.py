@@ -52,7 +52,7 @@ def test_training_is_untouched_and_the_trainer_fills_in_the_rest(precision, devi
     torch.testing.assert_close(*states, rtol=0, atol=0)
     run = sgd.load_run(tmp_path / "lightning_logs" / "version_0" / "dynamics")
     assert run.records == callback.tracker.records and steps(run) == [0, 4, 6]
-    assert str(run.summary()).startswith("n = 48, b = 16, k = 3, random-reshuffle")
+    assert "n = 48, b = 16, k = 3, random-reshuffle" in str(run.summary())
     assert run.outcome == "finished" and "clips gradients at 5" in str(run.summary())
 
 

@@ -1,11 +1,19 @@
-"""The words of the verdict, for records written by hand."""
+"""The words of the verdict and the contents of the figure, for records written by hand."""
 
+import math
 from dataclasses import replace
 
-from sgd_dynamics.run import Run
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sgd_dynamics.run import Run, Spike
+from sgd_dynamics.run.plot import run_charts
 from sgd_dynamics.stability import Setting
+from sgd_dynamics.stability.readings import plus_minus
 
 SETTING = Setting(1000, 10, 100, 1000, "single-shuffle", False, "SGD", "plain")
+TO_THE_NOISY_EDGE = [4, 8, 12, 17, 17.2, 17, 16.9, 17, 17]
 
 
 def records(sharpness):
@@ -14,7 +22,9 @@ def records(sharpness):
             "step": 200 * index,
             "epoch": 2.0 * index,
             "lr": 0.1,
+            "probe/loss": 2 / (1 + index),
             "stability/sharpness": value,
+            "stability/threshold": 20,
             "stability/ratio": value / 20,
             "stability/break_even": value / 17,
             "stability/batch_sharpness_ratio": float(index == 8),
@@ -27,69 +37,192 @@ def records(sharpness):
     ]
 
 
-RECORDS = records([4, 8, 12, 17, 17.2, 17, 16.9, 17, 17])
+def run_of(sharpness, setting=SETTING, **fields):
+    return Run(setting, records(sharpness), outcome="finished", **fields)
+
+
+def opening(run):
+    return "\n".join(run.summary().verdict.opening)
 
 
 def test_a_whole_verdict():
-    summary = Run(SETTING, RECORDS, notes=["A note."], outcome="finished").summary()
+    seconds = {"measuring": 1.0, "total": 8.0}
+    summary = run_of(TO_THE_NOISY_EDGE, notes=["A note."], seconds=seconds).summary()
     assert str(summary).splitlines() == [
-        "n = 1000, b = 10, k = 100, single-shuffle; SGD, η = 0.1.",
-        "Finished at step 1,600 (epoch 16); 9 measurements on all examples.",
-        "Proposition 8's inequality: first met between steps 200 and 400 (epochs 2 and 4).",
-        "  Its hypothesis c‖g‖ ≪ 1 fails there: c‖g‖ = 3.4.",
-        "  Its conclusion, that the regularizer's step outgrows GD's:",
-        "    there it holds (ratio 10^5.2) with the paper's kernel "
-        "and fails (ratio 0.01) with the exact one;",
-        "    of 6 later measurements, it holds at 6 with the paper's and at 0 with the exact one.",
-        "Break-even point: first met between steps 400 and 600 (epochs 4 and 6).",
-        "Edge of stability: not seen (its ratio peaked at 0.860, at step 800).",
-        "Stochastic edge: undetermined (met from step 1,600, but not yet three times in a row).",
-        "First: Proposition 8's inequality.",
-        "Sharpness levelled off at 17 (range 16.9 to 17.2), 0.85 of the threshold, "
-        "from step 600 (epoch 6).",
-        "Thresholds assume no gradient clipping.",
-        "A note.",
+        "At the edge that the batches' noise sets, reached by step 600 (epoch 6): at step 1,400, "
+        "sharpness (the steepest curvature of the loss) was 0.850 times the limit for this "
+        "learning rate.",
+        "The loss fell from 2.00 to 0.222 in 1,600 steps. The edge is normal, and needs no action "
+        "while the loss falls.",
+        "",
+        "Edge of stability: not seen (its ratio peaked at 0.860, at step 800). There sharpness "
+        "stays at its limit.",
+        "Proposition 8's inequality: first met between steps 200 and 400 (epochs 2 and 4). It "
+        "predicts when shuffling pulls SGD away from full-batch descent.",
+        "",
+        "Details:",
+        "  n = 1000, b = 10, k = 100, single-shuffle; SGD, η = 0.1.",
+        "  (n examples, b in a step, k steps in an epoch, learning rate η.)",
+        "  Finished at step 1,600 (epoch 16); 9 measurements on all examples.",
+        "  Measuring took 12% of the time.",
+        "  Sharpness levelled off from step 600 (epoch 6), at 17.0 (range 16.9 to 17.2). That is "
+        "0.850 times the limit.",
+        "  Break-even point: first met between steps 400 and 600 (epochs 4 and 6). There sharpness "
+        "and the batches' noise together reach the limit.",
+        "  Stochastic edge: undetermined (met from step 1,600, but not yet three times in a row). "
+        "There each batch's own curvature reaches the limit.",
+        "  First: Proposition 8's inequality.",
+        "  Proposition 8 assumes that the weights move little in an epoch. At step 400 that fails: "
+        "η × k × the gradient's norm is 3.40, and should be far below 1.",
+        "  It concludes that shuffling's pull then outgrows the step of full-batch descent:",
+        "    with the paper's approximate kernel, that holds (ratio 10^5.2) there, and holds at 6 "
+        "of 6 later measurements.",
+        "    with the exact one, that fails (ratio 10^-2.0) there, and holds at 0 of 6 later "
+        "measurements.",
+        "  A note.",
     ]
-    assert summary.events == {
-        "proposition_8": 400,
-        "edge_of_stability": None,
-        "break_even": 600,
-        "stochastic_edge": None,
-    }
+    assert list(summary.events.values()) == [400, None, 600, None]
 
 
-def test_momentum_is_called_an_extrapolation():
-    verdict = str(Run(replace(SETTING, update="momentum"), RECORDS).summary())
-    assert "Proposition 8 is an extrapolation" in verdict
-    assert "Stochastic edge: not applicable" in verdict
+@pytest.mark.parametrize(
+    ("sharpness", "begins", "ends"),
+    [
+        ([2, 3, 4, 4], "Stable: ", "adapts to the learning rate."),
+        ([5, 20, 20, 21, 20], "At the edge of stability, reached by step 200", "loss falls."),
+        ([50, 60, 70], "Past the edge, reached at the start", "loss falls."),
+        ([5, 5, 20, 20], "Possibly at the edge", "loss falls."),
+        ([5, 20, 20, 20, 4, 4, 4], "Stable now, after reaching an edge by step 200", "rate."),
+        ([5], "CAUTION: The optimizer took no step", "learning rate."),
+    ],
+)
+def test_the_regime_comes_first(sharpness, begins, ends):
+    text = opening(run_of(sharpness))
+    assert text.startswith(begins) and text.endswith(ends)
 
 
-def test_a_peak_without_a_plateau_and_a_solve_that_stopped_short():
-    run = Run(SETTING, records([30, 40, 25, 9, 5]))
-    run.records[1]["hessian/converged"] = 0.0
+@pytest.mark.parametrize(
+    ("losses", "words"),
+    [
+        (
+            [2, 1, 0.5, 1e12],
+            "DIVERGED: by step 600 (epoch 6) the loss had grown from 2.00 to 1.00e",
+        ),
+        ([2, 1, 0.5, math.nan], "the loss was no longer a finite number"),
+        ([2, 2, 2, 3], "did not clearly fall: it went from 2.00 to 3.00 in 600 steps. Try a lower"),
+        ([2, 1, 0.1, 1.5], "But it was lower at step 400 (0.100). Try a lower"),
+        ([-1, -2, -3, -4], "The loss fell from -1.00 to -4.00"),
+    ],
+)
+def test_what_the_loss_did(losses, words):
+    run = run_of([20, 22, 21, 20])
+    for record, loss in zip(run.records, losses, strict=True):
+        record["probe/loss"] = loss
+    assert words in opening(run)
+    assert run.diverged == ("DIVERGED" in opening(run)) == (not losses[-1] < 100)
+
+
+def test_a_spike_between_measurements_is_told_with_the_true_range_of_rates():
+    watched = [{"step": 305, "steps/lr_min": 0.01, "steps/lr_max": 4.0}]
+    spikes = [Spike(300, "loss", 2.54, 4.7, 0.1, 4.0, recovered=340)]
+    run = run_of([2, 3, 4, 4], watched=watched, spikes=spikes)
+    assert run.summary().verdict.opening[1] == (
+        "SPIKE at step 300 (epoch 3): the loss rose from 2.54 to 4.70, as the learning rate went "
+        "from 0.1 to 4. It had recovered by step 340. Check the schedule there."
+    )
     verdict = str(run.summary())
-    assert "Edge of stability: true from the start." in verdict
-    assert "went from 30 to 5, with a peak of 40 at step 200; no plateau was seen." in verdict
-    assert "At step 200, an eigensolve stopped short of its tolerance." in verdict
+    assert "η between 0.01 and 4." in verdict and "Nothing here needs action" not in verdict
+    assert "was 0.150 at step 200 and 0.200 at step 400" in verdict
+    spikes[0].recovered = None
+    assert "Go back to a checkpoint" in opening(run)
 
 
-def test_the_plain_eigenvalue_is_not_called_preconditioned():
-    plain = [{"step": s, "epoch": s / 100, "lr": 0.1, "hessian/lambda_1": 3.0 + s} for s in (0, 5)]
+def test_doubts_come_first_and_five_lines_lose_nothing():
+    alerts = {topic: f"Mind the {topic}." for topic in ("order", "stairs", "gap", "door")}
+    run = run_of([2, 3, 4], doubts=["One doubt.", "Another."], alerts=alerts)
+    lines, verdict = run.summary().verdict.opening, str(run.summary())
+    assert len(lines) == 5 and lines[0] == "CAUTION: One doubt. (1 more under Details.)"
+    assert all(verdict.count(line) == 1 for line in [*run.doubts, *alerts.values()])
+
+
+@pytest.mark.parametrize(
+    "key", ["hessian/converged", "hessian/lambda_min_converged", "fisher/density_converged"]
+)
+def test_every_solve_that_stopped_short_is_named(key):
+    run = run_of([30, 40, 25, 9, 5])
+    run.records[1][key] = 0.0
+    assert f"CAUTION: At step 200, a solve did not converge (see {key})." in opening(run)
+    assert "to 5.00, with a peak of 40.0 at step 200; no plateau" in str(run.summary())
+
+
+def test_clipping_is_mentioned_only_where_it_acts():
+    def verdict(*shares):
+        rows = [
+            {"step": count, "steps/count": count, "steps/clipped": share}
+            for count, share in zip((10, 30), shares, strict=True)
+        ]
+        return str(run_of([2, 3], watched=rows).summary())
+
+    assert "clipping acted at 25% of the steps" in verdict(1.0, 0.0)
+    assert "clip" not in verdict(0.0, 0.0)
+
+
+def test_what_does_not_apply_is_left_out():
     adam = replace(SETTING, optimizer="Adam", update="adaptive")
-    assert "The Hessian's top eigenvalue went from 3 to 8" in str(Run(adam, plain).summary())
-    assert "The Hessian's top eigenvalue was 3 at step 0." in str(Run(adam, plain[:1]).summary())
+    assert "Proposition 8" not in str(run_of(TO_THE_NOISY_EDGE, adam).summary())
+    momentum = str(run_of(TO_THE_NOISY_EDGE, replace(SETTING, update="momentum")).summary())
+    assert "Proposition 8 is an extrapolation" in momentum and "Stochastic" not in momentum
 
 
-def test_measurements_that_failed_do_not_count_against_the_conclusion():
-    failed = {"step": 1800, "epoch": 18.0, "lr": 0.1, "probe/loss": float("nan")}
-    assert "of 6 later measurements" in str(Run(SETTING, [*RECORDS, failed]).summary())
+def test_without_the_detector_the_plain_eigenvalue_is_given_as_such():
+    plain = [
+        {"step": s, "epoch": s / 100, "lr": 0.1, "hessian/lambda_1": 3.0 + s} for s in (12, 15)
+    ]
+    verdict = str(Run(replace(SETTING, update="adaptive"), plain).summary())
+    assert "The Hessian's top eigenvalue went from 15.0 to 18.0" in verdict
+    assert "Stability was not judged: not measured." in verdict
 
 
-def test_a_loss_that_blows_up_and_stays_finite_is_reported():
-    def verdict(first, last):
-        run = Run(SETTING, records([4, 8]), outcome="finished")
-        run.records[0]["probe/loss"], run.records[1]["probe/loss"] = first, last
-        return str(run.summary())
+def test_verdict_records_and_figure_agree_where_more_examples_were_consulted():
+    run = run_of([10, 17.2, 16], replace(SETTING, examples=100))
+    run.records[0]["verified/stability/ratio"] = 0.228
+    run.records[1]["stability/ratio_stderr"] = 0.05
+    reason = run.summary().findings["edge_of_stability"].reason
+    assert reason.startswith("its ratio peaked at 0.86 ± 0.05, at step 200, and on more examples")
+    series = run_charts(run.summary())["ratios"].series
+    curve, points = (one for one in series if "Edge of stability" in (one.label, one.of))
+    assert (max(curve.y), curve.high[1], *points.y) == pytest.approx((0.86, 0.91, 0.228))
 
-    assert "The loss BLEW UP, from 0.97 to 1e+12." in verdict(0.97, 1e12)
-    assert "BLEW UP" not in verdict(0.97, 3) + verdict(-1, -2)
+
+def test_the_figure_has_the_chosen_panels_and_size_and_names_its_lines():
+    run = run_of([2, 3, 2, 900, 3, 2], spikes=[Spike(590, "loss", 1, 9, 0.1, 0.1)])
+    figure = run.plot(["sharpness", "rate"], size=(7, 3))
+    assert list(figure.get_size_inches()) == [7, 3]
+    assert [ax.get_yscale() for ax in figure.axes] == ["log", "linear"]
+    legends = [*figure.legends, figure.axes[0].get_legend()]
+    assert {"threshold 2/η", "Spike"} <= {t.get_text() for one in legends for t in one.get_texts()}
+    with pytest.raises(ValueError, match="sharpness, ratios, loss, rate"):
+        run.plot(["accuracy"])
+
+
+@pytest.mark.parametrize(
+    ("value", "stderr", "text"),
+    [
+        (0.954, 0.96, "1.0 ± 1.0"),
+        (0.5595, 0.089, "0.56 ± 0.09"),
+        (12345.6, 130, "12,350 ± 130"),
+        (-0.001, 0.3, "0.0 ± 0.3"),
+        (5.14e12, 3e11, "5.1e+12 ± 3e+11"),
+        (123.456, 0, "123"),
+        (2.345, math.nan, "2.3 (error unknown)"),
+    ],
+)
+def test_a_number_ends_where_its_error_begins(value, stderr, text):
+    assert plus_minus(value, stderr) == text
+
+
+@given(st.lists(st.floats(allow_infinity=False), min_size=1, max_size=8), st.floats(0, 1e30))
+def test_any_records_have_a_verdict(sharpness, stderr):
+    run = run_of(sharpness, replace(SETTING, fresh=True, examples=100))
+    for record in run.records:
+        record |= {f"{key}_stderr": stderr for key in record if "/" in key}
+    assert 1 <= len(run.summary().verdict.opening) <= 5

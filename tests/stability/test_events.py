@@ -1,4 +1,5 @@
 import math
+import random
 from dataclasses import replace
 
 import pytest
@@ -113,6 +114,49 @@ def test_an_event_is_dated_by_the_larger_set():
 def test_a_subset_that_reads_low_within_its_error_does_not_hide_an_event():
     finding, _ = follow([0.5, 0.87, 0.87, 0.87], [0.6, 1, 1, 1], stderr=0.05)
     assert finding == Finding("seen", 10, 0)
+
+
+def test_a_watch_that_is_kept_reads_each_record_once_and_answers_alike():
+    run, state = records([0.5, 1.1, 0.9, 1.1, 1.1, 1.1, 0.2]), {}
+    for index in (1, 3):
+        run[index]["verified/stability/ratio"] = 1.0
+    for count in range(len(run) + 1):
+        forgotten = [None] * (count - 1) + run[count - 1 : count]
+        kept, anew = Watch.kept_in(state, EDGE, SUBSET, forgotten), Watch(EDGE, SUBSET, run[:count])
+        assert kept.finding() == anew.finding()
+    assert kept.finding().step == 30
+
+
+def test_a_solve_that_did_not_converge_calls_no_event_unless_the_release_called_it():
+    run = [record | {"stability/converged": 0.0} for record in records([1, 1, 1])]
+    finding = find_event(EDGE, EXACT, [*run, {"step": 30, "stability/ratio": 0.1}])
+    assert finding.status == "undetermined" and "did not converge" in finding.reason
+    assert find_event(EDGE, replace(EXACT, edition=1), run).step == 0
+
+
+@pytest.mark.parametrize(
+    ("truth", "stderr", "least", "most"),
+    [(1, 0.05, 0.99, 1), (0.85, 0.05, 0, 0.01), (0.5, 0.3, 0, 0.03)],
+)
+def test_how_often_fresh_samples_call_an_event_in_thirty_measurements(truth, stderr, least, most):
+    generator, fresh, called = random.Random(0), replace(SUBSET, fresh=True), 0
+    for _ in range(300):
+        run = records(generator.gauss(truth, stderr) for _ in range(30))
+        run = [record | {"stability/ratio_stderr": stderr} for record in run]
+        called += find_event(EDGE, fresh, run).step is not None
+        assert not Watch(EDGE, fresh, run[:1]).wants_confirmation(run[1])
+    assert least <= called / 300 <= most
+
+
+def test_a_plateau_has_the_subsets_error_and_the_threshold_of_its_own_steps():
+    thresholds = [5.0] * 6 + [500.0] * 2
+    run = [
+        {"step": i, "x": 5, "x_stderr": 0.5, "stability/threshold": t, "stability/ratio": 5 / t}
+        for i, t in enumerate(thresholds)
+    ]
+    plateau = find_plateau(run, "x")
+    assert (plateau.low, plateau.high, plateau.stderr) == (4, 6, 0.5)
+    assert (plateau.first_ratio.value, plateau.ratio) == (1, 0.01)
 
 
 def plateau_of(values):

@@ -96,7 +96,7 @@ def test_the_default_gap_doubles_until_measuring_is_affordable(layer, cost, exam
 def test_the_verdict_shows_the_sizes_and_the_scheme(source, options, expected):
     tracker = attach(network(), source=source, **options)
     tracker.measure()
-    assert str(tracker.summary()).startswith("n = {}, b = {}, k = {}, {};".format(*expected))
+    assert "n = {}, b = {}, k = {}, {};".format(*expected) in str(tracker.summary())
     assert len(tracker.examples) == (48 if getattr(source, "drop_last", False) else expected[0])
 
 

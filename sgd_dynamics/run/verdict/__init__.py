@@ -1,0 +1,1 @@
+"""From a run's history to its events, and from those to words."""

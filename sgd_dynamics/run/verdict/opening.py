@@ -1,0 +1,120 @@
+"""The verdict's first lines: the regime, what happened, whether that is normal, and what to try."""
+
+import math
+
+from sgd_dynamics.run.verdict.judgement import Judgement
+from sgd_dynamics.run.verdict.spikes import spike_in_brief
+from sgd_dynamics.run.verdict.troubles import doubts
+from sgd_dynamics.stability.events import CRITERIA
+from sgd_dynamics.stability.readings import Reading, readings
+
+MOST_LINES = 5
+RATIO = "stability/ratio"
+NOISY = ("break_even", "stochastic_edge")
+# A ratio between these is at the edge.
+NEAR, FAR_PAST = 0.85, 1.5
+# A loss that has given back this share of its fall is not simply falling.
+RELAPSE = 0.25
+_NO_HEADROOM = "A low ratio to the limit is not headroom: sharpness adapts to the learning rate."
+
+
+def opening(judged: Judgement) -> list[str]:
+    """At most five lines. Whatever has no room here is among the details."""
+    caution = doubts(judged)
+    if len(caution) > 1:
+        caution = [f"{caution[0]} ({len(caution) - 1} more under Details.)"]
+    lines = [f"CAUTION: {doubt}" for doubt in caution]
+    if max(judged.at) == 0:
+        return [*lines, f"Only the start was measured. {_start(judged)}".rstrip()]
+    happened = [*spike_in_brief(judged), *judged.run.alerts.values()]
+    first, last = _divergence(judged) if judged.diverged else _course(judged, bool(happened))
+    room = MOST_LINES - len(lines) - len(first) - 1
+    return [*lines, *first, *happened[:room], last]
+
+
+def _start(judged: Judgement) -> str:
+    ratio = judged.lately(RATIO)
+    return f"There {_share(judged, ratio)}." if ratio else ""
+
+
+def _share(judged: Judgement, ratio: Reading) -> str:
+    seen = "as the optimizer sees it" if judged.setting.update == "adaptive" else "of the loss"
+    return (
+        f"sharpness (the steepest curvature {seen}) was {ratio} times the limit "
+        "for this learning rate"
+    )
+
+
+def _divergence(judged: Judgement) -> tuple[list[str], str]:
+    losses, end = judged.run.readings("probe/loss"), max(judged.at)
+    if not math.isfinite(judged.at[end].get("probe/loss", 0)):
+        course = "was no longer a finite number"
+    elif judged.run.diverged:
+        course = f"had grown from {losses[0]} to {losses[-1]}"
+    else:
+        course = "had blown up"
+    lines = [f"DIVERGED: by {judged.when(end)} the loss {course}."]
+    ratios = [one for one in readings(judged.sound, RATIO) if one.step < end]
+    if over := [one for one in ratios if one.value > 1]:
+        lines.append(f"At step {over[0].step:,}, {_share(judged, over[0])}.")
+        return lines, "Try a lower learning rate, or a warm-up to it."
+    if ratios:
+        lines.append(f"At step {ratios[-1].step:,}, {_share(judged, ratios[-1])}.")
+    return lines, (
+        "No measurement before that was over the limit. Try a lower learning rate; if that does "
+        "not help, look for a bad batch or an overflow."
+    )
+
+
+def _course(judged: Judgement, eventful: bool) -> tuple[list[str], str]:
+    regime, at_edge = _regime(judged)
+    losses = judged.run.readings("probe/loss")
+    headroom = f" {_NO_HEADROOM}" if judged.lately(RATIO) and not at_edge else ""
+    if len(losses) < 2:
+        return [regime], f"The loss was not measured twice.{headroom}"
+    first, last = losses[0], losses[-1]
+    margin = 2 * math.hypot(first.stderr, last.stderr) or 0.01 * abs(first.value)
+    course = f"from {first} to {last} in {last.step - first.step:,} step{'s' * (last.step > 1)}"
+    advice = "Try a lower learning rate." if at_edge else ""
+    if not (at_edge or eventful) and judged.lately(RATIO):
+        advice = "No measured instability explains that."
+    if not last.value < first.value - (margin if math.isfinite(margin) else 0):
+        return [regime], f"The loss did not clearly fall: it went {course}. {advice}".rstrip()
+    lowest = min(losses, key=lambda one: one.value)
+    if last.value - lowest.value > RELAPSE * (first.value - lowest.value):
+        normal = f"But it was lower at step {lowest.step:,} ({lowest}). {advice}"
+    elif at_edge:
+        normal = "The edge is normal, and needs no action while the loss falls."
+    else:
+        normal = "" if eventful or not judged.lately(RATIO) else "Nothing here needs action."
+    if any(spike.recovered is None for spike in judged.run.spikes):
+        normal = "Go back to a checkpoint before the spike, and try a lower learning rate."
+    return [regime], " ".join(f"The loss fell {course}. {normal}{headroom}".split())
+
+
+def _regime(judged: Judgement) -> tuple[str, bool]:
+    """Where the run stands at its end, and whether that is at an edge or past it."""
+    ratio, since = judged.lately(RATIO), judged.events["edge_of_stability"]
+    if ratio is None:
+        finding = judged.findings["edge_of_stability"]
+        return f"Stability was not judged: {finding.reason}.", False
+    share = f"at step {ratio.step:,}, {_share(judged, ratio)}."
+    if since is not None and ratio.value >= NEAR:
+        place = "At the edge of stability" if ratio.value < FAR_PAST else "Past the edge"
+        return f"{place}, reached {_since(judged, since)}: {share}", True
+    for event in NOISY:
+        noisy, step = judged.lately(CRITERIA[event][0]), judged.events[event]
+        if step is not None and noisy and noisy.value >= NEAR:
+            return (
+                f"At the edge that the batches' noise sets, reached {_since(judged, step)}: {share}"
+            ), True
+    if ratio.value + 2 * ratio.stderr >= CRITERIA["edge_of_stability"][1] or ratio.value >= NEAR:
+        return f"Possibly at the edge of stability, but not shown to stay there: {share}", True
+    edges = [judged.events[event] for event in ("edge_of_stability", *NOISY)]
+    if (since := min((step for step in edges if step is not None), default=None)) is not None:
+        return f"Stable now, after reaching an edge {_since(judged, since)}: {share}", False
+    return f"Stable: {share}", False
+
+
+def _since(judged: Judgement, step: int) -> str:
+    return "at the start" if step == min(judged.at) else f"by {judged.when(step)}"

@@ -1,0 +1,55 @@
+"""Spikes in words: when, how large, what the rate and sharpness did, and whether they passed."""
+
+from collections.abc import Iterator
+
+from sgd_dynamics.run.history import Spike
+from sgd_dynamics.run.verdict.judgement import Judgement
+from sgd_dynamics.stability.readings import readings, rounded
+
+MOST_LISTED = 5
+# A rate that grew by this factor is named as having leapt.
+LEAP = 1.5
+
+
+def spike_in_brief(judged: Judgement) -> Iterator[str]:
+    """The worst spike, if there was any."""
+    if spikes := _by_severity(judged):
+        among = f" (the worst of {len(spikes):,})" if len(spikes) > 1 else ""
+        check = " Check the schedule there." if _rate_leapt(spikes[0]) else ""
+        yield f"SPIKE at {judged.when(spikes[0].step)}{among}: {_story(spikes[0])}{check}"
+
+
+def spikes_in_full(judged: Judgement) -> Iterator[str]:
+    spikes = _by_severity(judged)
+    ratios = readings(judged.sound, "stability/ratio")
+    for spike in sorted(spikes[:MOST_LISTED], key=lambda spike: spike.step):
+        before = [one for one in ratios if one.step < spike.step][-1:]
+        after = [one for one in ratios if one.step >= spike.step][:1]
+        around = " and ".join(f"{one} at step {one.step:,}" for one in before + after)
+        sharpness = f" Sharpness over its limit was {around}." if around else ""
+        yield f"Spike at step {spike.step:,}: {_story(spike)}{sharpness}"
+    if len(spikes) > MOST_LISTED:
+        yield f"{len(spikes) - MOST_LISTED:,} smaller spikes are in the run's `spikes`."
+
+
+def _by_severity(judged: Judgement) -> list[Spike]:
+    def severity(spike: Spike) -> tuple[bool, bool, float]:
+        size = (spike.peak - spike.before) / (abs(spike.before) or 1)
+        return spike.recovered is None, spike.quantity == "loss", size
+
+    return sorted(judged.run.spikes, key=severity, reverse=True)
+
+
+def _rate_leapt(spike: Spike) -> bool:
+    return spike.lr_peak > LEAP * spike.lr_before
+
+
+def _story(spike: Spike) -> str:
+    rate = "with no leap in the learning rate"
+    if _rate_leapt(spike):
+        rate = f"as the learning rate went from {spike.lr_before:.3g} to {spike.lr_peak:.3g}"
+    end = "It has not recovered."
+    if spike.recovered is not None:
+        end = f"It had recovered by step {spike.recovered:,}."
+    size = f"from {rounded(spike.before)} to {rounded(spike.peak)}"
+    return f"the {spike.quantity} rose {size}, {rate}. {end}"
