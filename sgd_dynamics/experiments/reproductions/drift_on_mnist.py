@@ -5,6 +5,8 @@ images. From those weights, one reshuffled epoch is predicted and measured at ra
 cλ₁. The measurement is taken against GD, and against sampling with replacement.
 """
 
+import math
+
 from sgd_dynamics import plotting
 from sgd_dynamics.curvature import Hessian
 from sgd_dynamics.experiments.assembly import build_loop
@@ -35,9 +37,14 @@ def run(settings: Settings) -> list[Claim]:
         for size in ((0.2, 2) if settings.quick else (0.2, 0.6, 2, 6, 20))
     }
     _draw(table, settings)
+    return _claims(table, locality=float(objective.gradient().norm()) / largest)
+
+
+def _claims(table: Table, locality: float) -> list[Claim]:
+    """`table` is by cλ₁, and c‖g‖ is `locality` times that."""
     short, long = min(table), max(table)
     first, last = table[short], table[long]
-    locality = float(objective.gradient().norm()) / largest
+    lead = last[OURS].cosine.value - last[SMITH].cosine.value
     # The theorem is judged at the longest epoch that still meets its hypothesis.
     local = max((size for size in table if locality * size <= SMALL), default=short)
     return [
@@ -60,7 +67,7 @@ def run(settings: Settings) -> list[Claim]:
         Claim(
             "At large cλ₁ the kernel gives the direction better than Smith et al.'s regularizer",
             "; ".join(f"Smith et al., cλ₁ = {size}: {row[SMITH]}" for size, row in table.items()),
-            last[OURS].cosine.value > last[SMITH].cosine.value,
+            None if math.isnan(lead) else lead > 0,
         ),
     ]
 

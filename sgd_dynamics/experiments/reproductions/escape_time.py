@@ -43,7 +43,7 @@ def run(settings: Settings) -> list[Claim]:
     predicted, measured = [p for p, _ in results], [m for _, m in results]
     _draw(sizes, predicted, measured, settings)
     claims = _strict_claims(sizes, predicted, measured)
-    return claims if settings.quick else [*claims, _flat_claim(settings)]
+    return claims if settings.quick else [*claims, _flat_claim(*_escape(0.0, [RESHUFFLE], settings))]
 
 
 def _escape(
@@ -125,8 +125,7 @@ def _strict_claims(
     ]
 
 
-def _flat_claim(settings: Settings) -> Claim:
-    predicted, measured = _escape(0.0, [RESHUFFLE], settings)
+def _flat_claim(predicted: EscapePrediction, measured: dict[str, EscapeTimes]) -> Claim:
     median = measured[RESHUFFLE].median.value
     return Claim(
         "Along a flat direction a unit of distance takes 2b/(ηc²u) epochs",

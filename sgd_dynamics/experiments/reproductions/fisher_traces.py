@@ -40,6 +40,10 @@ def run(settings: Settings) -> list[Claim]:
         for seed in range(settings.seed, settings.seed + seeds)
     ]
     _plot(runs, settings)
+    return _claims(runs)
+
+
+def _claims(runs: list[Run]) -> list[Claim]:
     fitted = [[record for record in one.records if record["train/accuracy"] == 1] for one in runs]
     published = "With every example classified correctly, the empirical Fisher is the Hessian."
     if not all(fitted):

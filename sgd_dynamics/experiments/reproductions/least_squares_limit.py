@@ -38,11 +38,17 @@ def run(settings: Settings) -> list[Claim]:
     generator = torch.Generator().manual_seed(settings.seed)
     first_seed = settings.seed * len(sizes)
     solutions = [_solve(n, time, paths, first_seed + i) for i, n in enumerate(sizes)]
-    ends = torch.stack([solution.values[:, -1] for solution in solutions], dim=1)
     limits = torch.stack([solution.limit.points for solution in solutions], dim=1)
     fits = torch.stack([_least_squares(n, paths, generator) for n in sizes], dim=1)
     _plot(sizes, limits, fits, solutions[0], settings)
+    return _claims(sizes, solutions, limits, fits, time)
 
+
+def _claims(
+    sizes: tuple[int, ...], solutions: list[Solution], limits: Tensor, fits: Tensor, time: float
+) -> list[Claim]:
+    """`limits` and `fits` are (paths, sizes, 3)."""
+    ends = torch.stack([solution.values[:, -1] for solution in solutions], dim=1)
     z = _largest_z(limits[:, -1], fits[:, -1])
     both = torch.stack([fits, limits], dim=-1)
     ratios = {
@@ -65,7 +71,7 @@ def run(settings: Settings) -> list[Claim]:
         ),
         Claim(
             "For N ≫ d the limit has the mean and covariance of least squares.",
-            f"N = {sizes[-1]}, {paths} of each: the largest gap over 3 means and 6 covariances is "
+            f"N = {sizes[-1]}, {len(fits)} of each: the largest gap over 3 means and 6 covariances is "
             f"{z:.1f} standard errors. Variance of least squares over the model's, which for "
             f"Gaussian features is N/(N − 4): {show_all(ratios)}",
             z < LARGEST_Z,

@@ -186,7 +186,7 @@ def _conclusion(runs: list[Run]) -> Claim:
         f"paper's kernel, where log₁₀ of the ratio is {value_range(paper)}, and in "
         f"{sum(x > 0 for x in exact):,} with the exact one, where it is {value_range(exact)}. The "
         f"hypothesis is c‖g‖ ≪ 1; it is {value_range(locality)}.",
-        all(x > 0 for x in exact),
+        all(x > 0 for x in exact) if exact else None,
     )
 
 

@@ -30,6 +30,7 @@ EPOCHS = 4
 SHARES = torch.arange(1, 7, dtype=torch.float64) / 7
 # Of 300 correlated entries, the largest passes this many standard errors once in 500 times at most.
 LARGEST_Z = 4.5
+KURTOSIS_SIZES = (2, 4, 8, 16, 32)
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,14 @@ def run(settings: Settings) -> list[Claim]:
     generator = torch.Generator().manual_seed(settings.seed)
     measured = {s.name: _measure(s, sizes, runs, generator) for s in SHUFFLES}
     _plot(measured, sizes, settings)
+    return _claims(sizes, measured, _short_sums(KURTOSIS_SIZES, 50 * runs, generator))
 
+
+def _claims(sizes: tuple[int, ...], measured: dict[str, Measured], short_sums: Tensor) -> list[Claim]:
+    runs = max(len(m.sums[-1]) for m in measured.values())
     z = {name: _largest_z(m.sums[-1], m.copulas) for name, m in measured.items()}
     gaps = {name: exponent(sizes[-3:], m.gaps[:, -3:], rms) for name, m in measured.items()}
-    kurtosis_sizes = (2, 4, 8, 16, 32)
-    kurtosis = exponent(
-        kurtosis_sizes, _short_sums(kurtosis_sizes, 50 * runs, generator), _kurtosis
-    )
+    kurtosis = exponent(KURTOSIS_SIZES, short_sums, _kurtosis)
     return [
         Claim(
             "The summed noise has covariance min(s, t) between epochs in the same order, st "

@@ -37,7 +37,7 @@ def run(settings: Settings) -> list[Claim]:
     generator = torch.Generator().manual_seed(settings.seed)
     fig, axes = plotting.figure(1, 2, panel=(4.8, 3.8), sharey=True)
     claims = []
-    for (scheme, (_, power)), formula in zip(LEADING_TERMS.items(), FORMULAS, strict=True):
+    for scheme, formula in zip(LEADING_TERMS, FORMULAS, strict=True):
         fits, ratios = [], []
         for ax, sweep, places in zip(axes, sweeps, grids, strict=True):
             squares = torch.column_stack(
@@ -49,14 +49,7 @@ def run(settings: Settings) -> list[Claim]:
             colour = plotting.SCHEME_COLOURS[scheme.name]
             ax.loglog(places, leading, color=colour, label=f"{scheme.name}: {formula}")
             ax.plot(places, squares.mean(0), "o", color=colour, markersize=4)
-        ratio = Estimate.mean_of(torch.cat(ratios).flatten())
-        claims.append(
-            Claim(
-                f"{scheme.name}: the stationary squared error is {formula}",
-                f"{show(ratio)} times that; powers {show(fits[0])} of η and {show(fits[1])} of n",
-                matches(fits[0], power) and matches(fits[1], power - 1) and matches(ratio, 1),
-            )
-        )
+        claims.append(_claim(scheme, formula, fits, Estimate.mean_of(torch.cat(ratios).flatten())))
     for ax, label, places in zip(axes, ("η (n = 50)", "n (η = 0.001)"), grids, strict=True):
         ax.set_xlabel(label)
         tick_at(ax, places)
@@ -64,6 +57,16 @@ def run(settings: Settings) -> list[Claim]:
     plotting.legend(axes[1], loc="center left", bbox_to_anchor=(1, 0.5))
     plotting.save(fig, settings.out / "stationary_error")
     return claims
+
+
+def _claim(scheme: Scheme, formula: str, fits: Sequence[Estimate], ratio: Estimate) -> Claim:
+    """`fits` are the powers of η and of n, and `ratio` is the error over the formula's."""
+    _, power = LEADING_TERMS[scheme]
+    return Claim(
+        f"{scheme.name}: the stationary squared error is {formula}",
+        f"{show(ratio)} times that; powers {show(fits[0])} of η and {show(fits[1])} of n",
+        matches(fits[0], power) and matches(fits[1], power - 1) and matches(ratio, 1),
+    )
 
 
 def _leading(scheme: Scheme, sweep: Sweep) -> Tensor:
