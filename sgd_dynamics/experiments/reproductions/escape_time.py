@@ -43,7 +43,9 @@ def run(settings: Settings) -> list[Claim]:
     predicted, measured = [p for p, _ in results], [m for _, m in results]
     _draw(sizes, predicted, measured, settings)
     claims = _strict_claims(sizes, predicted, measured)
-    return claims if settings.quick else [*claims, _flat_claim(*_escape(0.0, [RESHUFFLE], settings))]
+    return (
+        claims if settings.quick else [*claims, _flat_claim(*_escape(0.0, [RESHUFFLE], settings))]
+    )
 
 
 def _escape(

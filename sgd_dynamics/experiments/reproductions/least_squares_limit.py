@@ -71,9 +71,9 @@ def _claims(
         ),
         Claim(
             "For N ≫ d the limit has the mean and covariance of least squares.",
-            f"N = {sizes[-1]}, {len(fits)} of each: the largest gap over 3 means and 6 covariances is "
-            f"{z:.1f} standard errors. Variance of least squares over the model's, which for "
-            f"Gaussian features is N/(N − 4): {show_all(ratios)}",
+            f"N = {sizes[-1]}, {len(fits)} of each: the largest gap over 3 means and 6 "
+            f"covariances is {z:.1f} standard errors. Variance of least squares over the model's, "
+            f"which for Gaussian features is N/(N − 4): {show_all(ratios)}",
             z < LARGEST_Z,
         ),
         Claim(

@@ -13,10 +13,9 @@ predictors were run on it, and the flow and the noise share were developed on ot
 A predictor passes a test if it hits three quarters of the settings.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from statistics import median_low
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -37,16 +36,21 @@ from sgd_dynamics.experiments.reproductions._grid import (
     value_range,
 )
 from sgd_dynamics.experiments.reproductions._grid_figure import plot_sharpness
-from sgd_dynamics.run import Run
+from sgd_dynamics.experiments.reproductions._scores import (
+    FACTOR,
+    SMALLEST_GAP,
+    Predictor,
+    event_step,
+    late_sharpness,
+    timing,
+)
 from sgd_dynamics.samplers import RandomReshuffle
 
-FACTOR, UNEXPLAINED, SMALLEST_GAP = 1.5, 0.1, 0.05
+UNEXPLAINED = 0.1
 FLOW, REGULARIZER, SHARE = "noise-flow", "regularizer", "noise-share"
 PATHS = {REGULARIZER: "The explicit regularizer", FLOW: "The noise flow"}
 # Odd, so that the draws meet an oscillation at the edge in both its phases.
 _REGULARIZER_HOLD = 9
-
-Predictor = Callable[[Cell], float | None]
 
 
 def run(settings: Settings) -> list[Claim]:
@@ -77,12 +81,6 @@ def _extras(settings: Settings) -> list[Extra]:
     ]
 
 
-def event_step(event: str, cell: Cell) -> int | None:
-    """Where a criterion's event begins, as a median over the seeds."""
-    onsets = cell.onsets(event)
-    return median_low(onsets) if onsets else None
-
-
 def _parting_step(path: str, cell: Cell) -> int | None:
     return find_parting([cell.extras[path]], [cell.descent], margin=WIDE_MARGIN).step
 
@@ -104,40 +102,15 @@ PREDICTORS: dict[str, Predictor] = {
 }
 
 
-def timing(name: str, predictor: Predictor, cells: Sequence[Cell]) -> Claim:
-    """Test 1."""
-    pairs = [(predictor(cell), cell.parting(WIDE_MARGIN).step) for cell in cells]
-    ratios = [ours / seen for ours, seen in pairs if ours is not None and seen]
-    close = sum(1 / FACTOR <= ratio <= FACTOR for ratio in ratios)
-    missed = sum(ours is None and seen is not None for ours, seen in pairs)
-    false_alarms = sum(ours is not None and seen is None for ours, seen in pairs)
-    neither = pairs.count((None, None))
-    return Claim(
-        f"{name} places the {WIDE_MARGIN:.0%} parting within a factor of {FACTOR}.",
-        f"Hits {close + neither} of {len(cells)} settings, in {neither} of which neither comes. "
-        f"Never comes in {missed} that part, and comes in {false_alarms} that do not. Its step "
-        f"over the observed one is {value_range(ratios)}.",
-        close + neither >= MOST * len(cells) if any(seen for _, seen in pairs) else None,
-    )
-
-
-def _late_sharpness(runs: Sequence[Run], steps: np.ndarray) -> float:
-    curve = over_seeds(runs, SHARPNESS)
-    late = steps[steps >= 0.75 * steps[-1]]
-    return float(np.interp(late, curve.steps, curve.mean, right=np.nan).mean())
-
-
 def _explained(path: str, cell: Cell) -> float | None:
-    steps = over_seeds(cell.runs, SHARPNESS).steps
     groups = [cell.descent], cell.runs, [cell.extras[path]]
-    descent, shuffled, predicted = (_late_sharpness(runs, steps) for runs in groups)
+    descent, shuffled, predicted = (late_sharpness(runs, cell.runs[0]) for runs in groups)
     if abs(descent - shuffled) < SMALLEST_GAP * descent:
         return None
     return (descent - predicted) / (descent - shuffled)
 
 
 def _gap(path: str, cells: Sequence[Cell]) -> Claim:
-    """Test 2."""
     shares = [share for cell in cells if (share := _explained(path, cell)) is not None]
     hits = sum(abs(share - 1) <= UNEXPLAINED for share in shares)
     return Claim(

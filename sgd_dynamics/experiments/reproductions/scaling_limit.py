@@ -50,7 +50,9 @@ def run(settings: Settings) -> list[Claim]:
     return _claims(sizes, measured, _short_sums(KURTOSIS_SIZES, 50 * runs, generator))
 
 
-def _claims(sizes: tuple[int, ...], measured: dict[str, Measured], short_sums: Tensor) -> list[Claim]:
+def _claims(
+    sizes: tuple[int, ...], measured: dict[str, Measured], short_sums: Tensor
+) -> list[Claim]:
     runs = max(len(m.sums[-1]) for m in measured.values())
     z = {name: _largest_z(m.sums[-1], m.copulas) for name, m in measured.items()}
     gaps = {name: exponent(sizes[-3:], m.gaps[:, -3:], rms) for name, m in measured.items()}

@@ -4,7 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from sgd_dynamics.experiments.reproductions import break_even, edge_of_stability, epoch_curvature, fisher_traces, predictors, proposition_8
+from sgd_dynamics.experiments.reproductions import (
+    break_even,
+    convolutional,
+    edge_of_stability,
+    epoch_curvature,
+    fisher_traces,
+    predictors,
+    proposition_8,
+)
 from sgd_dynamics.experiments.reproductions._grid import Cell
 from tests.experiments.analysis.made_up import made_up
 
@@ -175,8 +183,21 @@ def test_each_predictor_reads_its_own_run():
 
 
 @pytest.mark.parametrize(
-    ("parts", "share", "verdict"), [(3, 0.95, True), (3, 0.85, False), (3, 1.2, False), (99, 1, None)]
+    ("parts", "share", "verdict"),
+    [(3, 0.95, True), (3, 0.85, False), (3, 1.2, False), (99, 1, None)],
 )
 def test_a_path_must_explain_the_gap_without_overshooting_it(parts, share, verdict):
     path = made_up([value * (1 - 0.2 * share) for value in DESCENT])
-    assert predictors._gap("noise-flow", [parting_at(parts, **{"noise-flow": path})]).agrees is verdict
+    assert (
+        predictors._gap("noise-flow", [parting_at(parts, **{"noise-flow": path})]).agrees is verdict
+    )
+
+
+@pytest.mark.parametrize(
+    ("reshuffled", "other", "verdict"),
+    [((6, 6.2), 7, True), ((6, 6.2), 8.5, False), ((6, 6.2), 3, False), ((6, 9), 7.5, None)],
+)
+def test_schemes_must_lie_nearer_to_each_other_than_to_gd(reshuffled, other, verdict):
+    levels = {"random-reshuffle": reshuffled, "single-shuffle": (other, other)}
+    runs = {name: [made_up([1, 1, level]) for level in pair] for name, pair in levels.items()}
+    assert convolutional._schemes("", runs, made_up([1, 1, 10])).agrees is verdict

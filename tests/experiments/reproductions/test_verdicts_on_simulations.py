@@ -167,7 +167,9 @@ def test_the_model_must_have_sgds_mean_and_variances_where_ordinary_noise_has_no
     spread = torch.ones(2, 9, 1)
     spread[1, 1::2] = 1.3 if wrong == 1 else 1.05
     spread[1, 4::4] = 0.7 if wrong == 2 else 1
-    shuffled = steps * torch.tensor([1, 1.1 if wrong == 0 else 1.02])[:, None, None] + spread * noise
+    shuffled = (
+        steps * torch.tensor([1, 1.1 if wrong == 0 else 1.02])[:, None, None] + spread * noise
+    )
     ordinary = steps + (1 if wrong == 3 else 3) * noise.expand(-1, 2, -1, -1)
     runs = dict.fromkeys(NAMES, shuffled) | {WITH: ordinary}
     assert verdicts(sgd_against_model._claims("", runs, k=2)) == only_false(wrong, 4)
