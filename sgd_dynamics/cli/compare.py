@@ -48,7 +48,8 @@ class Options(TrainConfig):
     Unset: the four shuffling schemes and with-replacement."""
     controls: tuple[str, ...] = ()
     """More twins. All but the last take every example at every step:
-    gradient-flow, gaussian-noise, epoched-noise, label-noise, regularizer, fisher-penalty."""
+    gradient-flow, central-flow, noise-flow, gaussian-noise, epoched-noise, label-noise,
+    regularizer, fisher-penalty."""
     label_noise: float = 0.1
     """Share of the labels that label-noise redraws at each step."""
     fisher_penalty: float | None = None

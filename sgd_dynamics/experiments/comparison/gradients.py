@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils import parameters_to_vector
 
 from sgd_dynamics.callbacks import Context
 from sgd_dynamics.curvature import Hessian
-from sgd_dynamics.experiments.comparison.problem import Problem, trainable
+from sgd_dynamics.experiments.comparison.problem import Problem
 from sgd_dynamics.experiments.loop import Loop
 from sgd_dynamics.objective import Objective
+from sgd_dynamics.objective.data.trees import map_tensors
 from sgd_dynamics.samplers import EpochSampler
 from sgd_dynamics.theory.continuous_time.gradient_noise import noise_weights
 from sgd_dynamics.theory.flows.flow import Flow
@@ -96,15 +96,22 @@ def regularizer_weight(problem: Problem, lr: float) -> float:
 
 def label_noise_gradient(problem: Problem, level: float) -> Backward:
     """The gradient over all examples, batch by batch, with fresh noise on their targets."""
-    summed, noisy = problem.objective.reduction == "sum", _target_noise(problem, level)
-    mixed = torch.randperm(problem.n, generator=torch.Generator().manual_seed(0))
+    learner, objective, noisy = problem.learner, problem.objective, _target_noise(problem, level)
+    groups = objective.examples.groups()
+    if objective.chunks.adds_up:
+        shares = [problem.batch_size / problem.n] * len(groups)
+    elif objective.separable and not objective.chunks.is_sum:
+        shares = [group.size / problem.n for group in groups]
+    else:
+        shares = [1 / len(groups)] * len(groups)
 
     def backward(loop: Loop, _: Tensor) -> Tensor:
         losses = []
-        for indices in mixed.split(problem.batch_size):
-            output, target = problem.predict(loop.model, indices)
-            share = (problem.batch_size if summed else len(indices)) / problem.n
-            loss = share * problem.loss_fn(output, noisy(target))
+        for group, share in zip(groups, shares, strict=True):
+            batch = map_tensors(lambda tensor: tensor.to(objective.device, copy=True), group.data)
+            with learner.passes():
+                output, target = learner.program.predict(batch)
+                loss = share * learner.program.loss(output, noisy(target))
             loss.backward()
             losses.append(loss.detach())
         return torch.stack(losses).sum()
@@ -118,13 +125,15 @@ def fisher_penalty_gradient(problem: Problem, weight: float | None) -> Backward:
     With J the Jacobian of the batch's outputs, S the loss's Hessian in them and ε random signs,
     (Jᵀε)·(JᵀSε) is an unbiased estimate of tr F = tr JᵀSJ, and so is its gradient of ∇ tr F.
     """
+    learner = problem.learner
 
     def backward(loop: Loop, indices: Tensor) -> Tensor:
-        output, target = problem.predict(loop.model, indices)
-        loss = problem.loss_fn(output, target)
+        with learner.passes():
+            output, target = learner.program.predict(problem.batch(indices))
+            loss = learner.program.loss(output, target)
         if loop.step == 0:
             _require_curvature(loss, output)
-        trace = _fisher_trace(loss, output, trainable(loop.model))
+        trace = _fisher_trace(loss, output, learner.weights)
         factor = regularizer_weight(problem, _rate(loop)) if weight is None else weight
         (loss + factor * trace).backward()
         return loss.detach()
@@ -156,12 +165,11 @@ class FlowGradient:
 
 
 def _from_objective(problem: Problem, gradient: Callable[[Loop, Objective], Tensor]) -> Backward:
-    def backward(loop: Loop, _: Tensor) -> Tensor:
-        parameters = trainable(loop.model)
-        objective = problem.objective.at(parameters_to_vector(parameters).detach())
-        parts = gradient(loop, objective).split([parameter.numel() for parameter in parameters])
-        for parameter, part in zip(parameters, parts, strict=True):
-            parameter.grad = part.view(parameter.shape).to(parameter.dtype)
+    def backward(loop: Loop, indices: Tensor) -> Tensor:
+        weights, objective = problem.learner.weights, problem.objective_now(indices)
+        parts = gradient(loop, objective).split([weight.numel() for weight in weights])
+        for weight, part in zip(weights, parts, strict=True):
+            weight.grad = part.view(weight.shape).to(weight.dtype)
         return objective.loss()
 
     return backward
@@ -187,14 +195,13 @@ def _target_noise(problem: Problem, level: float) -> Callable[[Tensor], Tensor]:
 
     It is drawn evenly from the labels in the data. Negative ones, which losses ignore, stay.
     """
-    targets = [target for _, target in problem.objective.outputs()]
-    if not all(isinstance(target, Tensor) for target in targets):
+    if (targets := problem.targets()) is None:
         raise ValueError("label-noise needs a target that is one tensor. Let forward= return one.")
-    if targets[0].is_floating_point():
+    if targets.is_floating_point():
         return lambda target: target + level * torch.randn_like(target)
     if level > 1:
         raise ValueError(f"The label noise is a share of the labels, at most 1, not {level}.")
-    labels = torch.cat([target[target >= 0].unique() for target in targets]).unique()
+    labels = targets[targets >= 0].unique()
 
     def redraw(target: Tensor) -> Tensor:
         chosen = (torch.rand(target.shape, device=target.device) < level) & (target >= 0)

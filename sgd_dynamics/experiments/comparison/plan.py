@@ -4,12 +4,13 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.callbacks import BreakEvenDetector, Callback, FisherTrace, HessianEigenvalues
@@ -18,7 +19,6 @@ from sgd_dynamics.experiments.comparison.problem import (
     MakeOptimizer,
     MakeScheduler,
     Problem,
-    trainable,
 )
 from sgd_dynamics.experiments.comparison.twins import (
     GD,
@@ -30,7 +30,7 @@ from sgd_dynamics.experiments.comparison.twins import (
 )
 from sgd_dynamics.experiments.config import check_choice
 from sgd_dynamics.objective import untouched
-from sgd_dynamics.objective.model.calling import Forward
+from sgd_dynamics.objective.model.calling import Forward, LossFn
 from sgd_dynamics.run import Run
 from sgd_dynamics.run.folder import HEADER
 from sgd_dynamics.samplers import SAMPLERS, EpochSampler, Incremental, Stratified, scheme_of
@@ -45,7 +45,7 @@ MOST_SEEDS = 1000
 
 def compare(
     model: nn.Module,
-    loss_fn: Callable[[Any, Any], Tensor],
+    loss_fn: LossFn,
     data: Any,
     *,
     lr: float,
@@ -73,7 +73,8 @@ def compare(
     and the random streams are left as they were. Print the result for the verdict.
 
     Args:
-        data, forward: as for `Objective`. The examples are read once and kept on the device.
+        loss_fn, data, forward: as for `Objective`. The examples are read once and kept on the
+            device. A `loss_fn` that is a module is copied, and its weights are trained too.
         seeds: how many, or which. They change the order of examples, not the start.
         schemes: samplers, their classes or their names. Default: the four shuffles and sampling
             with replacement.
@@ -90,6 +91,8 @@ def compare(
         config: your hyperparameters, stored with every run.
     """
     whole_number("epochs", epochs, minimum=1)
+    if examples is not None:
+        whole_number("examples (all twins share one subset; None for all)", examples, minimum=1)
     chosen_seeds = _seeds(seeds)
     folder = None if log_dir is None else Path(log_dir).expanduser()
     if folder is not None and not resume and any(folder.rglob(HEADER)):
@@ -157,7 +160,8 @@ def _schemes(
 
 
 def _seeds(seeds: int | Iterable[int]) -> list[int]:
-    chosen = list(seeds) if isinstance(seeds, Iterable) else range(whole_number("seeds", seeds, 1))
+    given = seeds if isinstance(seeds, Iterable) else range(whole_number("seeds", seeds, 1))
+    chosen = list(islice(given, MOST_SEEDS + 1))
     if not 0 < len(chosen) <= MOST_SEEDS or len(set(chosen)) < len(chosen):
         raise ValueError(f"There must be from 1 to {MOST_SEEDS:,} seeds, all different.")
     return [whole_number("A seed", seed, minimum=0) for seed in chosen]
@@ -181,8 +185,7 @@ def _epoch_ends(epochs: int, steps_per_epoch: int, every: int | str | None) -> l
 def _try_twins(problem: Problem, twins: Sequence[Twin]) -> None:
     """Take one step of each twin, so that none fails after the others have been paid for."""
     needy = [twin.name for twin in twins if twin.plain_sgd]
-    optimizer = problem.optimizer(problem.model)
-    update = read_update(optimizer, trainable(problem.model), problem.objective.theta)
+    update = read_update(problem.optimizer(), problem.learner.weights, problem.objective.theta)
     if needy and (update is None or update.kind != "plain" or update.weight_decay):
         raise ValueError(
             f"The control {needy[0]} is defined for SGD with no momentum and no weight decay. "
@@ -190,12 +193,12 @@ def _try_twins(problem: Problem, twins: Sequence[Twin]) -> None:
         )
     with untouched(problem.objective.device):
         for twin in twins:
-            twin_loop(problem, twin, seed=0).advance(1)
+            twin_loop(problem, twin, seed=0)[0].advance(1)
 
 
 def _description(problem: Problem) -> dict[str, Any]:
     """Enough to notice that a resumed comparison has another loss or update rule."""
-    loss_fn, optimizer = problem.loss_fn, problem.optimizer(problem.model)
+    loss_fn, optimizer = problem.learner.program.loss_fn, problem.optimizer()
     scheduler = problem.scheduler(optimizer) if problem.scheduler else None
     return {
         "loss": getattr(loss_fn, "__name__", type(loss_fn).__name__),

@@ -1,6 +1,5 @@
 """The kinds of twin, and one twin's tracked run."""
 
-import copy
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,14 +11,17 @@ from typing import Any
 from sgd_dynamics.callbacks import Callback
 from sgd_dynamics.experiments.analysis.groups import GD_TWIN
 from sgd_dynamics.experiments.comparison import gradients
+from sgd_dynamics.experiments.comparison.learner import Learner
 from sgd_dynamics.experiments.comparison.problem import Problem
 from sgd_dynamics.experiments.loop import Loop, backpropagate
 from sgd_dynamics.objective import untouched
+from sgd_dynamics.objective.data.loader import read_batches
 from sgd_dynamics.objective.isolation import seed_streams
 from sgd_dynamics.progress import training_bar
 from sgd_dynamics.run import Outcome, Run, blew_up, holds_run, load_run
 from sgd_dynamics.run.folder import HEADER, RECORDS
 from sgd_dynamics.samplers import EpochSampler, Incremental, RandomReshuffle, WithReplacement
+from sgd_dynamics.seeds import derive_seed
 from sgd_dynamics.theory.fluctuations import is_plain_mean
 from sgd_dynamics.theory.schemes import has_known_noise
 from sgd_dynamics.tracker import Tracker
@@ -123,19 +125,20 @@ def _noise_flow_notes(problem: Problem, scheme: type[EpochSampler]) -> list[str]
     return notes
 
 
-def twin_loop(problem: Problem, twin: Twin, seed: int) -> Loop:
-    """A loop on a fresh copy of the model. A full-batch twin ignores the batches it is dealt."""
-    model = copy.deepcopy(problem.model)
-    optimizer = problem.optimizer(model)
-    return Loop(
-        model=model,
+def twin_loop(problem: Problem, twin: Twin, seed: int) -> tuple[Loop, Learner]:
+    """A loop on a fresh copy of the model and loss. A full-batch twin takes all examples."""
+    problem = problem.for_twin()
+    optimizer = problem.optimizer()
+    loop = Loop(
+        model=problem.learner.model,
         optimizer=optimizer,
         sampler=twin.scheme(problem.n, seed=seed, rank=0, world_size=1),
         batch_size=problem.batch_size,
-        batch_loss=lambda indices: problem.loss_fn(*problem.predict(model, indices)),
+        batch_loss=lambda indices: problem.learner.loss(problem.batch(indices)),
         scheduler=problem.scheduler(optimizer) if problem.scheduler else None,
         backward=twin.backward(problem, seed),
     )
+    return loop, problem.learner
 
 
 @dataclass(frozen=True)
@@ -163,10 +166,10 @@ class Trainer:
                 file.unlink(missing_ok=True)
         device = self.problem.objective.device
         with untouched(device):
-            seed_streams(seed, device)
-            loop = twin_loop(self.problem, twin, seed)
+            seed_streams(derive_seed(seed), device)  # Toy data often comes from the plain seed.
+            loop, learner = twin_loop(self.problem, twin, seed)
             callbacks = [*callbacks, *twin.callbacks(loop.backward)]
-            with self._tracker(twin, loop, callbacks, path, config) as tracker:
+            with self._tracker(twin, loop, learner, callbacks, path, config) as tracker:
                 tracker.close(self._train(loop, tracker))
         return tracker.run
 
@@ -209,29 +212,31 @@ class Trainer:
         self,
         twin: Twin,
         loop: Loop,
+        learner: Learner,
         callbacks: Sequence[Callback],
         path: Path | None,
         config: Mapping[str, Any],
     ) -> Tracker:
-        problem = self.problem
+        problem, sampler = self.problem, loop.sampler
         tracker = Tracker(
             loop.model,
             loop.optimizer,
-            problem.loss_fn,
-            problem.examples,
+            learner.program.loss_fn,
+            # Ready batches and no sampler, so that every twin measures the same function.
+            read_batches(problem.objective.examples.groups(), problem.batch_size),
             every=self.steps,
             log_dir=path,
             callbacks=callbacks,
             examples=self.examples,
-            batch_size=problem.batch_size,
-            forward=problem.forward,
-            sampler=loop.sampler,
+            forward=learner.program.forward,
             config=config,
             distributed=False,
         )
         if twin.full_batch:
-            # Told only now, or the tracker would measure on all examples and not on the subset.
             tracker.describe(scheme=twin.name, batch_size=problem.n, steps_per_epoch=1)
+        else:
+            order = {"replacement": sampler.replacement, "uniform": sampler.uniform}
+            tracker.describe(scheme=sampler.name, **order)
         tracker.note(*problem.notes, *twin.notes(problem))
         return tracker
 

@@ -46,7 +46,7 @@ def plain_training(model, data, batches, **options):
 
 def test_twins_end_where_plain_loops_do_and_share_steps_and_subset(model, data, caplog):
     before, stream = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    options = {**SMALL, "epochs": 2, "seeds": [4], "every": 4, "examples": 6}
+    options = {**SMALL, "epochs": 2, "seeds": [4], "every": 4, "examples": 5}
     comparison = sgd.compare(model, F.cross_entropy, data, **options, callbacks=[weights])
 
     assert "costs k = 3 times as much" in caplog.text
@@ -60,7 +60,7 @@ def test_twins_end_where_plain_loops_do_and_share_steps_and_subset(model, data, 
     for name, (run,) in comparison.runs.items():
         torch.testing.assert_close(final_weights(run), plain_training(model, data, batches[name]))
         assert [record["step"] for record in run.records] == [0, 6]
-        assert run.setting.examples == 6
+        assert run.setting.examples == 5
     (start,) = {round(run.records[0]["probe/loss"], 12) for (run,) in comparison.runs.values()}
     assert start != pytest.approx(F.cross_entropy(model(data[0]), data[1]).item())
     assert comparison.runs["full-batch"][0].summary().status["proposition_8"] == "not applicable"
@@ -148,6 +148,10 @@ def test_a_diverged_twin_is_reported_and_stops_no_other(model, data):
         ({"controls": "regularizer", "optimizer": torch.optim.Adam}, "defined for SGD"),
         ({"controls": "fisher-penalty", "loss_fn": F.nll_loss}, "curved in the model's output"),
         ({"batch_size": 12}, "Lower the batch size"),
+        ({"schemes": "block-shuffle", "controls": "epoched-noise"}, "uniformly random order"),
+        ({"controls": "central-flow", "optimizer": torch.optim.Adam}, "defined for SGD"),
+        ({"controls": "noise-flow", "lr": 100}, "about stable"),
+        ({"examples": "auto"}, "share one subset"),
         ({"seeds": [1, 1]}, "all different"),
         ({"seeds": 10**12}, "from 1 to 1,000 seeds"),
         ({"lr": 0}, "positive"),
@@ -160,3 +164,20 @@ def test_bad_input_is_refused_before_anything_is_written(options, message, model
     with pytest.raises(ValueError, match=message):
         sgd.compare(model, data=data, log_dir=tmp_path, **arguments)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_samplers_that_are_not_uniform_train_in_their_own_orders(model, data):
+    samplers = [
+        sgd.ShuffleBuffer(12, buffer=3),
+        sgd.BlockShuffle(12, 2, 2),
+        sgd.Stratified(data[1]),
+    ]
+    schemes = [samplers[0], samplers[1].name, "stratified"]
+    runs = sgd.compare(
+        model, F.cross_entropy, data, **SMALL, schemes=schemes, callbacks=[weights]
+    ).runs
+    for sampler in samplers:
+        (run,) = runs[sampler.name]
+        expected = plain_training(model, data, sampler.order(0).split(5))
+        torch.testing.assert_close(final_weights(run), expected)
+        assert run.summary().status["proposition_8"] == "not applicable"

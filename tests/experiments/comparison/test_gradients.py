@@ -45,7 +45,7 @@ def control(name, label_noise=0.1, fisher_penalty=None, scheme=RandomReshuffle):
 
 def draws(problem, twin, count):
     """The twin's gradient on all examples, `count` times at the starting weights."""
-    loop, rows = twin_loop(problem, twin, seed=0), []
+    (loop, _), rows = twin_loop(problem, twin, seed=0), []
     for _ in range(count):
         loop.model.zero_grad()
         loop.backward(loop, torch.arange(problem.n))
@@ -75,7 +75,7 @@ def test_gradient_flow_follows_the_exponential_at_a_rate_where_gd_diverges():
     model, x, y = nn.Linear(2, 1, bias=False).double(), inputs(), inputs()[:, :1]
     hessian, minimum = 2 * x.T @ x / N, torch.linalg.lstsq(x, y).solution[:, 0]
     lr = 4.5 / float(torch.linalg.eigvalsh(hessian)[-1])
-    loop = twin_loop(
+    loop, _ = twin_loop(
         Problem(model, F.mse_loss, (x, y), lr=lr, batch_size=2), control("gradient-flow"), seed=0
     )
     loop.advance(1)
@@ -153,18 +153,14 @@ def test_label_noise_on_classes_descends_smoothed_labels_and_spares_ignored_ones
 
 
 def test_label_noise_draws_from_the_labels_whatever_the_layout_of_the_output():
-    tokens, seen = torch.tensor([[0, 4], [4, 7]]), set()
+    tokens = torch.tensor([[0, 4], [4, 7]])
 
     def loss_fn(output, target):
-        seen.update(target.flatten().tolist())
         return F.cross_entropy(output.transpose(1, 2), target)
 
     problem = Problem(nn.Embedding(8, 8), loss_fn, (tokens, tokens), lr=0.1, batch_size=1)
-    twin = control("label-noise", label_noise=1.0)
-    loop = twin_loop(problem, twin, seed=0)
-    seen.clear()
-    loop.advance(10)
-    assert seen == {0, 4, 7}
+    redrawn = gradients._target_noise(problem, level=1.0)(torch.zeros(10, 2, dtype=torch.long))
+    assert set(redrawn.flatten().tolist()) == {0, 4, 7}
 
 
 def test_label_noise_on_real_targets_has_the_stated_deviation():
