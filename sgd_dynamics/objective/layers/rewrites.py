@@ -50,6 +50,7 @@ class Rewrites(TorchFunctionMode):
         F.layer_norm: "layer_norm",
         F.embedding: "embedding",
         F.hardsigmoid: "hard_sigmoid",
+        torch.view_as_complex: "as_complex",
         F.multi_head_attention_forward: "attention_layer",
         F.scaled_dot_product_attention: "attention",
         torch_private.fused_weight_norm(): "weight_norm",
@@ -226,6 +227,10 @@ class Rewrites(TorchFunctionMode):
     def hard_sigmoid(self, input: Tensor, inplace: bool = False) -> Tensor:
         result = F.relu6(input + 3) / 6
         return input.copy_(result) if inplace else result
+
+    def as_complex(self, input: Tensor) -> Tensor:
+        """A view needs pairs at even places, which the parts of a flat vector do not have."""
+        return torch.complex(*input.unbind(-1))
 
     def recurrent(self, func: Callable[..., Any], args: list[Any]) -> Any:
         return _unfused(func, self.with_recurrent_dropout(args))

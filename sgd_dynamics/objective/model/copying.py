@@ -137,8 +137,9 @@ class Copier:
         return result
 
     def _object(self, item: Any, state: dict[str, Any]) -> Any:
+        base: Any = SimpleNamespace if isinstance(item, SimpleNamespace) else object
         try:
-            self.memo[id(item)] = result = object.__new__(type(item))
+            self.memo[id(item)] = result = base.__new__(type(item))
         except TypeError:  # its state lies in compiled code
             return item
         if hasattr(result, "__dict__") and not hasattr(item, "__slots__"):
@@ -198,6 +199,8 @@ class Copier:
 
 
 def _state(item: Any) -> dict[str, Any]:
+    if isinstance(item, SimpleNamespace):
+        return vars(item)
     state: Any = object.__getstate__(item)
     attributes, slots = state if isinstance(state, tuple) else (state, None)
     return {**(attributes or {}), **(slots or {})}

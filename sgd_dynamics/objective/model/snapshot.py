@@ -135,9 +135,7 @@ class Snapshot:
 
     def weights(self, theta: Tensor | None = None) -> list[Tensor]:
         """The measured parameters' values, as tensors to differentiate by."""
-        parts = self.unflatten(self.theta.detach().requires_grad_() if theta is None else theta)
-        # view_as_complex refuses pairs that start at an odd place.
-        return [part.clone() if part.shape[-1:] == (2,) else part for part in parts]
+        return self.unflatten(self.theta.detach().requires_grad_() if theta is None else theta)
 
     # Passes
 
@@ -151,9 +149,9 @@ class Snapshot:
         """A throwaway program with these weights, and the `rules` that it runs under, if any."""
         copier = self._copier(weights)
         program: Program = copier(self._frozen)
-        for module, mode in zip(program.model.modules(), self.modes, strict=True):
-            if module.training != mode:
-                module.training = mode
+        for module, training in zip(program.model.modules(), self.modes, strict=True):
+            if module.training != training:
+                module.training = training
         # Code that was not copied may still hold the user's own tensors.
         stand_ins = {id(live): copier(frozen) for live, frozen in self._own}
         with (

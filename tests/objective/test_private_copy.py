@@ -1,0 +1,160 @@
+"""Measuring leaves the user's objects alone, and they cannot change a measurement."""
+
+import pickle
+import random
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import sgd_dynamics as sgd
+from sgd_dynamics.objective import untouched
+from tests.curvature.models import mlp, two_layers
+from tests.objective.test_objective import assert_hessian, dense_hessian
+from tests.tracker.training import loader, train
+
+LOGGED = []
+STRENGTH = 0.5
+
+
+@pytest.fixture
+def data():
+    return torch.randn(12, 4), torch.randint(3, (12,))
+
+
+class Schedule:
+    __slots__ = ("calls",)
+
+    def __init__(self):
+        self.calls = 0
+
+    def next(self):
+        self.calls += 1
+        return 1 + self.calls / 10
+
+
+def scheduled():
+    torch.manual_seed(0)
+    return two_layers(lambda m, x: m.b(m.a(x * m.schedule.next()).tanh()), schedule=Schedule())
+
+
+def test_a_helper_object_and_the_weights_end_as_without_us():
+    plain, model = scheduled(), scheduled()
+    train(plain, torch.optim.SGD(plain.parameters(), 0.1), loader())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with sgd.track(model, optimizer, F.cross_entropy, loader(), every=2):
+        train(model, optimizer, loader())
+    assert model.schedule.calls == plain.schedule.calls == 6
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_every_pass_sees_the_same_state(data):
+    model = scheduled()
+    objective = sgd.Objective(model, F.cross_entropy, data, memory=2000)
+    assert_hessian(objective, dense_hessian(model, F.cross_entropy(model(data[0]), data[1])))
+
+
+def test_hooks_count_but_do_not_log(data):
+    model, seen, box, count = mlp(), [], SimpleNamespace(calls=0), 0
+
+    def log(*_):
+        nonlocal count
+        count += 1
+        box.calls += 1
+        LOGGED.append(1)
+
+    model[0].register_forward_hook(log)
+    model[0].register_forward_hook(lambda *_, add=seen.append: add(1))
+    model[1].register_forward_hook(lambda module, x, y: 3 * y)
+    objective = sgd.Objective(model, F.cross_entropy, data)
+    sgd.Hessian(objective).top(1)
+    assert (count, box.calls, seen, LOGGED) == (0, 0, [], [])
+    assert_hessian(objective, dense_hessian(model, F.cross_entropy(model(data[0]), data[1])))
+    LOGGED.clear()
+
+
+def test_a_loss_reads_what_a_hook_kept(data):
+    model, kept = mlp(), {}
+    model[1].register_forward_hook(lambda module, x, y: kept.update(hidden=y))
+
+    def loss_fn(f, y):
+        return F.cross_entropy(f, y) + kept["hidden"].square().mean()
+
+    expected = dense_hessian(model, loss_fn(model(data[0]), data[1]))
+    before = kept["hidden"]
+    assert_hessian(sgd.Objective(model, loss_fn, data, memory=2000), expected)
+    assert kept["hidden"] is before
+
+
+def test_an_objective_is_frozen_whole(data, monkeypatch):
+    model, weight = two_layers(lambda m, x: m.b(m.a(x).tanh()) / m.heat[0], heat=[1.0]), 2.0
+
+    def loss_fn(f, y):
+        return weight * STRENGTH * F.cross_entropy(f, y)
+
+    expected = dense_hessian(model, loss_fn(model(data[0]), data[1]))
+    objective = sgd.Objective(model, loss_fn, data)
+    model.heat[0], model.a, weight = 0.3, nn.Identity(), 7.0
+    monkeypatch.setitem(globals(), "STRENGTH", 9.0)
+    assert_hessian(objective, expected)
+
+
+def test_a_used_objective_on_some_parameters_can_be_pickled(data):
+    model = mlp()
+
+    def loss_fn(f, y):
+        return F.cross_entropy(f, y) + model[2].weight.pow(4).sum()
+
+    expected = dense_hessian(model, loss_fn(model(data[0]), data[1]))[20:, 20:]
+    objective = sgd.Objective(model, loss_fn, data, parameters="2")
+    sgd.Hessian(objective).top(1)
+    nn.init.zeros_(model[0].weight)
+    assert_hessian(pickle.loads(pickle.dumps(objective)), expected)
+
+
+def test_a_value_from_the_users_own_pass_is_refused(data):
+    model = mlp()
+    penalty = model[0].weight.square().sum()
+    with pytest.raises(ValueError, match="your own loop computed"):
+        sgd.Objective(model, lambda f, y: F.cross_entropy(f, y) + penalty, data)
+
+
+def draws():
+    return random.random(), np.random.rand(), float(torch.rand((), dtype=torch.float64))
+
+
+def seed():
+    random.seed(3), np.random.seed(3), torch.manual_seed(3)
+
+
+def test_another_threads_streams_are_never_rewound(data):
+    asked, answered, seen = threading.Semaphore(0), threading.Semaphore(0), []
+
+    def other_thread():
+        while asked.acquire() and not done:
+            seen.append(draws())
+            answered.release()
+
+    def forward(m, x):
+        asked.release(), answered.acquire()  # the other thread draws in the middle of each pass
+        return m.b(F.dropout(m.a(x + sum(draws()) * torch.randn_like(x))))
+
+    model, done = two_layers(forward), False
+    seed()
+    (thread := threading.Thread(target=other_thread)).start()
+    try:
+        objective = sgd.Objective(model, F.cross_entropy, data, dropout=True)
+        first, second = (objective.at(objective.theta).gradient() for _ in range(2))
+        with untouched():
+            draws()
+    finally:
+        done = True
+        asked.release(), thread.join()
+    seen.append(draws())
+    seed()
+    assert len(seen) > 4 and seen == [draws() for _ in seen]
+    assert first.equal(second)
