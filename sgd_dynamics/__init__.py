@@ -28,6 +28,7 @@ _EXPORTS = {
     "curvature": ("EmpiricalFisher", "Fisher", "GradientCovariance", "Hessian"),
     "tracker": ("Tracker", "track"),
     "run": ("load_run",),
+    "audit": ("OrderAudit", "audit_order"),
     "experiments.comparison": ("compare",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -169,7 +169,8 @@ class Copier:
     def _iterator(self, iterator: Any) -> Any:
         try:
             build, arguments, *state = iterator.__reduce__()
-            twin = build(*self(arguments))
+            # Only a plain list's iterator can be put back in its place.
+            twin = build(*(a.copy() if type(a) is _CopiedWhenRead else a for a in self(arguments)))
         except TypeError:
             self.consumed.append(iterator)
             return iterator
