@@ -1,6 +1,7 @@
-"""A loss as a plain function of flat weights, for references that use no `Objective`."""
+"""References that use no `Objective`: dense derivatives, and a loss whose flows are known."""
 
 import torch
+from torch import nn
 from torch.func import functional_call, grad, jacrev, vjp
 from torch.nn.utils import parameters_to_vector
 
@@ -33,3 +34,24 @@ class Dense:
         kernel = sum(decay.outer(decay) ** p for p in range(horizon))
         spread = lr**2 / batch_size * (each @ vectors).T.cov(correction=0) * kernel
         return self.force(theta, vectors @ spread @ vectors.T)
+
+
+class Valley(nn.Module):
+    """½ Σ s_i·x_i² − slopes·s + sign·Σ x: the curvatures s rise until something holds them."""
+
+    def __init__(self, curvatures, slopes):
+        super().__init__()
+        self.s = nn.Parameter(torch.tensor(curvatures, dtype=torch.float64))
+        self.x = nn.Parameter(torch.zeros_like(self.s))
+        self.slopes = torch.tensor(slopes, dtype=torch.float64)
+
+    def forward(self, signs):
+        return self.s @ self.x.square() / 2 - self.slopes @ self.s + signs * self.x.sum()
+
+
+def signs(n):
+    return (torch.tensor([1.0, -1.0], dtype=torch.float64).repeat(n // 2),) * 2
+
+
+def mean_loss(losses, _):
+    return losses.mean()

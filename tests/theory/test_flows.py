@@ -12,27 +12,11 @@ from sgd_dynamics.theory.flows.edge import Edge
 from sgd_dynamics.theory.flows.flow import Flow
 from sgd_dynamics.theory.flows.response import Response
 from sgd_dynamics.theory.sgd_epoch import Epoch
-from tests.theory.networks import Dense
-
-
-class Valley(nn.Module):
-    """½ Σ s_i·x_i² − slopes·s + sign·Σ x: the curvatures s rise until something holds them."""
-
-    def __init__(self, curvatures, slopes):
-        super().__init__()
-        self.s = nn.Parameter(torch.tensor(curvatures, dtype=torch.float64))
-        self.x = nn.Parameter(torch.zeros_like(self.s))
-        self.slopes = torch.tensor(slopes, dtype=torch.float64)
-
-    def forward(self, signs):
-        return self.s @ self.x.square() / 2 - self.slopes @ self.s + signs * self.x.sum()
+from tests.theory.networks import Dense, Valley, mean_loss, signs
 
 
 def valley(curvatures, slopes, n=2):
-    signs = torch.tensor([1.0, -1.0], dtype=torch.float64).repeat(n // 2)
-    return sgd.Objective(
-        Valley(curvatures, slopes), lambda losses, _: losses.mean(), (signs, signs)
-    )
+    return sgd.Objective(Valley(curvatures, slopes), mean_loss, signs(n))
 
 
 def followed(flow, objective, lr, steps):
@@ -81,3 +65,17 @@ def test_the_oscillation_is_just_large_enough(seed, k):
     torch.testing.assert_close(held, gradient + torch.einsum("ij,ijd->d", spread, slopes) / 2)
     assert torch.linalg.eigvalsh(spread)[0] > -1e-9 and torch.linalg.eigvalsh(room)[0] > -1e-6
     assert abs((spread * room).sum()) <= 1e-6 * spread.trace()
+
+
+def test_near_the_edge_the_noises_force_keeps_up_with_sharpness_between_probes():
+    """Within ten steps the probe is the same, so the force grows as half the variance does."""
+    lr, b = 0.5, 64
+    flow = Flow(Response(sgd.WithReplacement, Epoch(b, b, lr), horizon=1000))
+    objective, pulls, halves = valley([1.88 / lr], [0.04], n=b), [], []
+    for _ in range(8):
+        level, gradient = lr * float(objective.theta[0]), flow.gradient(objective, lr)
+        pulls.append(float(gradient[0]))
+        halves.append(lr**2 / (b * level * (2 - level)) / 2)
+        objective = objective.at(objective.theta - lr * gradient)
+    assert halves[-1] > 1.1 * halves[0]
+    assert pulls[-1] - pulls[0] == pytest.approx(halves[-1] - halves[0], rel=1e-3)

@@ -33,6 +33,8 @@ def find_parting(
     groups = (runs, reference)
     if any(len(group) == 1 and group[0].config.get("seed") is not None for group in groups):
         return Finding("undetermined", reason="one seed gives no spread")
+    # A model that returns its loss has no Fisher trace.
+    keys = [key for key in keys if key != FISHER_TRACE or reference[0].series(key)[0]] or keys
     sides = [_sides(runs, reference, key, margin) for key in keys]
     steps = sorted(set(sides[0]).intersection(*sides[1:]))
     if len(steps) <= STREAK:

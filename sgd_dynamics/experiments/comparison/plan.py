@@ -104,6 +104,8 @@ def compare(
     jobs = [(twin, seed) for twin in twins for seed in chosen_seeds[: None if twin.seeded else 1]]
     steps = _epoch_ends(epochs, problem.steps_per_epoch, every)
     _try_twins(problem, twins)
+    if not problem.objective.has_fisher:
+        problem.notes.append("This loss has no Fisher matrix, so sharpness alone shows a parting.")
     stored = {**_description(problem), **(config or {})}
     trainer = Trainer(problem, steps, examples, folder, stored, progress)
     for twin, seed in jobs:
@@ -116,7 +118,8 @@ def compare(
         if progress:
             which = f"{twin.name}, seed {seed}" if twin.seeded else twin.name
             print(f"Run {number} of {len(jobs)}: {which}", file=sys.stderr)
-        runs.setdefault(twin.name, []).append(trainer.run(twin, seed, [*_callbacks(twin), *extra]))
+        run = trainer.run(twin, seed, [*_callbacks(twin, problem), *extra])
+        runs.setdefault(twin.name, []).append(run)
     return Comparison(runs)
 
 
@@ -208,10 +211,11 @@ def _description(problem: Problem) -> dict[str, Any]:
     }
 
 
-def _callbacks(twin: Twin) -> list[Callback]:
+def _callbacks(twin: Twin, problem: Problem) -> list[Callback]:
     """The criteria are about SGD and GD, and would mislead on a control."""
     criteria = [BreakEvenDetector()] if twin is GD or twin.name == twin.scheme.name else []
-    return [HessianEigenvalues(k=2), FisherTrace(), *criteria]
+    fisher = [FisherTrace()] if problem.objective.has_fisher else []
+    return [HessianEigenvalues(k=2), *fisher, *criteria]
 
 
 def _cost(problem: Problem, jobs: Sequence[tuple[Twin, int]], steps: Sequence[int]) -> str:

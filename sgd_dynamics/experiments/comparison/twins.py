@@ -81,7 +81,7 @@ def control_twins(
             lambda problem, seed: gradients.FlowGradient(problem, None, seed),
             seeded=False,
             passes=30,
-            notes=partial(_kinks, "central-flow"),
+            notes=_flow_notes,
             callbacks=lambda backward: [backward.predictions],
         ),
         plain(
@@ -89,7 +89,7 @@ def control_twins(
             lambda problem, seed: gradients.FlowGradient(problem, followed, seed),
             passes=6,
             options={"follows": followed.name},
-            notes=lambda problem: _noise_flow_notes(problem, followed),
+            notes=partial(_flow_notes, scheme=followed),
         ),
         noisy("gaussian-noise", WithReplacement),
         on_all(
@@ -110,18 +110,18 @@ def control_twins(
     return {twin.name: [twin] for twin in singles} | {"epoched-noise": epoched}
 
 
-def _kinks(name: str, problem: Problem) -> list[str]:
-    kinks = ", ".join(problem.objective.kinks)
-    note = f"{name} assumes a smooth network. This one has kinks ({kinks}), which it cannot feel."
-    return [note] if kinks else []
-
-
-def _noise_flow_notes(problem: Problem, scheme: type[EpochSampler]) -> list[str]:
-    notes = [f"noise-flow predicts the mean path of {scheme.name}.", *_kinks("noise-flow", problem)]
-    if not is_plain_mean(problem.objective):
-        notes.append(
-            "noise-flow assumes that no example's loss depends on its batch. Here it does."
-        )
+def _flow_notes(problem: Problem, scheme: type[EpochSampler] | None = None) -> list[str]:
+    objective = problem.objective
+    notes = [objective.flaw] if objective.flaw else []
+    if kinks := ", ".join(objective.kinks):
+        notes.append(f"The flows assume a smooth network, and cannot feel its kinks ({kinks}).")
+    if scheme is not None:
+        notes.append(f"noise-flow predicts the mean path of {scheme.name}.")
+        if objective.noisy or not is_plain_mean(objective):
+            notes.append(
+                "noise-flow assumes that each example has a fixed loss of its own. Here that loss "
+                "depends on its batch or on noise, so the prediction is outside the theory."
+            )
     return notes
 
 

@@ -27,7 +27,11 @@ def outside_the_theory(objective: Objective) -> list[str]:
             f"The network is not smooth ({', '.join(sorted(objective.kinks))}), so it is outside "
             "the theory: autograd's Hessian does not see the kinks. Use measure_drift."
         )
-    if not fluctuations.is_plain_mean(objective):
+    if objective.flaw:
+        reasons.append(objective.flaw)
+    if objective.noisy:
+        reasons.append("The model or loss draws noise of its own, which the theory leaves out.")
+    elif not fluctuations.is_plain_mean(objective):
         reasons.append(
             "An example's loss depends on its batch (batch norm in training mode, class weights "
             "or ignored targets?), which is outside the theory: a step is then biased in any "
