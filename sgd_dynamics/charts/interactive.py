@@ -28,7 +28,7 @@ def plotly_figure(chart: Chart) -> dict[str, Any]:
         if trace["showlegend"]:
             listed.add(trace["name"])
     height = 120 + 36 * len(chart.rows) if chart.rows else 360
-    layout = {
+    layout: dict[str, Any] = {
         "height": height + 20 * min(len(listed) // 2, 8),
         "margin": {"l": 60, "r": 10, "t": 28, "b": 45},
         "font": {"family": "system-ui, sans-serif"},
@@ -40,6 +40,8 @@ def plotly_figure(chart: Chart) -> dict[str, Any]:
         "showlegend": True,
         "hoverlabel": {"namelength": -1},
     }
+    if not (chart.values < 0).any():
+        layout["yaxis"]["rangemode"] = "nonnegative"
     if chart.level is not None:
         ends = {"xref": "paper", "x0": 0, "x1": 1, "y0": chart.level, "y1": chart.level}
         layout["shapes"] = [{"type": "line", "line": {"color": plotting.GREY, "width": 1}, **ends}]
@@ -88,9 +90,9 @@ def _named(label: str, hover: str) -> dict[str, Any]:
 
 
 def _axis(label: str, logarithmic: bool, limits: tuple[float, float] | None) -> dict[str, Any]:
-    axis: dict[str, Any] = _AXIS | {"title": {"text": _text(label)}, "exponentformat": "power"}
+    axis: dict[str, Any] = _AXIS | {"title": {"text": _text(label)}, "exponentformat": "e"}
     if logarithmic:
-        axis["type"] = "log"
+        axis |= {"type": "log", "minorloglabels": "complete", "nticks": 6}
     if limits:
         axis["range"] = [math.log10(end) if logarithmic else end for end in limits]
     return axis

@@ -48,9 +48,8 @@ def _report(outcome: Outcome) -> str:
     out = shlex.quote(str(outcome.out))
     paragraphs = [] if outcome.summary is None else [str(outcome.summary)]
     if outcome.status == "diverged":
-        paragraphs.append(
-            f"Training diverged: the loss had blown up by step {outcome.step:,}. Lower --lr."
-        )
+        cure = "" if outcome.summary else " Lower --lr."
+        paragraphs.append(f"Training diverged, and stopped at step {outcome.step:,}.{cure}")
     elif outcome.status == "interrupted":
         paragraphs.append(
             f"Interrupted at step {outcome.step:,}. The records so far are kept. To continue:\n"
@@ -64,5 +63,8 @@ def _report(outcome: Outcome) -> str:
         ]
         paragraphs.append(f"Accuracy: {', '.join(scores)}")
     if outcome.summary is not None:
-        paragraphs.append(f"To see the curves:\n  tensorboard --logdir {out}")
+        paragraphs.append(
+            f"To see the curves, in a web page or in TensorBoard:\n  {PROGRAM} report {out}\n"
+            f"  tensorboard --logdir {out}"
+        )
     return "\n" + "\n\n".join(paragraphs)

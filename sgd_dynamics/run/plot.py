@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from statistics import median
-from typing import Any
 
 import numpy as np
 
@@ -37,14 +36,6 @@ def run_charts(judged: Judgement) -> dict[str, Chart]:
             log_y = _has_spike(series, level or 0) or usual
             charts[name] = Chart(title, reading, series, log_y=log_y, level=level, events=events)
     return charts
-
-
-def fit_scale(ax: Any) -> None:
-    """A logarithmic y axis where positive curves span more than a factor of 30."""
-    low, high = ax.dataLim.intervaly
-    if 0 < low < high / 30:
-        ax.set_yscale("log")
-        ax.tick_params(axis="y", which="minor", labelleft=False)
 
 
 def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from sgd_dynamics.charts import choose, draw
+from sgd_dynamics.charts import choose, draw, embedded, page
 from sgd_dynamics.run.history import History
 from sgd_dynamics.run.plot import run_charts
 from sgd_dynamics.run.summary import Summary
@@ -29,6 +29,11 @@ class Run(History):
         default is all that have something to show. `size` is the width and height in inches.
         """
         return draw(choose(run_charts(self.summary()), panels), size)
+
+    def _repr_html_(self) -> str:
+        """In a notebook, a run shows its verdict and its charts."""
+        summary = self.summary()
+        return embedded(page("Run", str(summary), list(run_charts(summary).values())))
 
     def to_dataframe(self) -> "DataFrame":
         """The records, one row each. A key that a record lacks is NaN."""

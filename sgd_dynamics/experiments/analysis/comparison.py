@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import fmean
 from typing import TYPE_CHECKING
 
-from sgd_dynamics.experiments.analysis import figures
+from sgd_dynamics.charts import Chart, choose, draw, embedded, page
+from sgd_dynamics.experiments.analysis.conclusion import BASELINE, criteria, of_comparison
+from sgd_dynamics.experiments.analysis.curves import curve_charts
+from sgd_dynamics.experiments.analysis.events import timeline
 from sgd_dynamics.experiments.analysis.groups import GD_TWIN, Group, descent_twin
 from sgd_dynamics.experiments.analysis.parting import (
     FISHER_TRACE,
@@ -17,17 +19,17 @@ from sgd_dynamics.experiments.analysis.parting import (
     SHARPNESS,
     find_parting,
 )
-from sgd_dynamics.experiments.analysis.seeds import plus_minus
+from sgd_dynamics.experiments.analysis.seeds import late_means, plus_minus
 from sgd_dynamics.experiments.analysis.table import run_table
 from sgd_dynamics.run import Run
-from sgd_dynamics.samplers import SAMPLERS, RandomReshuffle
-from sgd_dynamics.stability import EVENTS, Finding
+from sgd_dynamics.samplers import SAMPLERS
+from sgd_dynamics.stability import Finding
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-_LATE = {SHARPNESS: "λ₁", FISHER_TRACE: "Fisher trace", "probe/loss": "loss"}
+_LATE = {SHARPNESS: "Sharpness", FISHER_TRACE: "Fisher trace", "probe/loss": "Loss"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,86 +77,85 @@ class Comparison:
         """One row for each run, with its events."""
         return run_table(self._groups, self.margin)
 
-    def plot(self) -> Figure:
-        """Sharpness, Fisher trace and loss, with bands over seeds and the events marked."""
-        return figures.curves(self._groups, self.observed_break_even)
+    def charts(self) -> dict[str, Chart]:
+        """The panels of `plot` by name, and "events"."""
+        partings = self.observed_break_even
+        return curve_charts(self._groups, partings) | {"events": timeline(self._groups, partings)}
 
-    def plot_events(self) -> Figure:
+    def plot(
+        self, panels: Iterable[str] | None = None, size: tuple[float, float] | None = None
+    ) -> Figure:
+        """Sharpness, Fisher trace, loss and their differences from GD, with bands over seeds.
+
+        `panels` picks from "sharpness", "fisher" and "loss", each also with "-gap" added, and
+        "rate" under a schedule. `size` is the width and height in inches.
+        """
+        charts = curve_charts(self._groups, self.observed_break_even)
+        if panels is None:
+            panels = [name for name in charts if name != "rate"]
+        return draw(choose(charts, panels), size, shared_legend=True)
+
+    def plot_events(self, size: tuple[float, float] | None = None) -> Figure:
         """The observed break-even point of each twin beside each criterion's step."""
-        return figures.timeline(self._groups, self.observed_break_even)
+        size = size or (7.5, min(1.7 + 0.45 * len(self.runs), 50))
+        return draw([timeline(self._groups, self.observed_break_even)], size, shared_legend=True)
 
     def __repr__(self) -> str:
-        runs = [run for group in self.runs.values() for run in group]
-        notes = dict.fromkeys(note for run in runs for note in run.notes)
-        paragraphs = (self._header(), self._events(), self._late_values(), notes)
+        groups = self._groups
+        from_baseline = self.partings(BASELINE) if BASELINE in self.runs else {}
+        paragraphs = (
+            of_comparison(groups, self.observed_break_even, from_baseline),
+            self._table(from_baseline),
+            criteria(groups),
+            self._method(),
+            dict.fromkeys(note for group in groups for run in group.runs for note in run.notes),
+        )
         return "\n\n".join(filter(None, map("\n".join, paragraphs)))
 
-    @property
+    def _repr_html_(self) -> str:
+        return embedded(page("Comparison", repr(self), list(self.charts().values())))
+
+    @cached_property
     def _groups(self) -> list[Group]:
         return [Group(name, {}, runs) for name, runs in self.runs.items()]
 
-    def _header(self) -> Iterator[str]:
+    def _method(self) -> Iterator[str]:
         descent = self.runs[GD_TWIN][0]
         config, setting = descent.config, descent.setting
         seeds = max(map(len, self.runs.values()))
         yield (
-            f"Twins from one start: n = {setting.n}, b = {config['batch_size']}, "
-            f"η = {config['lr']:g}, {config['steps']:,} steps, {seeds} seed{'s' * (seeds > 1)}, "
+            f"Twins from one start: {setting.n:,} examples, batches of {config['batch_size']}, "
+            f"rate {config['lr']:g}, {config['steps']:,} steps, {seeds} seed{'s' * (seeds > 1)}, "
             f"measured on {setting.examples:,} examples."
         )
         yield (
-            "A twin has parted from GD once its sharpness and its Fisher trace both differ from "
-            f"GD's by\nmore than two standard deviations over seeds and {100 * self.margin:g}%, "
-            "three times in a row."
+            "Sharpness is the loss's steepest curvature, and the Fisher trace its curvature summed "
+            "over all directions. The table has their means over the last quarter of the steps, ± "
+            "the standard deviation over seeds."
+        )
+        yield (
+            "A twin has parted from another once both differ by more than two standard deviations "
+            f"and {100 * self.margin:g}%, three times in a row. The step at which it parts from GD "
+            "is its observed break-even point."
         )
 
-    def _events(self) -> Iterator[str]:
-        baseline = RandomReshuffle.name
-        between_schemes = self.partings(baseline) if baseline in self.runs else {}
-        for name, runs in self.runs.items():
-            lines = {}
-            if name != GD_TWIN:
-                lines[OBSERVED_TITLE] = _when(self.observed_break_even[name])
-            if name == GD_TWIN or name in SAMPLERS:
-                lines |= _criteria(runs)
-            if name != GD_TWIN and name in between_schemes:
-                lines[f"Parts from {baseline}"] = _when(between_schemes[name])
-            unfinished = [run.outcome for run in runs if run.outcome != "finished"]
-            counts = (f"{unfinished.count(kind)} of {len(runs)} {kind}" for kind in set(unfinished))
-            yield name + "".join(f" ({count})" for count in sorted(counts))
-            yield from (f"  {title + ':':<29} {text}" for title, text in lines.items())
-
-    def _late_values(self) -> Iterator[str]:
-        yield "Means over the last quarter of the steps, ± the standard deviation over seeds:"
-        rows = [["", *_LATE.values()]]
-        for name, runs in self.runs.items():
-            if all(run.outcome == "finished" for run in runs):
-                rows.append([name, *(plus_minus(_late_means(runs, key)) for key in _LATE)])
+    def _table(self, from_baseline: dict[str, Finding]) -> Iterator[str]:
+        partings = {OBSERVED_TITLE: self.observed_break_even}
+        if any(f.step is not None for name, f in from_baseline.items() if name != GD_TWIN):
+            partings[f"Parts from {BASELINE}"] = from_baseline
+        rows = [["Twin", *_LATE.values(), *partings]]
+        for group in self._groups:
+            late = [plus_minus(late_means(group.runs, key)) * group.finished for key in _LATE]
+            name = "" if group.label == GD_TWIN else group.label
+            rows.append([group.label, *late, *(_when(one.get(name)) for one in partings.values())])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
-            yield "  " + "   ".join(map(str.ljust, row, widths)).rstrip()
+            yield "   ".join(map(str.ljust, row, widths)).rstrip()
 
 
-def _when(finding: Finding) -> str:
+def _when(finding: Finding | None) -> str:
+    if finding is None:
+        return ""
     if finding.status == "seen":
-        at_once = "" if finding.after else " (at once: no common path was seen)"
-        return f"between steps {finding.after:,} and {finding.step:,}{at_once}"
-    return f"{finding.status} ({finding.reason})" if finding.reason else finding.status
-
-
-def _criteria(runs: Sequence[Run]) -> dict[str, str]:
-    """For each criterion that applies: each seed's step or status, once if all agree."""
-    lines = {}
-    for event, title in EVENTS.items():
-        findings = [run.summary().findings[event] for run in runs]
-        texts = [f"by step {f.step:,}" if f.status == "seen" else f.status for f in findings]
-        if set(texts) != {"not applicable"}:
-            lines[title] = texts[0] if len(set(texts)) == 1 else "; ".join(texts)
-    return lines
-
-
-def _late_means(runs: Sequence[Run], key: str) -> Iterator[float]:
-    for run in runs:
-        start = 0.75 * run.records[-1]["step"]
-        if late := [value for step, value in zip(*run.series(key), strict=True) if step >= start]:
-            yield fmean(late)
+        return f"steps {finding.after:,} to {finding.step:,}" + " (at once)" * (not finding.after)
+    return "none" if finding.status == "not seen" else finding.status

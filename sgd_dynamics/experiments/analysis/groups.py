@@ -5,11 +5,12 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from sgd_dynamics.experiments.config import PLACES
-from sgd_dynamics.run import Run, load_run
+from sgd_dynamics.run import Run, Summary, load_run
 from sgd_dynamics.run.folder import HEADER
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,21 @@ class Group:
     def twin(self) -> str | None:
         """The name of the twin, if a comparison made these runs."""
         return self.runs[0].config.get("twin")
+
+    @property
+    def is_control(self) -> bool:
+        """Whether this twin is neither GD nor SGD by a scheme."""
+        run = self.runs[0]
+        full_batch = run.setting.batch_size >= run.setting.n
+        return self.twin not in (None, GD_TWIN) and (full_batch or self.twin != run.setting.scheme)
+
+    @property
+    def finished(self) -> bool:
+        return all(run.outcome == "finished" for run in self.runs)
+
+    @cached_property
+    def summaries(self) -> list[Summary]:
+        return [run.summary() for run in self.runs]
 
     @property
     def lr(self) -> float:

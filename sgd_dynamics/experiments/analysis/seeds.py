@@ -19,11 +19,27 @@ class Curve(NamedTuple):
 
 def over_seeds(runs: Sequence[Run], key: str) -> Curve:
     """`key` at the steps where every run has it, so that no mean is over the survivors alone."""
-    series = [dict(zip(*run.series(key), strict=True)) for run in runs]
+    series = [dict(zip(*_series(run, key), strict=True)) for run in runs]
     steps = sorted(set(series[0]).intersection(*series[1:]))
     values = np.array([[one[step] for step in steps] for one in series])
     deviation = values.std(0, ddof=1) if len(runs) > 1 else np.zeros(len(steps))
     return Curve(np.array(steps, dtype=int), values.mean(0), deviation)
+
+
+def late_means(runs: Sequence[Run], key: str) -> list[float]:
+    """Each run's mean of `key` over the last quarter of its steps."""
+    means = []
+    for run in runs:
+        start = 0.75 * run.records[-1]["step"]
+        if late := [value for step, value in zip(*_series(run, key), strict=True) if step >= start]:
+            means.append(fmean(late))
+    return means
+
+
+def _series(run: Run, key: str) -> tuple[list[int], list[float]]:
+    """A flow averages out GD's oscillation, and logs the loss with that oscillation put back."""
+    predicted = run.series("flow/loss")
+    return predicted if key == "probe/loss" and predicted[0] else run.series(key)
 
 
 def plus_minus(values: Iterable[float]) -> str:

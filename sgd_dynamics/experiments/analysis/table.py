@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sgd_dynamics.experiments.analysis.groups import Group, descent_twin
 from sgd_dynamics.experiments.analysis.parting import OBSERVED, find_parting
+from sgd_dynamics.experiments.analysis.seeds import plus_minus
 from sgd_dynamics.run import Run
 from sgd_dynamics.stability import Finding
 
@@ -15,7 +17,13 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _PEAKS = ("hessian/lambda_1", "covariance/lambda_1", "fisher/trace")
-_FINALS = ("hessian/lambda_1", "fisher/trace", "probe/loss", "train/accuracy", "test/accuracy")
+_FINALS = {
+    "hessian/lambda_1": "sharpness",
+    "fisher/trace": "Fisher trace",
+    "probe/loss": "loss",
+    "train/accuracy": "training accuracy",
+    "test/accuracy": "test accuracy",
+}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -35,6 +43,26 @@ def run_table(groups: Sequence[Group], margin: float) -> pd.DataFrame:
     # Whole numbers stay whole beside empty cells.
     table["seed"] = pd.Series([row["seed"] for row in rows], dtype=object)
     return table.astype(dict.fromkeys(steps, "Int64"))
+
+
+def page_tables(groups: Sequence[Group]) -> dict[str, list[list[Any]]]:
+    """For a page: the last values of a sweep's groups, and the options that all runs share."""
+    tables = {}
+    if len(groups) > 1 and not all(group.twin for group in groups):
+        keys = [k for k in _FINALS if any(k in g.runs[0].records[-1] for g in groups)]
+        rows: list[list[Any]] = [["", "runs", "finished", *map(_FINALS.get, keys)]]
+        for group in groups:
+            ends = [run.records[-1] for run in group.runs if run.outcome == "finished"]
+            finals = ([end[k] for end in ends if math.isfinite(end.get(k, math.nan))] for k in keys)
+            rows.append([group.label, len(group.runs), len(ends), *map(plus_minus, finals)])
+        tables["The finished runs at their last step, ± the standard deviation over seeds"] = rows
+    first, *others = (run.config for group in groups for run in group.runs)
+    shared = [
+        [key, value]
+        for key, value in first.items()
+        if value is not None and all(other.get(key) == value for other in others)
+    ]
+    return tables | ({"Options": [["option", "value"], *shared]} if shared else {})
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:

@@ -1,10 +1,13 @@
 import csv
+from dataclasses import replace
 
 import pytest
 
 from sgd_dynamics import plotting
+from sgd_dynamics.charts import draw
 from sgd_dynamics.cli import main
-from sgd_dynamics.experiments.analysis import figures
+from sgd_dynamics.experiments.analysis.comparison import Comparison
+from sgd_dynamics.experiments.analysis.curves import curve_charts
 from sgd_dynamics.experiments.analysis.groups import find_runs, group_runs
 from sgd_dynamics.experiments.analysis.report import report
 from tests.experiments.analysis.made_up import made_up, saved
@@ -46,7 +49,7 @@ def test_a_runs_plot_and_data_frame_hold_its_numbers():
     del run.records[1]["fisher/trace"]
     lines = run.plot().axes[0].lines
     labelled = {line.get_label(): list(line.get_ydata()) for line in lines}
-    assert (labelled["λ₁"], labelled["threshold"]) == (RISE, [20] * 8)
+    assert (labelled["λ₁"], labelled["threshold 2/η"]) == (RISE, [20] * 8)
     assert [30, 30] in [list(line.get_xdata()) for line in lines]
     frame = run.to_dataframe()
     assert frame["hessian/lambda_1"].tolist() == RISE
@@ -84,7 +87,7 @@ def test_a_sweep_is_drawn_against_lr_over_batch_size(tmp_path, drawn, caplog):
     assert report(tmp_path).verdict.startswith("6 runs of 2 settings: 6 finished.")
 
     assert "damaged" in caplog.text
-    panels = {ax.get_title(): ax for ax in drawn["events"].axes}
+    panels = {ax.get_label(): ax for ax in drawn["events"].axes}
     edge, plateau = (panels[title].lines[-1] for title in ("Edge of stability", "Plateau"))
     assert edge.get_xydata().tolist() == [[0.1 / 32, 50], [0.1 / 8, 40]]
     assert plateau.get_ydata().tolist() == [20, 20]
@@ -112,7 +115,67 @@ def test_users_text_stays_text(tmp_path, drawn):
 
 def test_a_diverged_run_does_not_flatten_the_others():
     runs = [made_up(RISE), made_up([5, 1e20], outcome="diverged", lr=9.0)]
-    assert figures.curves(group_runs(runs), {}).axes[0].get_ylim() == (0, 30)
+    chart = curve_charts(group_runs(runs), {})["sharpness"]
+    assert draw([chart]).axes[0].get_ylim() == (0, 30)
+
+
+def twins(**curves):
+    """A comparison with GD on `RISE`, and two seeds of each other twin around its curve."""
+    runs = {"full-batch": [made_up(RISE, twin="full-batch", seed=None, steps=70)]}
+    for key, curve in curves.items():
+        name = key.replace("_", "-")
+        shifted = ([value + shift for value in curve] for shift in (-0.1, 0.1))
+        runs[name] = [made_up(one, twin=name, seed=seed) for seed, one in enumerate(shifted)]
+        for run in runs[name] if name.endswith("shuffle") else ():
+            run.setting = replace(run.setting, scheme=name)
+    return Comparison(runs)
+
+
+LOWER, LOWEST = [5, 10, *[12] * 6], [5, 10, *[9] * 6]
+
+
+@pytest.mark.parametrize(
+    ("curves", "phrases"),
+    [
+        (
+            {"random_reshuffle": RISE, "single_shuffle": RISE},
+            ["SGD did not clearly leave", "within 1% of GD's", "order made no clear difference"],
+        ),
+        (
+            {"random_reshuffle": LOWER, "single_shuffle": LOWEST},
+            ["between steps 10 and 20", "40% to 55% below GD's", "25% below random"],
+        ),
+        (
+            {"random_reshuffle": RISE, "single_shuffle": LOWER},
+            ["(GD) under single-shuffle between", "It did not under random-reshuffle"],
+        ),
+        (
+            {"random_reshuffle": LOWER, "regularizer": [5, 10, *[16] * 6]},
+            ["SGD left the path", "regularizer 50%"],
+        ),
+        ({"random_reshuffle": [*RISE[:-1], 9]}, ["cannot be told: apart from step 70"]),
+    ],
+)
+def test_a_comparison_opens_with_its_conclusion(curves, phrases):
+    verdict = str(twins(**curves))
+    opening = verdict.partition("\n\n")[0]
+    assert all(phrase in opening for phrase in phrases), opening
+    assert "not seen" not in verdict
+
+
+def test_the_difference_from_gd_is_drawn_with_its_spread_at_the_size_asked_for():
+    comparison = twins(random_reshuffle=LOWER)
+    figure = comparison.plot(["loss", "sharpness-gap"], size=(5.5, 2))
+    assert figure.get_size_inches().tolist() == [5.5, 2]
+    titles = [ax.get_title("left") for ax in figure.axes]
+    assert titles == ["(a) Loss", "(b) Sharpness against GD"]
+    assert figure.axes[1].lines[0].get_ydata() == pytest.approx([0, 0, -20, *[-40] * 5])
+    (band,) = figure.axes[1].collections[0].get_paths()
+    assert band.vertices[:, 1].min() == pytest.approx(-40 - 100 * 0.1 * 2**0.5 / 20)
+    with pytest.raises(ValueError, match="sharpness, fisher, loss"):
+        comparison.plot(["sharpnes"])
+    with pytest.raises(ValueError, match="1 to 100 inches"):
+        comparison.plot(size=(1200, 800))
 
 
 @pytest.mark.parametrize(("name", "message"), [(".", "holds no run"), ("gone", "not a folder")])
