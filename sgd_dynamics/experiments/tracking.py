@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +41,26 @@ def attach(
     stored: dict[str, Any] | None,
 ) -> Tracker:
     """A tracker on `loop`, which continues from the state `stored` if there is one."""
+    steps = milestones(config.epochs, loop.steps_per_epoch)
+    tracker = sgd.track(
+        loop.model,
+        loop.optimizer,
+        loss_function(config),
+        measured_examples(config, data),
+        every=None if config.every == "auto" else config.every or steps,
+        log_dir=out,
+        **tracker_options(config, data, loop, callbacks),
+    )
+    tracker.note(*caveats(config))
+    if stored is not None:
+        tracker.load_state_dict(stored)
+    return tracker
+
+
+def tracker_options(
+    config: TrainConfig, data: Data, loop: Loop, callbacks: Sequence[Any] | None = None
+) -> dict[str, Any]:
+    """The options of `track` that say what is measured, be it live or from checkpoints."""
     steps, loss_fn = milestones(config.epochs, loop.steps_per_epoch), loss_function(config)
     scored = {"auto": _SCORED_EXAMPLES, "all": None}.get(str(config.examples), config.examples)
 
@@ -50,23 +70,17 @@ def attach(
         return evaluate(loop.model, loss_fn, data, limit)
 
     share = math.ceil(loop.batch_size / distributed.world_size())
-    tracker = sgd.track(
-        loop.model,
-        loop.optimizer,
-        loss_fn,
-        measured_examples(config, data),
-        every=None if config.every == "auto" else config.every or steps,
-        log_dir=out,
-        callbacks=[*(sgd.callbacks.defaults() if callbacks is None else callbacks), accuracy],
-        examples=None if config.examples == "all" else scored,
-        batch_size=None if loop.full_batch and config.augment == "none" else share,
-        sampler=loop.sampler,
-        config=plain_options(config) | {"checksum": data.checksum},
-    )
+    return {
+        "callbacks": [*(sgd.callbacks.defaults() if callbacks is None else callbacks), accuracy],
+        "examples": None if config.examples == "all" else scored,
+        "batch_size": None if loop.full_batch and config.augment == "none" else share,
+        "sampler": loop.sampler,
+        "config": plain_options(config) | {"checksum": data.checksum},
+    }
+
+
+def caveats(config: TrainConfig) -> Iterator[str]:
     if config.augment != "none":
-        tracker.note("Each measured example has one random augmentation, the same at every step.")
+        yield "Each measured example has one random augmentation, the same at every step."
     if config.precision != "float32":
-        tracker.note(f"Training ran in {config.precision}, and the measurements in float32.")
-    if stored is not None:
-        tracker.load_state_dict(stored)
-    return tracker
+        yield f"Training ran in {config.precision}, and the measurements in float32."

@@ -51,6 +51,8 @@ def _set_up(judged: Judgement) -> Iterator[str]:
     setting, count, seconds = judged.setting, len(judged.at), judged.run.seconds
     low, high = judged.run.rates()
     rate = f"η = {low:.4g}" if low == high else f"η between {low:.3g} and {high:.3g}"
+    if math.isnan(low):
+        rate = "η unknown"
     momentum = " with momentum" if setting.update == "momentum" else ""
     yield (
         f"n = {setting.n}, b = {setting.batch_size}, k = {setting.steps_per_epoch}, "
