@@ -60,6 +60,32 @@ def add_each(targets: list[Tensor], terms: list[Tensor], alpha: float) -> None:
         target.add_(term, alpha=alpha)
 
 
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    """The norm of all their entries, in at least single precision."""
+    plain = [t.coalesce().values() if t.is_sparse else t for t in tensors]
+    dtype = torch.float32 if plain[0].itemsize < 4 and plain[0].is_floating_point() else None
+    if len(plain) == 1:
+        return torch.linalg.vector_norm(plain[0].detach(), dtype=dtype)
+    with torch.no_grad():
+        if together := _find("torch", "_foreach_norm"):
+            norms = together(plain, 2, dtype)
+        else:
+            norms = [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in plain]
+    return torch.linalg.vector_norm(torch.stack(norms))
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook: call back when this backward pass and DDP's reduction have ended, or never."""
+    engine = _attribute(torch.autograd.Variable, "_execution_engine")
+    if queue := _attribute(engine, "queue_callback"):
+        queue(lambda: queue(callback))  # DDP's own callback is queued by then.
+
+
+def hook_count(tensor: Tensor) -> int:
+    """How many hooks may change the tensor's gradient, as far as that is known."""
+    return len(_attribute(tensor, "_backward_hooks") or ())
+
+
 def not_a_view(tensor: Tensor) -> Tensor:
     """The same values in a tensor that autograd lets others change in place."""
     relabel = _operator("aten", "_unsafe_view")

@@ -15,6 +15,7 @@ from sgd_dynamics.callbacks.spectra import (
     PyHessianEigenvalues,
     SpectralDensity,
 )
+from sgd_dynamics.callbacks.step_probe import StepProbe
 
 __all__ = [
     "TIC",
@@ -39,10 +40,17 @@ __all__ = [
     "SaddleOverlap",
     "SignalToNoise",
     "SpectralDensity",
+    "StepProbe",
     "defaults",
 ]
 
 
 def defaults() -> list[Callback]:
     """The callbacks that `track` uses unless it is given others."""
-    return [HessianEigenvalues(k=5), FisherTrace(), CovarianceSpectrum(k=5), BreakEvenDetector()]
+    return [
+        HessianEigenvalues(k=5),
+        FisherTrace(),
+        CovarianceSpectrum(k=5),
+        BreakEvenDetector(),
+        StepProbe(),
+    ]

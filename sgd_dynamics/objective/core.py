@@ -1,7 +1,7 @@
 """The training loss as a function of the parameters."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -19,6 +19,7 @@ from sgd_dynamics.objective.chunking.ranks import require_same_on_all_ranks
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.data.trees import map_tensors
+from sgd_dynamics.objective.forward_only import ForwardLoss
 from sgd_dynamics.objective.isolation import untouched
 from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.calling import Forward, LossFn
@@ -352,21 +353,8 @@ class Objective:
             ]
             return sum(terms[1:], terms[0])
 
-    @_isolated
-    def batch_losses(self, thetas: Sequence[Tensor], batches: Sequence[Batch]) -> Tensor:
-        """`factor` times loss_fn of each batch as it is given, (thetas, batches).
-
-        It takes forward passes alone, on this rank, with the same noise at every theta.
-        """
-        with torch.set_grad_enabled(self._survey.differentiates):
-            losses = [
-                self._loss_of(
-                    self._snapshot.weights(theta.clone()), batch.copy().data, draw
-                ).detach()
-                for theta in thetas
-                for draw, batch in enumerate(batches)
-            ]
-        return self.factor * torch.stack(losses).view(len(thetas), len(batches))
+    def forward_only(self) -> ForwardLoss:
+        return ForwardLoss(self._snapshot, self.factor)
 
     @_isolated
     def batch_gradient(self, data: Any, draw: int = 0) -> Tensor:

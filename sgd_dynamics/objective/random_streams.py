@@ -103,6 +103,17 @@ def seed_streams(seed: int, device: torch.device | None = None) -> None:
         streams.set_torch_state(each, torch.Generator(each).manual_seed(seed).get_state())
 
 
+def torch_states(device: torch.device) -> dict[torch.device, torch.Tensor]:
+    """Where PyTorch's streams stand, on the host and on `device`."""
+    return {each: (_thread.streams or _GLOBAL).torch_state(each) for each in {CPU, device}}
+
+
+def set_torch_states(states: dict[torch.device, torch.Tensor]) -> None:
+    """Make the streams that `untouched` lends draw again what followed `torch_states`."""
+    for device, state in states.items():
+        (_thread.streams or _GLOBAL).set_torch_state(device, state)
+
+
 def stream_states(device: torch.device) -> tuple[Any, ...]:
     """Two results are equal only if nothing was drawn between them."""
     streams = _thread.streams or _GLOBAL

@@ -1,10 +1,8 @@
 """Mistakes in setting up a tracker, named before training starts."""
 
 import inspect
-import json
-from argparse import Namespace
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, is_dataclass
+from numbers import Real
 from typing import Any
 
 from torch import nn
@@ -22,21 +20,10 @@ def check_model_and_loss(model: nn.Module, loss_fn: Any) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}. {_ORDER}")
     if isinstance(loss_fn, type):
         raise TypeError(f"loss_fn is a class. Pass an instance: {loss_fn.__name__}().")
-    if not callable(loss_fn):
+    if not (loss_fn is None or callable(loss_fn)):
         raise TypeError(f"loss_fn must be a function, not {type(loss_fn).__name__}. {_ORDER}")
     refuse_sharded(model)
     select_parameters(model, None)
-
-
-def plain_config(config: Any) -> dict[str, Any]:
-    """Hyperparameters in a mapping, a dataclass or argparse's namespace, as JSON values."""
-    if isinstance(config, Namespace):
-        config = vars(config)
-    elif is_dataclass(config) and not isinstance(config, type):
-        config = asdict(config)
-    if not isinstance(config, Mapping | None):
-        raise TypeError(f"config must be a dict of hyperparameters, not {type(config).__name__}.")
-    return json.loads(json.dumps(dict(config or {}), default=str))
 
 
 def check_options(options: Mapping[str, Any], track: type) -> None:
@@ -59,6 +46,12 @@ def checked_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
     return checked
 
 
+def checked_accuracy(accuracy: Any) -> float:
+    if not (isinstance(accuracy, Real) and 0 < float(accuracy) < 1):
+        raise ValueError(f"accuracy is a relative error between 0 and 1, not {accuracy!r}.")
+    return float(accuracy)
+
+
 def checked_loggers(loggers: Any) -> list[Any]:
     checked = list(loggers) if isinstance(loggers, Iterable) else None
     if checked is None or not all(map(callable, checked)):
@@ -69,9 +62,17 @@ def checked_loggers(loggers: Any) -> list[Any]:
 
 
 def require_same_sizes(saved: Setting, present: Setting) -> None:
-    for name in ("n", "batch_size", "steps_per_epoch", "examples", "optimizer"):
-        if getattr(saved, name) != getattr(present, name):
+    """Release 0.1.0 did not count a stream, and cut n and its subsets to other whole numbers."""
+    released = saved.edition == 1
+    names = ["batch_size", "optimizer"]
+    if not (released and saved.scheme.startswith("stream")):
+        names += ["steps_per_epoch", "n"] if released else ["steps_per_epoch", "n", "examples"]
+    for name in names:
+        before, now = getattr(saved, name), getattr(present, name)
+        if before != now and not (
+            released and name == "n" and abs(before - now) < saved.batch_size
+        ):
             raise ValueError(
-                f"The state was saved with {name} = {getattr(saved, name)}, but this tracker has "
-                f"{getattr(present, name)}. Build it as before, or start a new run."
+                f"The state was saved with {name} = {before}, but this tracker has {now}. "
+                "Build it as before, or start a new run."
             )

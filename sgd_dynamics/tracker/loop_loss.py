@@ -1,33 +1,210 @@
-"""The loss that one step of a training loop descends, as an `Objective`."""
+"""The loss that a training step descends: what we were told, and what the loop shows."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from sgd_dynamics.objective import Objective
+from sgd_dynamics.objective import Examples, Objective, plain_module, untouched
+from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.objective.forward_only import ForwardLoss
+from sgd_dynamics.objective.model.calling import Forward, LossFn
+from sgd_dynamics.objective.model.snapshot import Snapshot
+from sgd_dynamics.samplers import RandomReshuffle, SingleShuffle, WithReplacement
+from sgd_dynamics.stability import Setting
 from sgd_dynamics.tracker.data import TrainingData
+
+_SHUFFLED = (RandomReshuffle.name, SingleShuffle.name, WithReplacement.name)
 
 
 @dataclass(frozen=True)
-class LoopLoss:
-    """Builds the objective that the optimizer sees. `options` go to `Objective`.
+class Habits:
+    """What the loop's first steps showed. None leaves a value as we were told it.
 
-    `summed` is the number of examples whose losses one step adds up, if the loss is a sum.
-    `factor` is whatever else the loop multiplies the loss by.
+    A step takes `passes` backward passes, and descends `factor` times the loss of a batch. Of
+    that, `later` is applied after backward. If `uniform`, nothing else but clipping is.
     """
 
-    model: nn.Module
-    loss_fn: Callable[[Any, Any], Tensor]
-    data: TrainingData
-    summed: int
-    options: Mapping[str, Any]
-    factor: float = 1.0
+    passes: int | None = None
+    accumulate: int | None = None
+    batch_size: int | None = None
+    factor: float | None = None
+    later: float = 1.0
+    uniform: bool = True
+
+
+def is_independent(
+    model: nn.Module, loss_fn: LossFn, forward: Forward | None, examples: Examples
+) -> bool:
+    """Whether an example's loss is the same in any batch. It may not be, if it cannot be run."""
+    try:
+        objective = Objective(model, loss_fn, examples, forward=forward, per_batch=True)
+        return objective.separable and not objective.interacting
+    except Exception:  # The check or the first measurement says why, and knows more.
+        return False
+
+
+class LoopLoss:
+    """Builds the objective that the optimizers see. `options` go to `Objective`.
+
+    `read(**changes)` reads the data. The objective is `factor` times the mean loss of a batch, and
+    the steps descend `rate_factor` times the objective. `told_batch_size` says that no loader
+    vouches for the batch size.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        loss_fn: LossFn,
+        read: Callable[..., TrainingData],
+        options: Mapping[str, Any],
+        *,
+        ranks: int,
+        averages_batches: bool,
+        told_batch_size: bool,
+    ) -> None:
+        self.model, self.optimizers, self.loss_fn = model, optimizers, loss_fn
+        self.options, self.ranks, self.together = dict(options), ranks, options["distributed"]
+        self.data, self.told_batch_size = read(), told_batch_size
+        self.habits, self.told_factor, self.rate_factor = Habits(), 1.0, 1.0
+        self._read, self._averages = read, averages_batches or self.data.loader_accumulates
+        self.described: dict[str, Any] = {}  # Fields of the setting that the data cannot tell.
+        self._changed = False
+        self._like: Objective | None = None
+        self._is_sum: bool | None = None
+        self._groups: tuple[object, list[Batch]] = None, []
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """All that the optimizers hold, or without one the model's."""
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        return [p for group in groups for p in group["params"]] or list(self.model.parameters())
+
+    @property
+    def trained(self) -> list[Tensor]:
+        ready = (p for p in self.weights if p.requires_grad and not nn.parameter.is_lazy(p))
+        return list(dict.fromkeys(ready)) if self.optimizers else []
+
+    @property
+    def passes(self) -> int:
+        return self.habits.passes or self.data.accumulate
+
+    @property
+    def batches(self) -> int | float:
+        """The most batches that one step on one rank can take."""
+        examples = self.data.examples
+        count = examples.population / ((examples.batch_size or 1) * self.ranks)
+        return math.inf if self.setting().replacement else math.ceil(count)
+
+    @property
+    def groups(self) -> list[Batch]:
+        """The measured examples in batches like the loop's."""
+        if self._groups[0] is not self.data.examples:
+            self._groups = self.data.examples, self.data.examples.groups()
+        return self._groups[1]
+
+    @property
+    def shuffled(self) -> bool:
+        return self.setting().scheme in _SHUFFLED
+
+    @property
+    def is_told(self) -> bool:
+        return self.told_factor != 1 or self.rate_factor != 1
+
+    @property
+    def is_sum(self) -> bool:
+        if self._is_sum is None:
+            objective = self._objective(None, None, distributed=False)
+            with untouched(objective.device):
+                self._is_sum = objective.chunks.is_sum
+        return self._is_sum
+
+    @property
+    def factor(self) -> float:
+        return (self.habits.factor or self.expected(self.data.accumulate)) / self.rate_factor
+
+    def expected(self, accumulate: int) -> float:
+        """The step's factor if the loop is as we were told: a sum is added up, a mean divided."""
+        added = min(accumulate, self.batches)
+        if added > 1 and (self._averages or not self.is_sum):
+            added = 1
+        return self.told_factor * self.rate_factor * added
+
+    def setting(self) -> Setting:
+        names = (type(optimizer).__name__ for optimizer in self.optimizers)
+        return replace(self.data.setting(" + ".join(names) or "no optimizer"), **self.described)
+
+    def has_changed(self) -> bool:
+        """Whether `adopt` has changed the measured function since the last time this was asked."""
+        changed, self._changed = self._changed, False
+        return changed
+
+    def adopt(self, habits: Habits) -> None:
+        data = self.data
+        if habits.batch_size != self.habits.batch_size:
+            self.data, self._like = self._read(batch_size=habits.batch_size), None
+        if habits.accumulate and habits.accumulate != self.data.accumulate:
+            self.data = self.data.with_accumulation(habits.accumulate)
+        self._changed |= self.data is not data or habits.factor != self.habits.factor
+        self.habits = habits
 
     def objective(self, modes: tuple[bool, ...] | None, limit: int | None = None) -> Objective:
         """On the measured subset, or on up to `limit` examples that contain it."""
-        examples = self.data.examples if limit is None else self.data.more_examples(limit)
-        objective = Objective(self.model, self.loss_fn, examples, modes=modes, **self.options)
-        factor = self.factor * (self.summed / objective.n if objective.reduction == "sum" else 1)
-        return objective if factor == 1 else objective.rescaled(factor)
+        objective = self._objective(modes, limit)
+        if limit is None:
+            self._like = objective.rescaled(1)  # This copy holds no graphs.
+        return objective if self.factor == 1 else objective.rescaled(self.factor)
+
+    def forget(self) -> None:
+        """After a failure, what the ranks remember of the model may differ."""
+        self._like = None
+
+    def forward_only(self, modes: tuple[bool, ...] | None) -> ForwardLoss:
+        given = {key: self.options[key] for key in ("forward", "dropout")}
+        selection = self.options["parameters"]
+        snapshot = Snapshot(
+            self.model,
+            self.loss_fn,
+            selection=selection,
+            modes=modes,
+            outside=self.outside,
+            **given,
+        )
+        return ForwardLoss(snapshot, self.factor)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"habits": asdict(self.habits), "dropout": self.options["dropout"]}
+
+    def load_state_dict(self, state: Mapping[str, Any], setting: Setting) -> None:
+        """A run goes on as it began: one of release 0.1.0 without dropout, on a fixed subset."""
+        self.options["dropout"] = state.get("dropout", False)
+        if self.setting().fresh and not setting.fresh:
+            self._read = partial(self._read, examples=setting.examples)
+            self.data = self._read()
+        self.adopt(Habits(**state.get("habits", {})))
+        self._changed = False
+
+    @property
+    def outside(self) -> list[Tensor]:
+        """An optimizer that holds none of the model's weights is another model's."""
+        own, weights = set(plain_module(self.model).parameters()), self.weights
+        return [] if own.isdisjoint(weights) else [p for p in weights if p not in own]
+
+    def _objective(
+        self, modes: tuple[bool, ...] | None, limit: int | None, **changes: Any
+    ) -> Objective:
+        return Objective(
+            self.model,
+            self.loss_fn,
+            self.data.examples if limit is None else self.data.pool(limit),
+            modes=modes,
+            per_batch=True,
+            outside=self.outside,
+            like=self._like,
+            **{**self.options, **changes},
+        )

@@ -1,78 +1,75 @@
 """One measurement: from an objective, through the callbacks, to a record."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sgd_dynamics.callbacks import Callback, Context
+from sgd_dynamics.callbacks.step_probe import OWN_BATCHES
 from sgd_dynamics.callbacks.values import report_failure, split_values
 from sgd_dynamics.objective import Objective, untouched
+from sgd_dynamics.objective.collectives import agreement
+from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.progress import progress_bar
 from sgd_dynamics.run import Record, Run
 from sgd_dynamics.run.history import ERROR
-from sgd_dynamics.stability import read_update
-from sgd_dynamics.tracker.caveats import caveats
+from sgd_dynamics.stability import Update, read_update
+from sgd_dynamics.tracker.caveats import caveats, doubts
+
+_FIRST = "Raised in the tracker's first measurement"
 
 
 @dataclass(frozen=True)
 class Moment:
     """Where training stands at a measurement.
 
-    `groups` are the optimizer's options at its latest step, if a scheduler may have changed the
-    live ones since. The steps descend `rate_factor` times the objective.
+    `groups` are the optimizers' options at the latest step, if a scheduler may have changed the
+    live ones since, and `batches` are that step's own, if they are known. The steps descend
+    `rate_factor` times the objective, and clipping has lately shortened its gradient by `clip`.
     """
 
     step: int
     model: nn.Module
-    optimizer: Optimizer
+    optimizers: Sequence[Optimizer] = ()
     groups: Sequence[Mapping[str, Any]] | None = None
     weights_before: Mapping[Tensor, Tensor] | None = None
+    batches: Sequence[Batch] = ()
     rate_factor: float = 1.0
+    clip: float = 1.0
 
     @property
     def lr(self) -> float:
-        return float((self.groups or self.optimizer.param_groups)[0].get("lr") or 0)
+        groups = self.groups or [g for one in self.optimizers for g in one.param_groups]
+        return float(groups[0].get("lr") or 0) if groups else math.nan
+
+    def update(self, objective: Objective) -> Update | None:
+        if not self.optimizers:
+            return None
+        parameters, theta = list(objective.parameters.values()), objective.theta
+        update = read_update(self.optimizers, parameters, theta, self.groups)
+        update = update and update.on_loss_times(self.rate_factor, theta)
+        return update.clipped(self.clip) if update and self.clip < 1 else update
 
 
 @dataclass
 class Measurement:
-    """Collects a record, its figures and caveats. Unless `strict`, failures are recorded."""
+    """A record with its figures, its caveats and the `gradient` of each named weight."""
 
     record: Record
-    strict: bool
     figures: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-
-    def take(self, context: Context, callbacks: Sequence[Callback]) -> None:
-        norm = context.gradient.norm()  # First, since it keeps the graphs that the loss reads.
-        self._add({"probe/loss": context.loss, "probe/gradient_norm": norm})
-        if not math.isfinite(context.loss):
-            return
-        for callback in callbacks:
-            if announce := getattr(callback, "announce", None):
-                announce(context)
-        for callback in callbacks:
-            with self.guarded(getattr(callback, "__name__", type(callback).__name__)):
-                self._add(callback(context))
-
-    @contextmanager
-    def guarded(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if self.strict:
-                error.add_note(f"Raised in the tracker's first measurement, by: {name}.")
-                raise
-            self.record[ERROR + name] = report_failure(name, error)
-
-    def _add(self, values: Mapping[str, Any] | None) -> None:
-        fields, figures = split_values(values)
-        self.record.update(fields)
-        self.figures.update(figures)
+    doubts: list[str] = field(default_factory=list)
+    gradient: dict[str, Tensor] = field(default_factory=dict)
+    failed: bool = False
 
 
 def measure(
@@ -81,28 +78,35 @@ def measure(
     run: Run,
     moment: Moment,
     state: dict[str, Any],
+    *,
+    accuracy: float | None = None,
+    seed: int = 0,
+    together: bool = False,
 ) -> Measurement:
     """The record of `run` at this moment. Only in a run's first does a failure raise.
 
     `objective_on()` is the objective on the measured examples, and `objective_on(limit)` on up to
-    `limit` that contain them. `state` is the callbacks' memory. The run's setting learns the kind
-    of update; adding the record to the run is left to the caller.
+    `limit` that contain them. `state` is the callbacks' memory. Ranks that work `together` record
+    the same failures. The run's setting learns the kind of update; adding the record to the run is
+    left to the caller.
     """
-    earlier = [record for record in run.records if record["step"] < moment.step]
+    earlier = run.records[: bisect_left(run.records, moment.step, key=itemgetter("step"))]
     place = {"step": moment.step, "epoch": moment.step / run.setting.steps_per_epoch}
-    record: Record = {**place, "lr": moment.lr}
-    measurement = Measurement(record, strict=not earlier)
-    with untouched(next(moment.model.parameters()).device), measurement.guarded("measurement"):
+    place["lr"], device = moment.lr, next(moment.model.parameters()).device
+    work = _Work(Measurement(dict(place)), not earlier, device if together else None)
+    title, shown = f"Measuring step {moment.step:,}", not (together and dist.get_rank())
+
+    def new_context() -> Context:
         objective = objective_on()
-        parameters = list(objective.parameters.values())
-        update = read_update(moment.optimizer, parameters, objective.theta, moment.groups)
-        update = update and update.on_loss_times(moment.rate_factor, objective.theta)
-        run.setting = replace(run.setting, update=update.kind if update else "unknown")
+        update = moment.update(objective)
+        kind, formula = (update.kind, update.formula) if update else ("unknown", "")
+        if moment.optimizers:
+            run.setting = replace(run.setting, update=kind, formula=formula)
         context = Context(
-            **record,
+            **place,  # type: ignore[arg-type]
             setting=run.setting,
             model=moment.model,
-            optimizer=moment.optimizer,
+            optimizer=moment.optimizers[0] if moment.optimizers else None,  # type: ignore[arg-type]
             objective=objective,
             update=update,
             records=earlier,
@@ -110,7 +114,83 @@ def measure(
             draws=run.path is not None,
             weights_before=moment.weights_before,
             objective_on=objective_on,
+            accuracy=accuracy,
+            seed=seed,
+            advance=advance,
         )
-        measurement.take(context, callbacks)
-        measurement.notes += caveats(context)
-    return measurement
+        context.shared(OWN_BATCHES, lambda: moment.batches)
+        for callback in callbacks:
+            if announce := getattr(callback, "announce", None):
+                announce(context)
+        return context
+
+    with (
+        untouched(device),
+        progress_bar(title, len(callbacks), shown, delay=2.0) as advance,
+        work.guarded("measurement"),
+    ):
+        work.take(new_context, callbacks, moment.optimizers, advance)
+    return work.measurement
+
+
+@dataclass
+class _Work:
+    """Unless `strict`, a failure becomes part of the record. Ranks agree on the `shared` device."""
+
+    measurement: Measurement
+    strict: bool
+    shared: torch.device | None
+
+    def take(
+        self,
+        new_context: Callable[[], Context],
+        callbacks: Sequence[Callback],
+        optimizers: Sequence[Optimizer],
+        advance: Callable[[], None],
+    ) -> None:
+        result = self.measurement
+        with self._agreed():
+            context = new_context()
+            basics = split_values(context.basics())[0]
+            slices = context.objective.slices.items()
+            gradient = {name: context.gradient[part] for name, part in slices}
+        result.record |= basics
+        if not math.isfinite(basics["probe/loss"]):
+            return
+        result.gradient = gradient
+        for callback in callbacks:
+            memory = dict(context.state)
+            if not self._call(callback, context) and self.shared:
+                # Some ranks got further than others, and would now skip work that those need.
+                context.state.clear()
+                context.state.update(memory)
+                with self._agreed():
+                    context = new_context()
+            advance()
+        with self._agreed():
+            found = list(caveats(context, optimizers)), list(doubts(context, result.record))
+        result.notes, result.doubts = found
+
+    @contextmanager
+    def guarded(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self.strict:
+                if not any(note.startswith(_FIRST) for note in getattr(error, "__notes__", ())):
+                    error.add_note(f"{_FIRST}, by: {name}.")
+                raise
+            self.measurement.record[ERROR + name] = report_failure(name, error)
+            self.measurement.failed = True
+
+    def _call(self, callback: Callback, context: Context) -> bool:
+        with self.guarded(getattr(callback, "__name__", type(callback).__name__)):
+            with self._agreed():
+                fields, figures = split_values(callback(context))
+            self.measurement.record.update(fields)
+            self.measurement.figures.update(figures)
+            return True
+        return False
+
+    def _agreed(self) -> AbstractContextManager[None]:
+        return agreement(self.shared) if self.shared else nullcontext()

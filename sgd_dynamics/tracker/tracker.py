@@ -1,39 +1,39 @@
-"""The tracker: when to measure, and what becomes of each measurement."""
+"""The tracker: what a user hands it, and what it hands back."""
 
 import copy
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import Dataset, IterableDataset
 
 from sgd_dynamics.arguments import positive, whole_number
 from sgd_dynamics.callbacks import Callback, defaults
 from sgd_dynamics.callbacks.context import START
 from sgd_dynamics.objective import Examples
-from sgd_dynamics.objective.model.calling import Forward
+from sgd_dynamics.objective.model.calling import Forward, LossFn
 from sgd_dynamics.objective.model.parameters import Selection
-from sgd_dynamics.run import Outcome, Record, Run, Summary
-from sgd_dynamics.stability import Setting
+from sgd_dynamics.run import Outcome, Record, Run, Summary, plain_config
 from sgd_dynamics.tracker.checks import (
     check_model_and_loss,
+    checked_accuracy,
     checked_callbacks,
     checked_loggers,
-    plain_config,
     require_same_sizes,
 )
 from sgd_dynamics.tracker.data import TrainingData
-from sgd_dynamics.tracker.grid import Every, make_grid
+from sgd_dynamics.tracker.follower import Follower
+from sgd_dynamics.tracker.grid import Every
 from sgd_dynamics.tracker.journal import Journal, Logger
-from sgd_dynamics.tracker.loop_loss import LoopLoss
-from sgd_dynamics.tracker.measurement import Moment, measure
-from sgd_dynamics.tracker.steps import StepHooks, plain_optimizer
+from sgd_dynamics.tracker.loop_loss import LoopLoss, is_independent
+from sgd_dynamics.tracker.steps import plain_optimizers
 
 
 class Tracker:
@@ -44,15 +44,21 @@ class Tracker:
         print(tracker.summary())
 
     Args:
+        optimizer: one, or a list of those that train the model. With None, call `measure()`.
+        loss_fn: (output, target) -> loss, or None if the model returns its loss.
         loader: the training `DataLoader` or list of batches, or a `Dataset` or tensors (x, y) with
-            `batch_size`. It is read now and never advanced.
+            `batch_size`, or a function that gives a batch. It is read now and never advanced.
         every: steps between measurements, "epoch", or a list of steps. With None the gap doubles
             from 8 until measuring adds about a quarter to training. The first step and the last
             are always measured.
         log_dir: a folder for records.jsonl, run.json and TensorBoard's events.
         callbacks: functions from a `Context` to a dict of values; None is `callbacks.defaults()`.
-        examples: the size of the fixed random subset that is measured, None for all.
-        accumulate: batches whose gradients make one step.
+        examples: "auto" for as many as `accuracy` needs, a fixed subset's size, or None for all.
+        accuracy: the relative error that "auto" aims at, for sharpness and the traces.
+        dropout: whether dropout stays on, with one draw of its masks for each measurement.
+        check_loop: whether to compare all this with the loop's first steps. The check corrects the
+            accumulation and a factor on the loss, and raises if the inputs or the loss differ.
+        accumulate: batches whose gradients make one step, if the check is not to count them.
         batch_size: examples in one batch on one rank, where the loader does not tell.
         parameters, forward, memory: as for `Objective`.
         steps_per_epoch: k, where the loop does not take the whole loader.
@@ -68,15 +74,18 @@ class Tracker:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
-        loss_fn: Callable[[Any, Any], Tensor],
+        optimizer: Optimizer | Sequence[Optimizer] | None,
+        loss_fn: LossFn,
         loader: Any,
         *,
         every: Every = None,
         log_dir: str | os.PathLike[str] | None = None,
         callbacks: Iterable[Callback] | None = None,
-        examples: int | None = 2048,
-        accumulate: int = 1,
+        examples: int | Literal["auto"] | None = 2048,
+        accuracy: float = 0.05,
+        dropout: bool = True,
+        check_loop: bool = True,
+        accumulate: int | None = None,
         batch_size: int | None = None,
         parameters: Selection = None,
         forward: Forward | None = None,
@@ -91,49 +100,68 @@ class Tracker:
         loggers: Iterable[Logger] = (),
     ) -> None:
         check_model_and_loss(model, loss_fn)
-        self._model, self._optimizer = model, plain_optimizer(optimizer)
-        self._callbacks = checked_callbacks(defaults() if callbacks is None else callbacks)
+        optimizers = plain_optimizers(optimizer)
+        callbacks = checked_callbacks(defaults() if callbacks is None else callbacks)
         ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
         together = ranks > 1 and distributed is not False
-        path = None if log_dir is None else Path(log_dir).expanduser().absolute()
-        batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
-        data = TrainingData(
+        read = partial(
+            TrainingData,
             loader,
             examples=examples,
             batch_size=batch_size,
-            accumulate=whole_number("accumulate", accumulate, minimum=1),
+            accumulate=accumulate,
             ranks=ranks,
             sampler=sampler,
             seed=seed,
             prepare=prepare,
             device=next(model.parameters()).device,
-            batch_norm=batch_norm,
+            together=together,
+            independent=partial(is_independent, model, loss_fn, forward),
         )
         if not isinstance(parameters, str | Tensor | None):
             parameters = list(parameters)  # It may be an iterator, and is needed many times.
         options = {"forward": forward, "parameters": parameters, "memory": memory}
-        summed = data.rank_batch_size // (accumulate if averages_batches else 1)
-        self._loss = LoopLoss(model, loss_fn, data, summed, {**options, "distributed": together})
-
-        setting = data.setting(type(self._optimizer).__name__)
+        uncut = isinstance(loader, tuple | Mapping | Tensor | Dataset)
+        self._loss = LoopLoss(
+            model,
+            optimizers,
+            loss_fn,
+            read,
+            {**options, "dropout": dropout, "distributed": together},
+            ranks=ranks,
+            averages_batches=averages_batches,
+            told_batch_size=uncut and not isinstance(loader, IterableDataset),
+        )
         if steps_per_epoch is not None:
             steps = whole_number("steps_per_epoch", steps_per_epoch, minimum=1)
-            setting = replace(setting, steps_per_epoch=steps)
-        run = Run(setting, config=plain_config(config), path=path)
+            self._loss.described["steps_per_epoch"] = steps
+        path = None if log_dir is None else Path(log_dir).expanduser().absolute()
+        run = Run(self._loss.setting(), config=plain_config(config), path=path)
         self._journal = Journal(run, checked_loggers(loggers), not (together and dist.get_rank()))
-        self.step = 0
-        self._grid = make_grid(every, setting, model)
-        self._next_step = math.inf
-        self._callback_state: dict[str, Any] = {}
-        self._weights_before: dict[Tensor, Tensor] | None = None
         self._closed_state: dict[str, Any] | None = None
-        self._started = False
-        self._rate_factor = 1.0
-        self._hooks = StepHooks(model, self._optimizer, self._before_step, self._after_step)
+        self._follower = Follower(
+            self._loss,
+            self._journal,
+            callbacks,
+            every=every,
+            accuracy=checked_accuracy(accuracy),
+            seed=seed,
+            check_loop=check_loop,
+            on_refusal=partial(self.close, "failed"),
+        )
 
     @property
     def run(self) -> Run:
         return self._journal.run
+
+    @property
+    def step(self) -> int:
+        """The optimizer steps so far."""
+        return self._follower.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._follower.step = whole_number("step", step, minimum=0)
 
     @property
     def records(self) -> list[Record]:
@@ -152,35 +180,49 @@ class Tracker:
 
     def note(self, *notes: str) -> None:
         """Add caveats to the verdict."""
-        self._journal.note(*notes)
+        self.run.note(*notes)
 
     def start_at(self, step: int) -> None:
         """Count from `step`, for training that is resumed without a tracker's state."""
-        self.step = whole_number("step", step, minimum=0)
+        self.step = step
 
     def describe(self, **changes: Any) -> None:
         """Correct fields of the run's `Setting` that the data cannot tell."""
         self.run.setting = replace(self.run.setting, **changes)
+        self._loss.described |= changes
+
+    def observe(self, loss: Tensor | float | None = None, batch: Any = None) -> None:
+        """Hand over each batch before its step, for update/batch_ratio, as `forward` takes it.
+
+        Its loss is needed only where the loop does not call `backward()` on it.
+        """
+        if self._closed_state is None and loss is not None:
+            self._follower.watcher.sensor.tell(loss)
+        if self._closed_state is None and batch is not None:
+            self._follower.batches.append(batch)
 
     def scale_loss(self, factor: float) -> None:
         """Measure `factor` times the loss, for a loop whose steps descend that multiple of it."""
-        self._loss = replace(self._loss, factor=positive("factor", factor))
+        self._loss.told_factor = positive("factor", factor)
         self.note(f"A step descends {factor:g} times the loss, and that is what was measured.")
 
     def scale_rate(self, factor: float) -> None:
         """For such a loop too: measure the loss as it is, and put `factor` into the criteria."""
-        self._rate_factor = positive("factor", factor)
+        self._loss.rate_factor = positive("factor", factor)
         self.note(f"A step descends {factor:.3g} times the loss, and the criteria allow for it.")
 
     def summary(self) -> Summary:
         """The events so far; printing it gives the verdict."""
         return self.run.summary()
 
-    def measure(self) -> Record:
-        """Measure now and return the record, which replaces any other of this step."""
+    def measure(self, *, criteria: bool = True) -> Record:
+        """Measure now and return the record, which replaces any other of this step.
+
+        Without `criteria` the optimizer is left out, for weights whose state it does not hold.
+        """
         if self._closed_state is not None:
             raise RuntimeError("This tracker is closed. Call measure() before close().")
-        return self._measure()
+        return self._follower.measure(criteria=criteria)
 
     def close(self, outcome: Outcome = "finished", *, measure: bool = True) -> None:
         """Detach and write the verdict, after measuring a "finished" or "diverged" run's end."""
@@ -188,16 +230,18 @@ class Tracker:
             raise ValueError(f"{outcome!r} is not one of finished, diverged, interrupted, failed.")
         if self._closed_state is not None:
             return
-        self._hooks.remove()
+        self._follower.detach()
         # An unbroken run would not measure here, so a resumed one must not remember it.
         self._closed_state = self._state()
         self.run.outcome = "interrupted"
         try:
             measured = self.records and self.records[-1]["step"] == self.step
             if measure and outcome in ("finished", "diverged") and not measured:
-                self._measure()
-            self.run.outcome = "diverged" if self.diverged else outcome
+                self._follower.measure()
+            self.run.outcome = "diverged" if self.run.diverged else outcome
         finally:
+            self._follower.watcher.finish(self.run)
+            self._journal.send()
             self._journal.write(end=self.step)
 
     def __enter__(self) -> Self:
@@ -219,62 +263,24 @@ class Tracker:
         """Continue from `state`, before the first step. The folder is then cut back to it."""
         if self.records or self._closed_state is not None:
             raise RuntimeError("Load the state into a new tracker, before the first step.")
-        saved = Setting.from_stored(state["setting"])
-        require_same_sizes(saved, self.run.setting)
-        state = _copied(state)
-        run = replace(self.run, setting=saved, records=state["records"], notes=state["notes"])
+        state, loss = _copied(state), self._loss
+        run = self.run.restored(state)
+        loss.load_state_dict(state, run.setting)
+        require_same_sizes(run.setting, loss.setting())
         self._journal.resume(state["id"], run)
-        self.step, self._callback_state = state["step"], state["callbacks"]
-        self._hooks.load_state_dict(state["latest_step"])
+        self._follower.load_state_dict(state)
 
     def _state(self) -> dict[str, Any]:
-        state = {
-            "id": self._journal.identity,
-            "step": self.step,
-            "setting": asdict(self.run.setting),
-            "records": self.records,
-            "notes": self.run.notes,
-            "callbacks": self._callback_state,
-            "latest_step": self._hooks.state_dict(),
-        }
-        return _copied(state)
-
-    # Steps
-
-    def _before_step(self) -> None:
-        if not self._started:
-            if self.step == 0 or not self.records:
-                self._measure()
-            else:
-                self._journal.write()
-            self._started, self._next_step = True, self._grid(self.step)
-        if self.step + 1 >= self._next_step:
-            trained = (p for p in self._model.parameters() if p.requires_grad)
-            self._weights_before = {p: p.detach().clone() for p in trained}
-
-    def _after_step(self) -> None:
-        self.step += 1
-        if self.step >= self._next_step:
-            self._next_step = self._grid(self.step)
-            weights_before, self._weights_before = self._weights_before, None
-            self._measure(weights_before)
-
-    def _measure(self, weights_before: dict[Tensor, Tensor] | None = None) -> Record:
-        self._journal.claim()
-        hooks = self._hooks
-        moment = Moment(
-            self.step, self._model, self._optimizer, hooks.groups, weights_before, self._rate_factor
-        )
-        objective_on = partial(self._loss.objective, hooks.present_modes())
-        measurement = measure(objective_on, self._callbacks, self.run, moment, self._callback_state)
-        self._journal.add(measurement)
-        return measurement.record
+        parts = self.run.state_dict() | self._loss.state_dict() | self._follower.state_dict()
+        return _copied({"id": self._journal.identity, **parts})
 
 
 def _copied(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A deep copy that shares the warm starts, which are large and never changed in place."""
+    """A deep copy that shares the rows and the warm starts, which never change in place."""
     starts = (value for key, value in state["callbacks"].items() if str(key).startswith(START))
-    return copy.deepcopy(dict(state), {id(vectors): vectors for vectors in starts})
+    shared = {id(vectors): vectors for vectors in starts}
+    rows = {id(state[key]): list(state[key]) for key in ("records", "watched") if key in state}
+    return copy.deepcopy(dict(state), shared | rows)
 
 
 def outcome_of(kind: type[BaseException] | None) -> Outcome:

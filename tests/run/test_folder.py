@@ -56,7 +56,7 @@ def test_a_loaded_run_is_the_trackers(tracker):
 
 def test_tensorboard_has_every_number_the_picture_and_the_verdict(tracker):
     events = board(tracker.run.path)
-    for key in tracker.records[-1].keys() - {"mine/array", "mine/text"}:
+    for key in tracker.records[-1].keys() - {"mine/array", "mine/text", "step"}:
         shown = (
             [event.step for event in events[key]],
             [event.tensor_proto.float_val[0] for event in events[key]],

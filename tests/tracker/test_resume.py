@@ -56,6 +56,8 @@ def test_a_resumed_run_equals_an_unbroken_one(saved_at, kind, tmp_path):
     resumed = Job(tmp_path, kind).load(saved).train_to(11).tracker
     resumed.close()
     assert resumed.records == sgd.load_run(tmp_path).records == unbroken.records
+    assert resumed.run.watched == sgd.load_run(tmp_path).watched == unbroken.run.watched
+    resumed.run.seconds = unbroken.run.seconds
     assert str(resumed.summary()) == str(unbroken.summary())
     assert board_steps(tmp_path) == [0, 4, 8, 11]
     assert len(board(tmp_path)["custom_scalars__config__"]) == 1

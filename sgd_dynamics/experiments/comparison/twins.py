@@ -231,6 +231,7 @@ class Trainer:
             forward=learner.program.forward,
             config=config,
             distributed=False,
+            check_loop=False,  # A control changes the gradient on purpose.
         )
         if twin.full_batch:
             tracker.describe(scheme=twin.name, batch_size=problem.n, steps_per_epoch=1)

@@ -1,0 +1,44 @@
+"""The loss of given batches at other weights, by forward passes alone."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.objective.isolation import untouched
+from sgd_dynamics.objective.model.snapshot import Snapshot
+from sgd_dynamics.objective.model.trial import seed_noise
+
+
+@dataclass(frozen=True)
+class ForwardLoss:
+    """`factor` times the loss. It examines nothing, and no rank waits for another."""
+
+    snapshot: Snapshot
+    factor: float = 1.0
+
+    def change_since(self, before: dict[Tensor, Tensor]) -> Tensor:
+        """The measured weights minus their values in `before`, (d,)."""
+        theta, weights = self.snapshot.theta, self.snapshot.parameters.values()
+        return theta - torch.cat([before.get(p, p).detach().reshape(-1) for p in weights]).to(theta)
+
+    def along(
+        self, direction: Tensor, lengths: Iterable[float], batches: Sequence[Batch]
+    ) -> Tensor:
+        """Each batch's loss at θ + t·direction, (lengths, batches), under one draw of the noise."""
+        snapshot, rows = self.snapshot, []
+        with untouched(snapshot.device):
+            for t in lengths:
+                seed_noise(0, snapshot.device)
+                weights = snapshot.unflatten(snapshot.theta.add(direction, alpha=t))
+                rows.append(self._losses(weights, batches))
+        return self.factor * torch.stack(rows)
+
+    def _losses(self, weights: list[Tensor], batches: Sequence[Batch]) -> Tensor:
+        # No weight requires a gradient, so there is no graph unless the loss itself builds one.
+        with self.snapshot.running(weights) as (program, _):
+            data = (self.snapshot.place(batch.copy().data) for batch in batches)
+            losses = [program.loss(*program.predict(one)).detach() for one in data]
+        return torch.stack(losses)

@@ -1,0 +1,245 @@
+"""What happens around each optimizer step: the check, the watch, the probe and the measurements."""
+
+import math
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from sgd_dynamics.callbacks import Callback
+from sgd_dynamics.objective import Objective
+from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.run import Record, Run
+from sgd_dynamics.tracker.grid import Every, make_grid
+from sgd_dynamics.tracker.journal import Journal
+from sgd_dynamics.tracker.loop_check import LoopCheck, Mismatch
+from sgd_dynamics.tracker.loop_loss import LoopLoss
+from sgd_dynamics.tracker.measurement import Moment, measure
+from sgd_dynamics.tracker.probing import Probing
+from sgd_dynamics.tracker.steps import StepHooks
+from sgd_dynamics.tracker.untracked import Untracked
+from sgd_dynamics.tracker.watch import Watcher
+
+# Spikes may cause this many measurements, and one more for every two on the grid.
+FREE_SPIKES = 3
+UNEVEN_STEPS = 16
+
+
+class Follower:
+    """Counts the steps, and decides at each what to do. `on_refusal` runs before a `Mismatch`."""
+
+    def __init__(
+        self,
+        loss: LoopLoss,
+        journal: Journal,
+        callbacks: Sequence[Callback],
+        *,
+        every: Every,
+        accuracy: float,
+        seed: int,
+        check_loop: bool,
+        on_refusal: Callable[[], None],
+    ) -> None:
+        self.step = 0
+        self.callback_state: dict[str, Any] = {}
+        self.batches: deque[Any] = deque(maxlen=256)
+        self._loss, self._journal, self._callbacks = loss, journal, callbacks
+        self._every, self._accuracy, self._seed = every, accuracy, seed
+        self._on_refusal, self._grid = on_refusal, self._make_grid()
+        self._next_step, self._started, self._spikes_measured = math.inf, False, 0
+        self._weights_before: dict[Tensor, Tensor] | None = None
+        self._clock: float | None = None
+        self._probing, self._untracked = Probing(loss, callbacks), Untracked(loss.model)
+        self.check, self.watcher = LoopCheck(loss, check_loop), Watcher(loss)
+        self.hooks = StepHooks(loss.model, loss.optimizers, self._before, self._ready, self._after)
+
+    @property
+    def run(self) -> Run:
+        return self._journal.run
+
+    def detach(self) -> None:
+        self.hooks.remove()
+        self.check.remove()
+        self.watcher.sensor.remove()
+        self._weights_before = None
+
+    def measure(
+        self, moment: Moment | None = None, final: bool = True, criteria: bool = True
+    ) -> Record:
+        """Measure now. A `moment` is given from inside a step."""
+        self._journal.claim()
+        self.watcher.catch_up(self.run)
+        objective_on = partial(self._objective, self.hooks.present_modes())
+        now = replace(moment or self._moment(), clip=self.watcher.clip)
+        with self._timed():
+            measurement = measure(
+                objective_on,
+                self._callbacks,
+                self.run,
+                now if criteria else replace(now, optimizers=(), groups=None),
+                self.callback_state,
+                accuracy=self._accuracy if self.run.setting.fresh else None,
+                seed=self._seed,
+                together=self._loss.together,
+            )
+        if measurement.failed:
+            self._loss.forget()
+        if moment:
+            self.watcher.mixing.measured(measurement.gradient, measurement.record, self.run.setting)
+        self.run.note(*self._loss.data.notes)
+        self._look_for_untracked_weights()
+        self._journal.add(measurement, final)
+        return measurement.record
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "callbacks": self.callback_state,
+            "latest_step": self.hooks.state_dict(),
+            "watch": self.watcher.state_dict(),
+            "spikes_measured": self._spikes_measured,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.step, self.callback_state = state["step"], state["callbacks"]
+        self.hooks.load_state_dict(state["latest_step"])
+        if "watch" in state:
+            self.watcher.load_state_dict(state["watch"])
+            self._spikes_measured = state["spikes_measured"]
+        if self.step and self.run.records:  # Its loop was checked when it began.
+            self.check.remove()
+
+    # One step
+
+    def _before(self, has_closure: bool) -> None:
+        if not self._started:
+            self._grid = self._make_grid()
+            self._next_step = self._grid(self.step)
+        if self.watcher.spiked:
+            self._answer_spike()
+        step = self.step + 1
+        # A closure may be called at other weights, and so may the first step's check move the grid.
+        first = not self._started and (has_closure or not self.check.done)
+        if first or step >= self._next_step or self._probing.needs_weights_before(step):
+            trained = {*self._loss.trained, *self._loss.model.parameters()}
+            self._weights_before = {p: p.detach().clone() for p in trained if p.requires_grad}
+
+    def _ready(self, optimizer: Optimizer, first: bool) -> None:
+        self.watcher.sensor.read(optimizer)
+        if not first:
+            return
+        if not self._started:
+            self._begin(optimizer)
+        elif not self.check.done:
+            self._count_again()
+        self.watcher.see_gradient(optimizer)
+
+    def _after(self) -> None:
+        self.step, self._started = self.step + 1, True
+        k, values, moment = self.run.setting.steps_per_epoch, {}, None
+        probing = self._probing.due(self.step, k, self.watcher.has_loss)
+        if probing or self.step >= self._next_step:
+            moment = replace(self._moment(), weights_before=self._weights_before)
+        if moment and probing:
+            with self._timed():
+                modes = self.hooks.present_modes()
+                values = self._probing.values(self.run, moment, modes, self.callback_state)
+        self._weights_before, rows = None, len(self.run.watched)
+        self.batches.clear()
+        self.watcher.add(self.run, self.step, (self.hooks.groups or [{}])[0].get("lr"), values)
+        if self.hooks.uneven == UNEVEN_STEPS:
+            self.run.doubt("Not every optimizer takes every step, but the criteria assume so.")
+        if self.step >= self._next_step:
+            self._next_step = self._grid(self.step)
+            self.measure(moment, final=self.check.done)
+        elif len(self.run.watched) > rows:
+            self._journal.write_if_due()
+
+    def _begin(self, optimizer: Optimizer) -> None:
+        try:
+            with self._timed():
+                notes = self.check.examine(optimizer) if self._at_rest() else self.check.stop()
+        except Mismatch:
+            self._journal.retract()
+            self._on_refusal()
+            raise
+        if self._take_over(notes or []) or self.step == 0 or not self.run.records:
+            self.measure(self._moment(), final=self.check.done)
+        else:
+            self._journal.write()
+        self._started = True
+
+    def _count_again(self) -> None:
+        notes = self.check.count()
+        if notes is not None and self._take_over(notes):
+            self.run.note("The first step had another number of batches, so its records are gone.")
+            self.measure(self._moment())
+        if self.check.done:
+            self._look_for_untracked_weights()
+            self._journal.send()
+
+    def _take_over(self, notes: list[str]) -> bool:
+        """Follow the check's changes to the loss, and return whether there were any."""
+        changed = self._loss.has_changed()
+        if changed:
+            self._journal.retract()
+            self.callback_state.clear()
+            self.watcher.mixing.sketches = []
+            self.run.setting = self._loss.setting()
+            self._grid = self._make_grid()
+            self._next_step = max(self._grid(self.step), self.step + 1 + (not self._weights_before))
+        self.run.notes[:] = [note for note in self.run.notes if note not in self.check.withdrawn]
+        self.run.note(*notes)
+        return changed
+
+    def _answer_spike(self) -> None:
+        """A list of steps is kept to exactly, since runs that are compared must line up."""
+        self.watcher.spiked, listed = False, not isinstance(self._every, str | int | None)
+        allowed = FREE_SPIKES + (len(self.run.records) - self._spikes_measured) // 2
+        if not listed and self._spikes_measured < allowed and self._next_step > self.step + 1:
+            self._spikes_measured, self._next_step = self._spikes_measured + 1, self.step + 1
+
+    # Helpers
+
+    def _at_rest(self) -> bool:
+        """Whether the weights are as the step found them. SAM moves them before its closure."""
+        return all(torch.equal(*pair) for pair in (self._weights_before or {}).items())
+
+    def _objective(self, modes: tuple[bool, ...] | None, limit: int | None = None) -> Objective:
+        objective = self._loss.objective(modes, limit)
+        if self._started or not self._weights_before or self._at_rest():
+            return objective
+        before = [self._weights_before[p].reshape(-1) for p in objective.parameters.values()]
+        return objective.at(torch.cat(before))
+
+    def _moment(self) -> Moment:
+        loss, own = self._loss, [Batch(data, 1, False) for data in self.batches]
+        return Moment(
+            self.step, loss.model, loss.optimizers, self.hooks.groups, None, own, loss.rate_factor
+        )
+
+    def _make_grid(self) -> Callable[[int], float]:
+        accuracy = self._accuracy if self.run.setting.fresh else None
+        return make_grid(self._every, self.run.setting, self._loss.model, accuracy)
+
+    def _look_for_untracked_weights(self) -> None:
+        for doubt in self._untracked.look(self._loss.weights):
+            if doubt not in self.run.doubts:
+                warnings.warn(doubt, RuntimeWarning, stacklevel=2)
+                self.run.doubts.insert(0, doubt)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        start, seconds = time.perf_counter(), self.run.seconds
+        yield
+        end, since = time.perf_counter(), self._clock or start
+        seconds["measuring"] = seconds.get("measuring", 0.0) + end - start
+        seconds["total"], self._clock = seconds.get("total", 0.0) + end - since, end

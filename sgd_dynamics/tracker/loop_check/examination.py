@@ -1,0 +1,225 @@
+"""Compares the loss of a loop's first step with ours.
+
+The loop's batch is looked for in its variables, and among our examples. Where our gradient on it is
+a multiple of the loop's, that is the factor. Where the batch is certain and it is not, the losses
+differ. Where it is not found, as under mixup, only large differences are believed.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from sgd_dynamics import torch_private
+from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.objective.data.trees import tensors, with_tensors
+from sgd_dynamics.tracker.loop_check import candidates, inputs
+from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Findings, Mismatch
+from sgd_dynamics.tracker.loop_check.gradients import Fit, norm, rounded, worst_layer
+from sgd_dynamics.tracker.loop_check.replay import Replay, Trial, as_layer, same_outputs
+from sgd_dynamics.tracker.loop_check.witness import Witness
+from sgd_dynamics.tracker.loop_loss import LoopLoss
+
+TOLERANCE, HALF_TOLERANCE = 0.02, 0.08
+# How many of our batches show the range of inputs, and that of losses and gradients.
+INPUT_BATCHES, GRADIENT_BATCHES = 64, 6
+MARGIN = 1.6  # by which a loss must lie outside that range
+LOOKUP = 16  # The loop's examples are looked for among this many times the measured ones.
+
+
+class Examination:
+    """Fills in `findings`, or raises `Mismatch`. `scale` is the gradient scaler's."""
+
+    def __init__(self, witness: Witness, loss: LoopLoss, scale: float, findings: Findings) -> None:
+        self.portions = witness.portions
+        self.loss, self.findings, self.last = loss, findings, witness.portions[-1]
+        self.calls = self.last.calls
+        self.replay = Replay(loss, witness.trained, self.calls, scale)
+        self.weights = list(self.replay.weights.values())
+        self.gradient = [
+            as_layer(self.last.gradient.get(p, torch.zeros(p.shape, dtype=p.dtype, device="cpu")))
+            for p in self.weights
+        ]
+        self.groups = loss.groups[:INPUT_BATCHES]
+        self.size = loss.data.examples.batch_size or self.groups[0].size
+        dtypes = {*(p.dtype for p in self.weights), *(call.autocast for call in self.calls)}
+        half = dtypes & {torch.float16, torch.bfloat16} or scale != 1 or not self.calls
+        self.tolerance = HALF_TOLERANCE if half else TOLERANCE
+        self.trials: list[Trial] = []
+        self.by_rows = False  # Whether the model's first input has a row for each example.
+
+    def run(self) -> None:
+        ours, batches = self._first_trial(), len(self.portions)
+        calls = [call for portion in self.portions for call in portion.calls]
+        if calls and ours.calls:
+            rows = self.findings.count_batches(calls, ours.calls)
+            batches = self.findings.accumulate
+            self.by_rows = ours.calls[0].rows == self.groups[0].size
+            if self.by_rows:
+                self.findings.count_rows(rows, self.size, self.loss.data.examples.population)
+        if not 0 < norm(self.gradient) < math.inf:
+            return
+        fit = None
+        if batches <= len(self.portions):
+            guesses = candidates.from_variables(self.last, self.groups[0], self.size, self.by_rows)
+            fit = next(filter(None, map(self._fit_on, guesses)), None) or self._fit_on_our_copy()
+        if fit:
+            self._settle(fit)
+        elif not self.findings.factor:
+            self._require_no_other_term()
+            self._estimate_factor(batches)
+
+    @property
+    def _times(self) -> int:
+        """The step's factor over that of one portion. Pieces of a summed batch add up to it."""
+        count, accumulate = len(self.portions), self.findings.accumulate
+        return accumulate if count > accumulate and self.loss.is_sum else count
+
+    @property
+    def _share(self) -> float:
+        """The factor on one portion's loss, if the loop is as we were told."""
+        seen = self.findings.accumulate
+        planned = max(seen, self.loss.data.accumulate)
+        return self.loss.expected(planned) * seen / (planned * self._times * self.findings.later)
+
+    # What goes into the model
+
+    def _first_trial(self) -> Trial:
+        ours = self.replay.first_calls([g.data for g in self.groups]) if self.calls else []
+        if ours:
+            self._require_alike(self.calls[0].inputs, [call.inputs for call in ours])
+        try:
+            return self.replay.trial(self.groups[0].data)
+        except (RuntimeError, ValueError, TypeError, IndexError) as error:
+            kinds = [inputs.kinds(call.inputs) for call in (*self.calls[:1], *ours[:1])]
+            if len(set(kinds)) < 2 or len(set(map(len, kinds))) > 1:
+                raise
+            raise Mismatch(
+                f"The loop gives the model {', '.join(kinds[0])}, but the data gives it "
+                f"{', '.join(kinds[1])}, on which it fails. {PREPARE}"
+            ) from error
+
+    def _require_alike(self, theirs: Any, ours: Sequence[Any]) -> None:
+        for tensor, *known in zip(tensors(theirs), *map(tensors, ours), strict=False):
+            shuffled = self.loss.shuffled and known[0].shape[:1] == (self.groups[0].size,)
+            if how := inputs.difference(tensor, known, shuffled):
+                raise Mismatch(f"The values in the loop's first batch have {how}. {PREPARE}")
+
+    # Where the loop's own batch is found
+
+    def _fit_on(self, batch: Any) -> Fit | None:
+        try:
+            self.trials.append(self.replay.trial(batch))
+        except Exception:  # The guess was no batch at all.
+            return None
+        fit = Fit.of(self.last.loss, self.gradient, self.trials[-1])
+        if not fit.holds(self.tolerance):
+            return None
+        self._require_alike(batch, [group.data for group in self.groups])
+        if self.groups[0].divisible:
+            rows, n = Batch.of(batch).size, self.loss.data.examples.population
+            if rows > self.size:
+                self.findings.batch_size = rows
+            elif not self.calls:
+                self.findings.count_rows([rows] * len(self.portions), self.size, n)
+        return fit
+
+    def _fit_on_our_copy(self) -> Fit | None:
+        """If the loop's inputs are examples as they stand, we know its targets and must agree."""
+        batch, tried = candidates.among(self.loss.data, self.last, LOOKUP), len(self.trials)
+        if batch is None:
+            return None
+        fit = self._fit_on(batch)
+        for trial in () if fit else self.trials[tried:]:
+            outputs = ([t for c in calls for t in c.outputs] for calls in (trial.calls, self.calls))
+            redrawn = self.replay.trial(batch, again=True).loss
+            if same_outputs(*outputs) and math.isclose(redrawn, trial.loss, rel_tol=1e-5):
+                self._refuse(Fit.of(self.last.loss, self.gradient, trial), trial)
+        return fit
+
+    def _refuse(self, fit: Fit, trial: Trial) -> None:
+        if math.isclose(fit.loss_factor, self._share, rel_tol=1e-5):
+            self.findings.factor = self._share * self._times
+            self.findings.notes.append(
+                f"The loop's loss is loss_fn's, but its gradient in {self._name(fit.layer)} is "
+                "not. The criteria do not allow for hooks that change gradients."
+            )
+        elif math.isfinite(fit.distance):
+            scale = self.replay.scale
+            raise Mismatch(
+                f"On the loop's first batch, loss_fn gives {trial.loss / scale:.6g} where the loop "
+                f"descends {self.last.loss / scale:.6g}, and no constant factor explains it: the "
+                f"gradients of {self._name(fit.layer)} differ by {fit.distance:.1%}. So the loop "
+                f"has another loss term, or prepares its targets (prepare=). {WHOLE_LOSS}"
+            )
+
+    def _settle(self, fit: Fit) -> None:
+        factor = rounded(fit.factor * self._times, max(1e-4, 2 * fit.distance))
+        expected = self._share * self._times
+        if len(self.portions) > 1 and 1 / 3 < factor / expected < 3 and self._varies(fit):
+            factor = expected  # The loop weighs its batches, as by their numbers of tokens.
+        self.findings.factor = factor
+
+    def _varies(self, fit: Fit) -> bool:
+        """Whether the batch before the last had another factor on its loss."""
+        if math.isclose(fit.factor, self._share, rel_tol=1e-3):
+            return False
+        earlier, factors = self.portions[-2], []
+        self.replay.calls = earlier.calls
+        guesses = candidates.from_variables(earlier, self.groups[0], self.size, self.by_rows)
+        for batch in (*guesses, candidates.among(self.loss.data, earlier, 1)):
+            with suppress(Exception):  # The guess was no batch at all.
+                factors.append(earlier.loss / self.replay.trial(batch).loss)
+        close = (math.isclose(f, fit.loss_factor, rel_tol=self.tolerance / 4) for f in factors)
+        return bool(factors) and not any(close)
+
+    # Where it is not
+
+    def _require_no_other_term(self) -> None:
+        seen = self.calls and all(call.outputs for call in self.calls)
+        if not seen or (through := self.replay.through_outputs()) is None:
+            return
+        distance, layer = worst_layer(self.gradient, through)
+        if distance < self.tolerance or any(torch_private.hook_count(p) > 1 for p in self.weights):
+            return
+        if not norm(self.replay.trial(self.groups[0].data, detached=True).gradient):
+            raise Mismatch(
+                f"{distance:.0%} of the loop's gradient in {self._name(layer)} comes from a term "
+                f"that loss_fn lacks, such as a penalty on the weights. {WHOLE_LOSS}"
+            )
+
+    def _estimate_factor(self, batches: int) -> None:
+        """A factor shows in the loss, beyond what any of our batches gives, and in the gradient."""
+        self.findings.notes.append(
+            "The loop's first batch could not be repeated exactly, as under mixup, so only the "
+            "sizes of its loss and gradient were compared with loss_fn's."
+        )
+        ours = [self.replay.trial(group.data) for group in self.groups[:GRADIENT_BATCHES]]
+        *others, targets = tensors(self.groups[0].data)
+        losses, share = [trial.loss for trial in ours], self._share
+        with suppress(Exception):  # Mixed or noisy targets take the loss towards wrong ones'.
+            wrong = with_tensors(self.groups[0].data, [*others, targets.roll(1, 0)])
+            losses.append(self.replay.trial(wrong).loss)
+        seen, usual = self.last.loss / share, statistics.median(norm(t.gradient) for t in ours)
+        if not (0 < min(losses) <= max(losses) < 2 * min(losses) and usual > 0):
+            return
+        guessed = any(trial.loss / MARGIN < seen < trial.loss * MARGIN for trial in self.trials)
+        if guessed or min(losses) / MARGIN < seen < max(losses) * MARGIN:
+            return
+        by_loss, by_gradient = seen / statistics.median(losses), norm(self.gradient) / share / usual
+        if not 1 / 2.5 < by_gradient / by_loss < 2.5:
+            return
+        if 1 / MARGIN < by_loss / batches < MARGIN:  # It adds its batches up and never divides.
+            self.findings.factor = share * self._times * batches
+            return
+        raise Mismatch(
+            f"In its first step the loop's loss is about {by_loss:.2g} times loss_fn's, and its "
+            f"gradient {by_gradient:.2g} times. If it descends a multiple of the loss, call "
+            f"tracker.scale_loss(factor) before the first step. {PREPARE}"
+        )
+
+    def _name(self, layer: int) -> str:
+        return list(self.replay.weights)[layer]

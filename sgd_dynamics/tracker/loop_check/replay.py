@@ -1,0 +1,156 @@
+"""Runs a private copy of the model as the loop runs it: under its autocast and with its noise."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sgd_dynamics.objective.data.trees import map_tensors, tensors
+from sgd_dynamics.objective.layers.rewrites import Rewrites
+from sgd_dynamics.objective.model.calling import Program
+from sgd_dynamics.objective.model.snapshot import Snapshot
+from sgd_dynamics.objective.random_streams import seed_streams, set_torch_states
+from sgd_dynamics.tracker.loop_check.witness import Call, host_copy
+from sgd_dynamics.tracker.loop_loss import LoopLoss
+
+Layers = list[Tensor]  # A gradient on the host, with one flat tensor for each weight.
+
+
+@dataclass
+class Trial:
+    """Our loss on one batch, with its gradient and its calls of the model."""
+
+    loss: float
+    gradient: Layers
+    calls: list[Call]
+
+
+class _Reached(BaseException):
+    """Ends a forward pass at the model's door."""
+
+
+class _Unchanged(Rewrites):
+    """Only keeps code away from the user's own tensors."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        named = {key: self._stand_in(arg, False) for key, arg in (kwargs or {}).items()}
+        return func(*(self._stand_in(arg, False) for arg in args), **named)
+
+
+class Replay:
+    """Use it under `untouched`. Losses and gradients are times the gradient scaler's `scale`.
+
+    The model's calls get the random streams and the autocast of the loop's `calls`, in order.
+    `weights` are the trained ones, in the order of a gradient's layers.
+    """
+
+    def __init__(
+        self, loss: LoopLoss, trained: Sequence[Tensor], calls: Sequence[Call], scale: float
+    ) -> None:
+        parts = loss.model, loss.loss_fn, loss.options["forward"]
+        self._snapshot = Snapshot(*parts, dropout=True, outside=loss.outside)
+        self.calls, self.scale, given = calls, scale, set(trained)
+        self._chosen = [p in given for p in self._snapshot.parameters.values()]
+        self.weights = {name: p for name, p in self._snapshot.parameters.items() if p in given}
+
+    def trial(self, batch: Any, detached: bool = False, again: bool = False) -> Trial:
+        """If `detached`, no gradient passes the model's outputs.
+
+        With `again` it is the second pass on one copy, and the loss draws other random numbers.
+        """
+        calls: list[Call] = []
+
+        def before(_: nn.Module, args: Any, kwargs: Any) -> None:
+            if len(calls) < len(self.calls):
+                set_torch_states(self.calls[len(calls)].streams)
+            calls.append(Call.of(args, kwargs))
+
+        def after(_: nn.Module, args: Any, output: Any) -> Any:
+            calls[-1].outputs = [host_copy(t) for t in tensors(output) if t.requires_grad]
+            if again:
+                seed_streams(1, self._snapshot.device)
+            return map_tensors(_cut, output) if detached else None
+
+        with self._running(before, after) as (program, weights):
+            for _ in range(1 + again):
+                calls.clear()
+                loss = self.scale * program.loss(*program.predict(self._placed(batch)))
+        return Trial(float(loss.detach()), _gradient([loss], weights), calls)
+
+    def first_calls(self, batches: Sequence[Any]) -> list[Call]:
+        """What the model would be given for each batch, at no cost of running it."""
+        calls = []
+
+        def before(_: nn.Module, args: Any, kwargs: Any) -> None:
+            calls.append(Call.of(args, kwargs))
+            raise _Reached
+
+        with self._running(before) as (program, _):
+            for batch in batches:
+                with suppress(_Reached):
+                    program.predict(self._placed(batch))
+                if not calls:
+                    break
+        return calls
+
+    def through_outputs(self) -> Layers | None:
+        """The part of the loop's gradient that passed the model's outputs, whatever its loss.
+
+        It is None unless the copy gives the outputs that the loop got.
+        """
+        roots = []
+        with self._running() as (program, weights):
+            for call in self.calls:
+                set_torch_states(call.streams)
+                args, kwargs = self._placed(call.inputs)
+                outputs = [t for t in tensors(program.model(*args, **kwargs)) if t.requires_grad]
+                if not same_outputs(outputs, call.outputs):
+                    return None
+                for index, cotangent in call.cotangents.items():
+                    # One output may feed another, and its cotangent includes that share already.
+                    outputs[index].register_hook(lambda g, whole=cotangent: whole.to(g))
+                    roots.append(outputs[index].sum())
+        return _gradient(roots, weights)
+
+    def _placed(self, tree: Any) -> Any:
+        return self._snapshot.place(map_tensors(lambda tensor: tensor.detach().clone(), tree))
+
+    @contextmanager
+    def _running(
+        self, before: Any = None, after: Any = None
+    ) -> Iterator[tuple[Program, list[Tensor]]]:
+        autocast, weights = self.calls[0].autocast if self.calls else None, self._snapshot.weights()
+        with ExitStack() as stack:
+            program, _ = stack.enter_context(self._snapshot.running(weights, _Unchanged))
+            if autocast:
+                stack.enter_context(torch.autocast(self._snapshot.device.type, autocast))
+            if before and not isinstance(program.model, torch.jit.ScriptModule):
+                program.model.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
+                if after:
+                    program.model.register_forward_hook(after)
+            yield program, [w for w, chosen in zip(weights, self._chosen, strict=True) if chosen]
+
+
+def as_layer(gradient: Tensor) -> Tensor:
+    flat = gradient.detach().to_dense().cpu().reshape(-1)
+    return flat.to(torch.promote_types(flat.dtype, torch.float32))
+
+
+def same_outputs(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    if not ours or [t.shape for t in ours] != [t.shape for t in theirs]:
+        return False
+    pairs = zip(map(as_layer, ours), map(as_layer, theirs), strict=True)
+    return all((a - b).norm() <= 5e-3 * b.norm() for a, b in pairs)
+
+
+def _gradient(roots: list[Tensor], weights: list[Tensor]) -> Layers:
+    return list(map(as_layer, torch.autograd.grad(roots, weights, materialize_grads=True)))
+
+
+def _cut(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_().clone() if tensor.requires_grad else tensor

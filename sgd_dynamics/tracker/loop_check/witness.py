@@ -1,0 +1,236 @@
+"""Takes down what a loop does before an optimizer step, through hooks that change nothing."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sgd_dynamics import torch_private
+from sgd_dynamics.objective.data.trees import map_tensors, tensors
+from sgd_dynamics.objective.random_streams import torch_states
+from sgd_dynamics.tracker.frames import running_loss, variables
+
+# Only so many of the latest calls are kept whole, and on the host, so that memory stays small.
+KEPT_CALLS = 8
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of the model. `cotangents` are the loss's gradients in `outputs`, by position.
+
+    Calls with the same `batch` seem to work on the same examples. `digest` tells inputs apart.
+    """
+
+    inputs: tuple[tuple[Any, ...], dict[str, Any]]
+    digest: int
+    rows: int | None
+    batch: int = 0
+    number: int = 0
+    streams: Any = None
+    autocast: torch.dtype | None = None
+    variables: list[Any] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    cotangents: dict[int, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+        inputs = map_tensors(host_copy, (args, kwargs))
+        given = [tensor for tensor in tensors(inputs) if tensor.dim()]
+        digest = hash(tuple(as_bytes(tensor) for tensor in given))
+        return cls(inputs, digest, len(given[0]) if given else None)
+
+    def forget(self) -> None:
+        self.inputs, self.variables, self.outputs, self.cotangents = ((), {}), [], [], {}
+
+
+@dataclass(eq=False)
+class Portion:
+    """The backward passes of one batch: their summed loss and gradient, and the calls reached."""
+
+    batch: int
+    variables: list[Any]
+    loss: float = 0.0
+    passes: int = 0
+    calls: list[Call] = field(default_factory=list)
+    gradient: dict[Tensor, Tensor] = field(default_factory=dict)
+
+
+# The hooks are plain functions, so that a copy or a pickle of the model holds no witness.
+_WITNESSES: "weakref.WeakKeyDictionary[nn.Module, list[Witness]]" = weakref.WeakKeyDictionary()
+
+
+def _before_call(module: nn.Module, args: Any, kwargs: Any) -> None:
+    if not torch.compiler.is_compiling():
+        for witness in _WITNESSES.get(module, ()):
+            witness.before_call(args, kwargs)
+
+
+def _after_call(module: nn.Module, args: Any, output: Any) -> None:
+    if not torch.compiler.is_compiling():
+        for witness in _WITNESSES.get(module, ()):
+            witness.after_call(output)
+
+
+class Witness:
+    """`portions` are the batches behind the gradient that the `trained` weights now hold.
+
+    `norms` are each weight's gradient norm as backward left it. After `only_count` nothing but the
+    passes is taken down. A compiled model is not seen into: its portions have no calls.
+    """
+
+    def __init__(self, model: nn.Module, trained: Sequence[Tensor]) -> None:
+        self.trained = list(trained)
+        self.portions: list[Portion] = []
+        self.norms: dict[Tensor, Tensor] = {}
+        self._model, self._thread = model, threading.get_ident()
+        self._calls: deque[Call] = deque()
+        self._open: list[Call | None] = []
+        self._detailed, self._called = True, False
+        self._batch, self._digest = 0, 0
+        self._held: list[weakref.ref[Tensor]] = []
+        self._loss: Any = lambda: None
+        self._on_weights = [p.register_hook(_WeightHook(self, p)) for p in self.trained]
+        self._on_model = []
+        if not isinstance(model, torch.jit.ScriptModule):
+            _WITNESSES.setdefault(model, []).append(self)
+            if len(_WITNESSES[model]) == 1:
+                self._on_model = [
+                    model.register_forward_pre_hook(_before_call, prepend=True, with_kwargs=True),
+                    model.register_forward_hook(_after_call, always_call=True),
+                ]
+
+    @property
+    def passes(self) -> int:
+        return sum(portion.passes for portion in self.portions)
+
+    def only_count(self) -> None:
+        """Let go of what was taken down, and begin the next step's count."""
+        self._detailed, self.portions, self.norms = False, [], {}
+        self._calls.clear()
+        self.leave_model()
+
+    def leave_model(self) -> None:
+        if self in _WITNESSES.get(self._model, ()):
+            _WITNESSES[self._model].remove(self)
+        # Hooks that never ran may have been compiled in, and removing them would compile again.
+        while self._called and self._on_model:
+            self._on_model.pop().remove()
+
+    def leave_weights(self) -> None:
+        self.only_count()
+        while self._on_weights:
+            self._on_weights.pop().remove()
+
+    def remove(self) -> None:
+        self._called = True
+        self.leave_weights()
+
+    def before_call(self, args: Any, kwargs: Any) -> None:
+        self._open.append(None)
+        # An evaluation has no gradient, and a call inside backward repeats one for checkpointing.
+        if len(self._open) > 1 or not torch.is_grad_enabled():
+            return
+        self._thread = threading.get_ident()
+        if running_loss(self._thread) is not None:
+            return
+        self._called, device = True, self.trained[0].device
+        try:
+            call = Call.of(args, kwargs)
+        except (RuntimeError, TypeError):  # Such as sparse inputs, or those of torch.func.
+            return
+        call.streams, call.variables = torch_states(device), variables()
+        if torch.is_autocast_enabled(device.type):
+            call.autocast = torch.get_autocast_dtype(device.type)
+        if call.digest != self._digest:
+            self._notice_batch(call.variables, call.rows)
+        call.batch, self._digest, self._open[-1] = self._batch, call.digest, call
+        call.number = self._calls[-1].number + 1 if self._calls else 0
+        self._calls.append(call)
+        if len(self._calls) > KEPT_CALLS:
+            self._calls.popleft().forget()
+
+    def after_call(self, output: Any) -> None:
+        if not self._open or (call := self._open.pop()) is None:
+            return
+        outputs = [tensor for tensor in tensors(output) if tensor.requires_grad]
+        call.outputs = [host_copy(tensor) for tensor in outputs]
+        for index, tensor in enumerate(outputs):
+            tensor.register_hook(partial(self._on_cotangent, call, index))
+
+    def on_gradient(self, weight: Tensor, gradient: Tensor | None) -> None:
+        portion = self._portion()
+        if portion is None or gradient is None or not self._detailed:
+            return
+        portion.gradient[weight] = host_copy(gradient.to_dense()) + portion.gradient.get(weight, 0)
+        torch_private.after_backward(partial(self._note_norm, weight))
+
+    def _note_norm(self, weight: Tensor) -> None:
+        if weight.grad is not None:
+            self.norms[weight] = torch_private.total_norm([weight.grad])
+
+    def _on_cotangent(self, call: Call, index: int, cotangent: Tensor | None) -> None:
+        if cotangent is None or not self._detailed or (portion := self._portion()) is None:
+            return
+        if call not in portion.calls:
+            portion.calls = sorted([*portion.calls, call], key=lambda one: one.number)
+            call.cotangents = {}
+        if call.outputs:
+            call.cotangents[index] = host_copy(cotangent) + call.cotangents.get(index, 0)
+
+    def _portion(self) -> Portion | None:
+        """The portion of the running backward pass. `autograd.grad` has none."""
+        loss = running_loss(self._thread)
+        if loss is None:
+            return None
+        if loss is not self._loss() or not self.portions:
+            self._loss = weakref.ref(loss)
+            self._begin_pass(loss)
+        return self.portions[-1]
+
+    def _begin_pass(self, loss: Tensor) -> None:
+        if all(p.grad is None or not p.grad.any() for p in self.trained):
+            self.portions = []  # Whatever came before was cleared, as after a skipped step.
+        held = variables(self._thread) if self._detailed and not self._called else []
+        if not self._called:
+            self._notice_batch(held, None)
+        if not self.portions or self.portions[-1].batch != self._batch:
+            self.portions.append(Portion(self._batch, held))
+            for earlier in self.portions[-2:-1]:
+                earlier.gradient = {}
+            for earlier in self.portions[-3:-2]:
+                earlier.variables = []
+        self.portions[-1].passes += 1
+        if self._detailed:
+            self.portions[-1].loss += float(loss.detach()) if loss.numel() == 1 else float("nan")
+
+    def _notice_batch(self, held: list[Any], rows: int | None) -> None:
+        """A batch lasts while the loop holds on to all the tensors of its size that it held."""
+        sized = [t for t in held if isinstance(t, Tensor) and t.dim() and rows in (None, len(t))]
+        before = {id(reference()) for reference in self._held}
+        if rows is None or not before or not before <= set(map(id, sized)):
+            self._batch += 1
+        self._held = list(map(weakref.ref, sized))
+
+
+@dataclass
+class _WeightHook:
+    witness: Witness
+    weight: Tensor
+    __torch_unserializable__ = True  # Pickling a weight then drops the hook without a warning.
+
+    def __call__(self, gradient: Tensor | None) -> None:
+        self.witness.on_gradient(self.weight, gradient)
+
+
+def host_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def as_bytes(tensor: Tensor) -> bytes:
+    return tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()

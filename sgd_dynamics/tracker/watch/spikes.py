@@ -1,0 +1,124 @@
+"""Tells a leap of the loss, or of the gradient's norm, from the scatter between batches."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+from sgd_dynamics.run import Spike
+from sgd_dynamics.tracker.watch.rows import Step
+
+# The usual level is the median of LEVEL steps, and the usual scatter the largest change between
+# neighbours among HISTORY. Both end LAG steps ago, so that a slow rise does not raise them.
+LEVEL, HISTORY, LAG = 9, 64, 8
+FEWEST = 12
+# A spike is this many scatters above the level for two steps, or for one.
+LASTING, SINGLE = 2.0, 12.0
+CALM = 4  # Steps in a row at the old level that make a recovery.
+PATIENCE = 128  # Steps after which the new level counts as the usual one.
+MOST_SPIKES = 100
+
+
+class _Quantity(NamedTuple):
+    """A spike rises by `rise` times its level, and by `floor` times the run's first level."""
+
+    column: int
+    rise: float
+    floor: float
+
+
+_QUANTITIES = {"loss": _Quantity(2, 0.2, 0.05), "gradient norm": _Quantity(3, 2.0, 0.5)}
+
+
+@dataclass
+class SpikeFinder:
+    """`history` holds the latest steps outside of spikes. A rise of the loss names the spike.
+
+    While the last spike lasts, `ceiling` is what its quantity must come back under. `active` says
+    that it is still too recent for another to be looked for.
+    """
+
+    history: list[tuple[float, ...]] = field(default_factory=list)
+    first: dict[str, float] = field(default_factory=dict)
+    previous: tuple[float, ...] | None = None
+    ceiling: float | None = None
+    active: bool = False
+    calm: int = 0
+
+    def see(self, step: Step, spikes: list[Spike]) -> bool:
+        """Bring `spikes` up to date, and return whether one has begun."""
+        began = False
+        if self.ceiling is not None:
+            self._follow(step, spikes[-1])
+        if not self.active or spikes[-1].quantity != "loss":
+            began = self._look(step, spikes)
+        if not self.active:
+            self.history.append(tuple(step))
+            del self.history[: -HISTORY - LAG]
+        self.previous = tuple(step)
+        return began
+
+    def _look(self, step: Step, spikes: list[Spike]) -> bool:
+        if len(self.history) < FEWEST + LAG or self.previous is None:
+            return False
+        for name in ("loss",) if self.active else _QUANTITIES:
+            if not (found := self._leap(name, step)):
+                continue
+            start, level, peak, self.ceiling = found
+            rates = [past[1] for past in (*self.history[-LAG - 1 :], step)]
+            spike = Spike(start, name, level, peak, rates[0], max(rates))
+            self.calm = 0
+            if self.active:
+                spike.step = spikes[-1].step
+                spike.lr_peak = max(spike.lr_peak, spikes[-1].lr_peak)
+                spikes[-1] = spike
+                return False
+            if len(spikes) >= MOST_SPIKES:
+                spikes.remove(min(spikes, key=lambda one: one.peak / (abs(one.before) or 1)))
+            spikes.append(spike)
+            self.active = True
+            return True
+        return False
+
+    def _leap(self, name: str, step: Step) -> tuple[int, float, float, float] | None:
+        """The step at which it began, the level before, the peak and the level to return to."""
+        column, rise, floor = _QUANTITIES[name]
+        value, before = step[column], (self.previous or step)[column]
+        recent = [past[column] for past in self.history[-LAG - LEVEL : -LAG]]
+        level = sorted(recent)[LEVEL // 2]
+        if name not in self.first and math.isfinite(level):
+            self.first[name] = abs(level)
+        least = max(rise * abs(level), floor * self.first.get(name, math.inf))
+        if not value - level > least:
+            return None
+        past = [past[column] for past in self.history[:-LAG] if math.isfinite(past[column])]
+        if len(past) < FEWEST:
+            return None
+        level = statistics.median(past[-LEVEL:])
+        scatter = max(abs(a - b) for a, b in pairwise(past))
+        lasting = min(value, before) - level > max(least, LASTING * scatter)
+        if not (lasting or value - level > SINGLE * scatter):
+            return None
+        ceiling = level + max(least / 2, scatter)
+        start = step.step
+        for earlier in reversed(self.history[-LAG:]):
+            if earlier[0] != start - 1 or not earlier[column] > ceiling:
+                break
+            start -= 1
+        return start, level, max(value, before if lasting else value), ceiling
+
+    def _follow(self, step: Step, spike: Spike) -> None:
+        value = step[_QUANTITIES[spike.quantity].column]
+        if self.active:
+            spike.peak, spike.lr_peak = max(spike.peak, value), max(spike.lr_peak, step.lr)
+        self.calm = self.calm + 1 if value <= (self.ceiling or 0) else 0
+        if self.calm >= CALM:
+            spike.recovered = step.step - CALM + 1
+            self.ceiling = None
+        if self.active and self.ceiling is None:
+            self.active = False
+            # The steps that led up to it are no part of the usual scatter.
+            self.history = [past for past in self.history if past[0] < spike.step]
+        elif self.active and step.step - spike.step >= PATIENCE:
+            self.active, self.history = False, []

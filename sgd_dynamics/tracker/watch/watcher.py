@@ -1,0 +1,133 @@
+"""Turns every step's numbers into the run's watched rows and spikes."""
+
+import copy
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from torch.optim import Optimizer
+
+from sgd_dynamics.objective import plain_module
+from sgd_dynamics.run import Run
+from sgd_dynamics.tracker.loop_loss import LoopLoss
+from sgd_dynamics.tracker.watch.mixing import Mixing
+from sgd_dynamics.tracker.watch.rows import SHORTEST, Step, Window, ends_window
+from sgd_dynamics.tracker.watch.sensor import Raw, Sensor
+from sgd_dynamics.tracker.watch.spikes import SpikeFinder
+from sgd_dynamics.tracker.watch.staircase import FIXED_LOSS, Staircase
+from sgd_dynamics.tracker.watch.transfer import Entry, Transfer
+
+RECENT = 16  # The criteria allow for the mean clipping of so many steps.
+# Rounding leaves an unclipped gradient this close to what backward gave.
+UNCLIPPED = 1e-4
+_PARTS = {"window": Window, "finder": SpikeFinder, "mixing": Mixing, "staircase": Staircase}
+
+
+class Watcher:
+    """`spiked` says that a spike has begun; whoever acts on it resets it.
+
+    `has_loss` says that the loop's loss was seen.
+    """
+
+    def __init__(self, loss: LoopLoss) -> None:
+        self.sensor = Sensor(loss.weights, loss.trained, reduced=loss.ranks > 1)
+        self.window, self.finder = Window(), SpikeFinder()
+        self.mixing, self.staircase = Mixing(), Staircase()
+        self.spiked = self.has_loss = False
+        self._loss, self._transfer = loss, Transfer(loss.together)
+        self._clips: list[float] = []
+        self._extra: dict[str, Any] = {}
+
+    @property
+    def clip(self) -> float:
+        """The mean factor by which the latest steps were clipped, or else the one under way."""
+        clips = self._clips or [self._present_clip()]
+        known = [factor for factor in clips if factor > 0]
+        return sum(known) / len(known) if known else 1.0
+
+    def see_gradient(self, optimizer: Optimizer) -> None:
+        """Call it once the first optimizer's gradient is read and step 0 is measured."""
+        if self.mixing.sketches:
+            clip, scale = self._present_clip(), getattr(optimizer, "grad_scale", None)
+            factor = self._loss.rate_factor * (clip if clip > 0 else 1.0)
+            weights = dict(plain_module(self._loss.model).named_parameters())
+            self._extra |= self.mixing.see(weights, factor * float(1 if scale is None else scale))
+
+    def add(self, run: Run, step: int, lr: Any, extra: Mapping[str, Any]) -> None:
+        """Take the step that has just ended, with `extra` values for its row."""
+        rate = float(lr) if isinstance(lr, float | int) else None
+        known = {"step": step, "lr": rate, "extra": {**self._extra, **extra}}
+        self._extra = {}
+        self._transfer.put(known, self.sensor.take(lr))
+        if step % SHORTEST == 0:
+            self._digest(run, self._transfer.send())
+
+    def catch_up(self, run: Run, alone: bool = False) -> None:
+        """Wait for every step so far. It is a collective operation unless `alone`."""
+        self._digest(run, self._transfer.send(wait=True, alone=alone))
+
+    def finish(self, run: Run) -> None:
+        self.sensor.remove()
+        self.catch_up(run, alone=True)
+        if self.window.count:
+            run.watched.append(self.window.row())
+        self._alert(run)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            **{name: asdict(getattr(self, name)) for name in _PARTS},
+            "sensor": self.sensor.state_dict(),
+            "transfer": copy.deepcopy(self._transfer.state_dict()),
+            "flags": (self.spiked, self.has_loss),
+            "clips": list(self._clips),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update({name: kind(**state[name]) for name, kind in _PARTS.items()})
+        self.mixing.sketches = [sketch.cpu() for sketch in self.mixing.sketches]
+        self.sensor.load_state_dict(state["sensor"])
+        self._transfer.load_state_dict(state["transfer"], self._loss.weights[0])
+        (self.spiked, self.has_loss), self._clips = state["flags"], state["clips"]
+
+    def _digest(self, run: Run, entries: list[Entry]) -> None:
+        steps: list[Step] = []
+        for known, raw in entries:
+            steps.append(step := self._step(known, raw))
+            extra = known["extra"]
+            self.has_loss |= not math.isnan(step.loss)
+            self.spiked |= self.finder.see(step, run.spikes)
+            k = run.setting.steps_per_epoch
+            self.window.extra |= extra | self.staircase.see(step, extra.get(FIXED_LOSS), k)
+            self._clips.append(step.clip)
+            if ends_window(step.step):
+                self.window.add(steps)
+                run.watched.append(self.window.row())
+                self.window, steps = Window(), []
+                self._alert(run)
+        if steps:
+            self.window.add(steps)
+        del self._clips[:-RECENT]
+
+    def _alert(self, run: Run) -> None:
+        for topic, part in (("order", self.mixing), ("staircase", self.staircase)):
+            run.alerts.pop(topic, None)
+            if sentence := part.alert():
+                run.alerts[topic] = sentence
+
+    def _step(self, known: Mapping[str, Any], raw: Raw) -> Step:
+        habits, clip = self._loss.habits, self._clip(raw)
+        loss = raw.loss * self._loss.passes * habits.later / (raw.scale * self._loss.rate_factor)
+        lr = (raw.lr if raw.lr >= 0 else 0.0) if known["lr"] is None else known["lr"]
+        norm = raw.norm / clip if clip > 0 else raw.norm
+        return Step(known["step"], lr, raw.told if math.isnan(loss) else loss, norm, clip)
+
+    def _clip(self, raw: Raw) -> float:
+        habits = self._loss.habits
+        if not (habits.uniform and 0 < raw.left < math.inf):
+            return math.nan
+        factor = raw.used * raw.scale / (raw.left * habits.later)
+        return 1.0 if factor > 1 - UNCLIPPED else factor
+
+    def _present_clip(self) -> float:
+        return self._clip(Raw._make(map(float, self.sensor.peek())))
