@@ -3,6 +3,7 @@
 This module does not import torch, so that `--help` answers at once.
 """
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -134,7 +135,7 @@ class TrainConfig(DataConfig):
     """β of the power schedule."""
 
     every: int | Literal["epoch", "auto", "never"] | None = None
-    """Steps between measurements. Unset: about 50 a run, at epoch ends where possible.
+    """Steps between measurements. Unset: 25 to 50 a run or so, at epoch ends where possible.
     auto doubles the gap until measuring adds about a quarter to training."""
     examples: int | Literal["auto", "all"] = "auto"
     """Training examples to measure on. auto takes as many as --accuracy needs.
@@ -163,6 +164,8 @@ class TrainConfig(DataConfig):
         self._check_count("examples", least=2, words=["auto", "all"])
         self._check_count("padding")
         self._check_count("seed", least=0)
+        if any(int(size) > MOST_OF_ANY for size in re.findall(r"\d+", self.sampler)):
+            raise ValueError(f"A size in --sampler can be at most {MOST_OF_ANY:,}.")
         if not 0 <= self.beta < 1:
             raise ValueError(f"--momentum must be at least 0 and below 1, not {self.momentum}.")
         if not 0 < self.rate < LARGEST_FACTOR:

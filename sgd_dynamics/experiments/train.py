@@ -29,7 +29,7 @@ from sgd_dynamics.experiments.folder import (
 )
 from sgd_dynamics.experiments.loop import Loop, backpropagate
 from sgd_dynamics.experiments.recipe import loss_function
-from sgd_dynamics.experiments.tracking import attach, milestones
+from sgd_dynamics.experiments.tracking import attach, expected_cost, milestones
 from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.isolation import seed_streams
 from sgd_dynamics.progress import training_bar
@@ -132,6 +132,8 @@ class _Training:
             self.tracker = attach(
                 self.config, self.data, self.loop, self.out, self.callbacks, stored
             )
+            if progress:
+                log.info(expected_cost(self.config, self.loop, self.tracker.run.setting))
         status = "failed"
         try:
             if checkpoint is None:

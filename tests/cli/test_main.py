@@ -62,6 +62,7 @@ def test_the_overview_lists_every_command(capsys):
         ("train --warmup 500", "--warmup counts epochs"),
         ("train --augment crop --padding 8", "--padding 8"),
         ("train --sampler shuffle-buffer-0", "buffer"),
+        ("train --sampler block-shuffle-99999999999999999999", "can be at most"),
         ("train --test-data nowhere", "two image folders"),
         ("compare --seeds 1000000000", "--seeds can be at most 1,000"),
         ("compare --augment flip", "--augment"),

@@ -68,6 +68,7 @@ def test_the_splits_are_found_and_what_is_left_is_named(tmp_path, caplog, train,
         ["{}", "test/{}"],
         ["train_a/{}", "train_b/{}", "test/{}"],
         ["train/{}", "car/sedan"],
+        ["train", "test", "sample"],
     ],
 )
 def test_an_ambiguous_tree_is_refused_with_its_cures(tmp_path, folders):

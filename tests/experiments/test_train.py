@@ -10,7 +10,7 @@ from sgd_dynamics.experiments.checkpoint import load_checkpoint
 from sgd_dynamics.experiments.config import TrainConfig
 from sgd_dynamics.experiments.data import load_data
 from sgd_dynamics.experiments.models import build_model
-from sgd_dynamics.experiments.train import train
+from sgd_dynamics.experiments.train import build_loop, train
 from tests.experiments.runs import NOISY_MODEL, TINY, contents, recorded_steps
 
 
@@ -113,3 +113,22 @@ def test_without_out_each_run_gets_a_new_folder(config, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folders = [train(replace(config, out=None, every="never")).out for _ in range(2)]
     assert folders == [Path("runs/digits-mlp-1"), Path("runs/digits-mlp-2")]
+
+
+def test_the_tracker_is_given_each_steps_loss_and_batch(config):
+    data, config = load_data(config), replace(config, examples="auto")
+    losses = [float(loss) for loss in build_loop(config, data).run(12)]
+    train(config, callbacks=[sgd.callbacks.StepProbe()])
+    run = sgd.load_run(config.out)
+    assert max(run.series("steps/loss_max")[1]) == pytest.approx(max(losses))
+    assert run.series("update/batch_ratio")[0]
+
+
+def test_a_short_run_is_measured_as_often_as_it_announces(config, caplog):
+    caplog.set_level("INFO")
+    config = replace(config, every=None, examples="auto", epochs=10, batch_size=5)
+    train(config, callbacks=[], progress=True)
+    steps = recorded_steps(config.out)
+    assert len(steps) >= 25
+    assert set(range(0, 61, 6)) <= set(steps)
+    assert f"Expect {len(steps)} measurements" in caplog.text

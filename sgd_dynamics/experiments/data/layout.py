@@ -96,6 +96,9 @@ def _infer(root: Folder) -> tuple[Listing, Listing | None]:
         raise _no_classes(flat[0])
     _refuse_hidden_splits(root)
     for folder in held_out:
+        if flat and flat[0] is not folder:
+            cause = f"{flat[0].path.name} and {folder.path.name} may be splits, or classes"
+            raise _ambiguous(root, cause)
         if folder.path.name.lower() in _HELD_OUT:
             log.warning("%s has no class folders, so it is taken as a class.", folder.path)
     return _by_class(root), None

@@ -18,9 +18,12 @@ class Array:
     def __init__(self, archive: ZipFile, name: str, members: ExitStack) -> None:
         self.name = f"{name.removesuffix('.npy')!r} in {archive.filename}"
         self._file = members.enter_context(archive.open(name))
-        old_format = npy.read_magic(self._file) == (1, 0)
-        read_header = npy.read_array_header_1_0 if old_format else npy.read_array_header_2_0
-        self.shape, self._by_column, self.dtype = read_header(self._file)
+        try:
+            old_format = npy.read_magic(self._file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if old_format else npy.read_array_header_2_0
+            self.shape, self._by_column, self.dtype = read_header(self._file)
+        except ValueError as error:
+            raise ValueError(f"{self.name} is damaged ({error}). Save it again.") from error
         self._start = self._file.tell()
         self._loaded: np.ndarray | None = None
         if self.dtype.hasobject:
