@@ -27,6 +27,7 @@ _EXPORTS = {
     "linalg": ("Eigenpairs", "Estimate"),
     "curvature": ("EmpiricalFisher", "Fisher", "GradientCovariance", "Hessian"),
     "tracker": ("Tracker", "track"),
+    "checkpoints": ("measure_checkpoints",),
     "run": ("load_run",),
     "audit": ("OrderAudit", "audit_order"),
     "experiments.comparison": ("compare",),

@@ -25,6 +25,7 @@ COMMANDS = {
     "compare": "Train twins by each scheme and by GD, and find where they part.",
     "sweep": "Train over a grid of options, on this machine or on Slurm.",
     "audit": "Measure how well an order of examples mixes, and say what to change.",
+    "measure": "Measure saved checkpoints, also while training goes on.",
     "report": "Write a web page, figures and a table for a run, a comparison or a sweep.",
     "reproduce": "Measure a published result again, and print the claim beside it.",
 }
