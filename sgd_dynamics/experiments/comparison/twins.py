@@ -229,6 +229,7 @@ class Trainer:
             callbacks=callbacks,
             examples=self.examples,
             forward=learner.program.forward,
+            dropout=False,
             config=config,
             distributed=False,
             check_loop=False,  # A control changes the gradient on purpose.

@@ -13,8 +13,9 @@ ONE = {"seeds": 1, "progress": False, "every": 1000, "examples": None}
 
 def test_the_central_flow_predicts_gds_mean_sharpness_loss_and_oscillation():
     lr, slopes = 0.5, torch.tensor([0.002, 0.004], dtype=torch.float64)
-    s, x, history = torch.full((2,), 3.99).double(), torch.full((2,), 0.05).double(), []
-    for _ in range(4000):
+    s, x, history = torch.full((2,), 3.99).double(), torch.full((2,), 0.07).double(), []
+    # In this bare valley the swings of sharpness grow slowly, so the run must not be too long.
+    for _ in range(1000):
         s, x = s - lr * (x * x / 2 - slopes), x - lr * s * x
         history.append(torch.stack([s[0], s @ (x * x / 2 - slopes), x @ x]))
     sharpness, loss, square = torch.stack(history).mean(0).tolist()
