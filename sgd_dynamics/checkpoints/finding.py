@@ -49,6 +49,7 @@ class Source:
 
 def find(sources: Sources) -> list[Source]:
     """The checkpoints that exist now. A folder is searched, but not its sub-folders' contents."""
+    pairs: list[tuple[int | None, PathLike]]
     if isinstance(sources, str | os.PathLike):
         path = Path(sources).expanduser()
         pairs = [(None, one) for one in _in_folder(path)] if path.exists() else []

@@ -62,8 +62,9 @@ def measure_checkpoints(
     given = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or ())
     with ExitStack() as stack:
         stack.enter_context(untouched(next(model.parameters()).device))
-        for part in (model, *given):
-            stack.callback(part.load_state_dict, _on_cpu(part))
+        stack.callback(model.load_state_dict, _weights_on_cpu(model))
+        for one in given:
+            stack.callback(one.load_state_dict, copy.deepcopy(one.state_dict()))
         work = _Measurer(model, loss_fn, data, given, list(notes), options, stack)
         with suppress(*[KeyboardInterrupt] * bool(follow)):
             for sources in arrivals(folder_or_paths, follow):
@@ -74,15 +75,13 @@ def measure_checkpoints(
                 raise ValueError(f"No checkpoint could be measured. {reason}")
             raise FileNotFoundError(
                 f"There are no checkpoints in {folder_or_paths}. Name the folder that holds their "
-                "files (.pt, .pth, .ckpt, .bin, .safetensors) or the Trainer's checkpoint-* folders."
+                "files (.pt, .pth, .ckpt, .bin, .safetensors) or the Trainer's sub-folders."
             )
     return work.tracker.run
 
 
-def _on_cpu(part: nn.Module | Optimizer) -> Any:
-    state = part.state_dict()
-    if isinstance(part, Optimizer):
-        return copy.deepcopy(state)
+def _weights_on_cpu(model: nn.Module) -> dict[str, Any]:
+    state = model.state_dict()
     for name, value in state.items():
         state[name] = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
     return state

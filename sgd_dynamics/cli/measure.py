@@ -87,7 +87,7 @@ def _ours(options: Options, follow: bool | float) -> dict[str, Any]:
         saved = load_checkpoint(sources[0].path)
     except (ValueError, FileNotFoundError) as error:
         raise ValueError(
-            f"{sources[0].path} is not a checkpoint of `train`, so its model is unknown. Pass {_SETUP}."
+            f"{sources[0].path} is not a whole checkpoint of `train`. For others, pass {_SETUP}."
         ) from error
     config = TrainConfig.of(saved["options"] | {"out": options.folder, "device": options.device})
     if options.model != config.model and (options.model or ":" in config.model):

@@ -70,6 +70,10 @@ class History:
         by_step = {one.step: one for one in readings([*self.watched, *self.records], key)}
         return sorted(by_step.values())
 
+    def step_probes(self) -> list[Reading]:
+        """The step probe's ratios: a watched row's pools several steps, and a record's is one."""
+        return readings(self.watched, "update/ratio") or readings(self.records, "update/ratio")
+
     def rates(self) -> tuple[float, float]:
         """The lowest and the highest learning rate, over every step that was watched."""
         keys = ("lr", "steps/lr_min", "steps/lr_max")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from statistics import median
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from sgd_dynamics.plotting import BLACK, BLUE, GREY, PALETTE, PURPLE, SKY, VERMI
 from sgd_dynamics.run.history import History
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.stability.events import CONFIRMED, CRITERIA, EVENTS
+from sgd_dynamics.stability.readings import Reading
 
 EVENT_MARKERS = {
     "proposition_8": "o",
@@ -27,6 +29,10 @@ def run_charts(judged: Judgement) -> dict[str, Chart]:
     seen = [(event, step) for event, step in judged.events.items() if step is not None]
     events = [Event(EVENTS[event], step, EVENT_COLOURS[event]) for event, step in seen]
     events += [Event("Spike", spike.step, PURPLE) for spike in judged.run.spikes]
+    steps = [*judged.at, *(row["step"] for row in judged.run.watched[-1:])]
+    first, last = min(steps, default=0), max(steps, default=0)
+    margin = 0.03 * (last - first) or 1
+    shared: dict[str, Any] = {"events": events, "x_range": (first - margin, last + margin)}
     charts = {}
     for name, title, reading, series in _contents(judged.run):
         if series:
@@ -34,7 +40,7 @@ def run_charts(judged: Judgement) -> dict[str, Chart]:
             # Ratios and rates that start near 0 are read against their top, on a linear axis.
             usual = False if name in ("ratios", "rate", "accuracy") else None
             log_y = _has_spike(series, level or 0) or usual
-            charts[name] = Chart(title, reading, series, log_y=log_y, level=level, events=events)
+            charts[name] = Chart(title, reading, series, log_y=log_y, level=level, **shared)
     return charts
 
 
@@ -52,7 +58,7 @@ def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:
         "Ratios (the edge is 1)",
         "Each criterion is met where its ratio stays at 1. A ratio below 1 is not headroom for the "
         "learning rate, since sharpness adapts to it.",
-        _series(run, ("update/ratio", "Step probe", GREY), *ratios),
+        _curve(run.step_probes(), "Step probe", GREY) + _series(run, *ratios),
     )
     traces = (
         ("hessian/trace", "Hessian", GREY),
@@ -116,14 +122,18 @@ def _series(run: History, *lines: tuple[str, str, str], dash: str = "-") -> list
     """A curve for each (key, label, colour) that was measured, and points for confirmations."""
     series = []
     for key, label, colour in lines:
-        if found := run.readings(key):
-            x, y, error = np.transpose(found)
-            series.append(Series(label, x, y, colour, dash, y - error, y + error))
-        if dash == "-" and (found := run.readings(CONFIRMED + key)):
-            x, y, error = np.transpose(found)
-            ends = (y - error, y + error)
-            series.append(Series("on more examples", x, y, colour, "", *ends, "o", of=label))
+        series += _curve(run.readings(key), label, colour, dash=dash)
+        if dash == "-":
+            confirmed = run.readings(CONFIRMED + key)
+            series += _curve(confirmed, "on more examples", colour, dash="", marker="o", of=label)
     return series
+
+
+def _curve(found: list[Reading], label: str, colour: str, **style: Any) -> list[Series]:
+    if not found:
+        return []
+    x, y, error = np.transpose(found)
+    return [Series(label, x, y, colour, low=y - error, high=y + error, **style)]
 
 
 def _has_spike(series: list[Series], level: float) -> bool:

@@ -91,6 +91,7 @@ def test_a_whole_verdict():
         ([5, 20, 20, 21, 20], "At the edge of stability, reached by step 200", "loss falls."),
         ([50, 60, 70], "Past the edge, reached at the start", "loss falls."),
         ([5, 5, 20, 20], "Possibly at the edge", "loss falls."),
+        ([5, 5, 5, 16.5], "Possibly reaching an edge: the ratio for the break-even", "falls."),
         ([5, 20, 20, 20, 4, 4, 4], "Stable now, after reaching an edge by step 200", "rate."),
         ([5], "CAUTION: The optimizer took no step", "learning rate."),
     ],
@@ -110,6 +111,7 @@ def test_the_regime_comes_first(sharpness, begins, ends):
         ([2, 1, 0.5, math.nan], "the loss was no longer a finite number"),
         ([2, 2, 2, 3], "did not clearly fall: it went from 2.00 to 3.00 in 600 steps. Try a lower"),
         ([2, 1, 0.1, 1.5], "But it was lower at step 400 (0.100). Try a lower"),
+        ([2, 7, 3, 1], "but only after rising to 7.00 at step 200. Try a lower"),
         ([-1, -2, -3, -4], "The loss fell from -1.00 to -4.00"),
     ],
 )

@@ -131,13 +131,14 @@ def _sharpness(judged: Judgement) -> Iterator[str]:
         if peak not in (values[0], values[-1]):
             course += f", with a peak of {peak} at step {peak.step:,}"
         yield f"{name} {course}; no plateau was seen."
-    if "Muon" in judged.setting.optimizer and values:
+    over = any(ratio > 1 for ratio in judged.run.series("stability/ratio")[1])
+    if over and "Muon" in judged.setting.optimizer:
         yield "Muon's steps have a bounded size, so it can train well far past its limit."
 
 
 def _steps(judged: Judgement) -> Iterator[str]:
     """What was watched between measurements."""
-    if probes := judged.run.readings("update/ratio"):
+    if probes := judged.run.step_probes():
         yield (
             f"The step probe's ratio was {probes[-1]} at step {probes[-1].step:,}. At 1, a step "
             "goes so far that it no longer lowers the loss."

@@ -5,7 +5,7 @@ import math
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.spikes import spike_in_brief
 from sgd_dynamics.run.verdict.troubles import doubts
-from sgd_dynamics.stability.events import CRITERIA
+from sgd_dynamics.stability.events import CRITERIA, EVENTS
 from sgd_dynamics.stability.readings import Reading, readings
 
 MOST_LINES = 5
@@ -15,6 +15,8 @@ NOISY = ("break_even", "stochastic_edge")
 NEAR, FAR_PAST = 0.85, 1.5
 # A loss that has given back this share of its fall is not simply falling.
 RELAPSE = 0.25
+# Nor is one that rose to this multiple of its start on the way.
+SURGE = 1.5
 _NO_HEADROOM = "A low ratio to the limit is not headroom: sharpness adapts to the learning rate."
 
 
@@ -81,7 +83,11 @@ def _course(judged: Judgement, eventful: bool) -> tuple[list[str], str]:
     if not last.value < first.value - (margin if math.isfinite(margin) else 0):
         return [regime], f"The loss did not clearly fall: it went {course}. {advice}".rstrip()
     lowest = min(losses, key=lambda one: one.value)
-    if last.value - lowest.value > RELAPSE * (first.value - lowest.value):
+    highest = max(losses, key=lambda one: one.value)
+    if highest.value > SURGE * first.value > 0:
+        course += f", but only after rising to {highest} at step {highest.step:,}"
+        normal = advice
+    elif last.value - lowest.value > RELAPSE * (first.value - lowest.value):
         normal = f"But it was lower at step {lowest.step:,} ({lowest}). {advice}"
     elif at_edge:
         normal = "The edge is normal, and needs no action while the loss falls."
@@ -110,6 +116,14 @@ def _regime(judged: Judgement) -> tuple[str, bool]:
             ), True
     if ratio.value + 2 * ratio.stderr >= CRITERIA["edge_of_stability"][1] or ratio.value >= NEAR:
         return f"Possibly at the edge of stability, but not shown to stay there: {share}", True
+    for event in ("edge_of_stability", *NOISY):
+        key, level = CRITERIA[event]
+        last = readings(judged.sound, key)[-1:]
+        if judged.status[event] != "not applicable" and last and last[0].value >= level:
+            return (
+                f"Possibly reaching an edge: the ratio for the {EVENTS[event].lower()} ended at "
+                f"{last[0]}, and its edge is 1. Measure for longer to tell."
+            ), True
     edges = [judged.events[event] for event in ("edge_of_stability", *NOISY)]
     if (since := min((step for step in edges if step is not None), default=None)) is not None:
         return f"Stable now, after reaching an edge {_since(judged, since)}: {share}", False
