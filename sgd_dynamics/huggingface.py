@@ -1,5 +1,6 @@
 """The tracker and the samplers for the Transformers `Trainer`."""
 
+import copy
 import inspect
 import math
 import traceback
@@ -11,12 +12,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerControl
 
 from sgd_dynamics.objective import module_modes, plain_module
-from sgd_dynamics.samplers import EpochSampler, RandomReshuffle
-from sgd_dynamics.tracker import Tracker
-from sgd_dynamics.tracker.checks import check_options
+from sgd_dynamics.run import Record, scalars
+from sgd_dynamics.samplers import EpochSampler, RandomReshuffle, scheme_of
+from sgd_dynamics.tracker import Tracker, check_options
 from sgd_dynamics.tracker.loss_check import rehearsal, require_same_loss
 
 STATE_FILE = "dynamics.pt"
@@ -49,10 +50,11 @@ class DynamicsCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self.tracker:  # The trainer tells no callback when an exception ends its run.
             self.tracker.close("interrupted")
-        training = _training_locals()
+        if not (training := _locals_with("resume_from_checkpoint")):
+            raise RuntimeError("DynamicsCallback works only inside Trainer.train().")
         trainer, model = training["self"], given["model"]
         if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
-            raise ValueError("Sharded models (FSDP, DeepSpeed) are not supported. Use DDP.")
+            raise ValueError("DynamicsCallback does not support FSDP or DeepSpeed. Use DDP.")
         self._output_dir = Path(trainer._get_output_dir(training.get("trial")))
         loss_fn = self.loss_fn or partial(_head_loss, model, args.label_smoothing_factor)
         options = {
@@ -61,7 +63,9 @@ class DynamicsCallback(TrainerCallback):
             "averages_batches": True,
             "forward": _head_forward,
             "prepare": trainer._prepare_inputs,
+            "check_loop": self.check_loss,
             **self.options,
+            "loggers": [*self.options.get("loggers", ()), *_loggers(trainer)],
         }
         self.tracker = Tracker(
             model, given["optimizer"], loss_fn, given["train_dataloader"], **options
@@ -73,8 +77,11 @@ class DynamicsCallback(TrainerCallback):
         except Exception:
             self.tracker.close("failed")
             raise
-        if args.max_grad_norm:
-            self.tracker.note(f"This run clips gradients at {args.max_grad_norm:g}.")
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if self.tracker and "prepare" not in self.options:
+            for batch in _locals_with("batch_samples").get("batch_samples", ()):
+                self.tracker.observe(batch=batch)
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self.tracker and args.should_save:
@@ -100,8 +107,8 @@ class SamplerMixin:
         class ShufflingTrainer(SamplerMixin, Trainer): ...
         ShufflingTrainer(model, args, train_dataset=data, sampler=sgd.FlipFlopRandomReshuffle)
 
-    `sampler` is a scheme, seeded by `data_seed` or else `seed`, or an instance, whose scheme and
-    seed are used. A subclass may set it as a class attribute instead.
+    `sampler` is a scheme, seeded by `data_seed` or else `seed`, or an instance, whose scheme,
+    options and seed are used. A subclass may set it as a class attribute instead.
     """
 
     sampler: type[EpochSampler] | EpochSampler = RandomReshuffle
@@ -113,9 +120,8 @@ class SamplerMixin:
         scheme = self.sampler if isinstance(self.sampler, type) else type(self.sampler)
         if not issubclass(scheme, EpochSampler):
             raise TypeError(f"sampler must be a scheme such as RandomReshuffle, not {sampler!r}.")
-        self._scheme, self._epoch_setter = scheme, _EpochSetter()
+        self._scheme = scheme_of(self.sampler)
         super().__init__(*args, **kwargs)
-        self.add_callback(self._epoch_setter)  # type: ignore[attr-defined]
 
     def _get_train_sampler(self: Any, train_dataset: Any = None) -> EpochSampler:
         dataset = self.train_dataset if train_dataset is None else train_dataset
@@ -123,36 +129,38 @@ class SamplerMixin:
         if isinstance(self.sampler, EpochSampler):
             seed = self.sampler.seed
         # Accelerate deals the batches out to the ranks, so each rank needs the whole order.
-        sampler = self._scheme(dataset, seed=seed, rank=0, world_size=1)
-        self._epoch_setter.samplers.append(sampler)
-        return sampler
+        return self._scheme(dataset, seed=seed, rank=0, world_size=1)
 
 
-class _EpochSetter(TrainerCallback):
-    """Accelerate's `set_epoch` misses a sampler that is both sharded and skipping batches."""
-
-    def __init__(self) -> None:
-        self.samplers: list[EpochSampler] = []
-
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        for sampler in self.samplers:
-            sampler.set_epoch(int(state.epoch or 0))
-
-
-def _training_locals() -> dict[str, Any]:
-    """The variables of the running training loop: callbacks are not given the trainer itself."""
+def _locals_with(name: str) -> dict[str, Any]:
+    """The variables of the trainer's running loop: callbacks get neither it nor its batches."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        found = frame.f_locals
-        if isinstance(found.get("self"), Trainer) and "resume_from_checkpoint" in found:
-            return dict(found)
-    raise RuntimeError("DynamicsCallback works only inside Trainer.train().")
+        if name in frame.f_code.co_varnames and isinstance(frame.f_locals.get("self"), Trainer):
+            return dict(frame.f_locals)
+    return {}
+
+
+def _loggers(trainer: Any) -> list[Callable[[Record], None]]:
+    """The integrations of `report_to`. `trainer.log` would print, and reset a pending log."""
+
+    def log(callback: Any, record: Record) -> None:
+        state = copy.copy(trainer.state)
+        state.global_step = record["step"]
+        logs = scalars(record, "dynamics/")
+        callback.on_log(trainer.args, state, TrainerControl(), model=trainer.model, logs=logs)
+
+    return [
+        partial(log, callback)
+        for callback in trainer.callback_handler.callbacks
+        if any(".integrations." in kind.__module__ for kind in type(callback).__mro__)
+    ]
 
 
 def _resume(tracker: Tracker, checkpoint: str | None, step: int) -> None:
     if checkpoint and (file := Path(checkpoint, STATE_FILE)).exists():
         tracker.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
     else:
-        tracker.step = step
+        tracker.start_at(step)
 
 
 def _check_loss(trainer: Any, tracker: Tracker, loss_fn: Any, forward: Any) -> None:
@@ -165,7 +173,7 @@ def _check_loss(trainer: Any, tracker: Tracker, loss_fn: Any, forward: Any) -> N
             return
         # A compute_loss_func may not work without a count of labels.
         theirs = stepped if trainer.compute_loss_func else trainer.compute_loss(model, dict(batch))
-    require_same_loss([ours], float(theirs), LOSS_TOL)
+    require_same_loss(ours, float(theirs), LOSS_TOL)
     factor = stepped / ours
     if math.isclose(factor, round(factor), rel_tol=LOSS_TOL):
         # A head that ignores the count of labels has its batches added up, not averaged.
@@ -206,10 +214,13 @@ def _head_forward(model: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]
     labels, generates = batch["labels"], hasattr(model, "can_generate") and model.can_generate()
     if generates and model.config.is_encoder_decoder:
         inputs["labels"] = labels  # The decoder's inputs are made from them.
-    elif generates:
-        labels = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
     output = model(**inputs)
-    return output["logits"] if isinstance(output, Mapping) else output[0], labels
+    logits = output["logits"] if isinstance(output, Mapping) else output[0]
+    if generates:  # Prompt tuning puts tokens of its own in front, which have no labels.
+        labels = F.pad(labels, (logits.shape[1] - labels.shape[1], 0), value=IGNORED)
+        if not model.config.is_encoder_decoder:
+            labels = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    return logits, labels
 
 
 def _head_loss(model: nn.Module, smoothing: float, logits: Tensor, labels: Tensor) -> Tensor:

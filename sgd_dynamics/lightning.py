@@ -1,21 +1,24 @@
 """The tracker as a Lightning callback."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
-from torch import Tensor
-from torch.utils.data import DataLoader
 
+from sgd_dynamics.objective.data.loader import read_loader
+from sgd_dynamics.objective.model.calling import Forward, LossFn, Program
+from sgd_dynamics.run import Record, scalars
+from sgd_dynamics.run.folder import read_header
 from sgd_dynamics.samplers.lightning import ResumeSamplers
-from sgd_dynamics.tracker import Tracker
-from sgd_dynamics.tracker.checks import check_options
-from sgd_dynamics.tracker.loss_check import rehearsal, require_same_loss
-from sgd_dynamics.tracker.tracker import outcome_of
+from sgd_dynamics.tracker import Tracker, check_options, outcome_of
 
 __all__ = ["DynamicsCallback", "ResumeSamplers"]
 
@@ -23,83 +26,67 @@ __all__ = ["DynamicsCallback", "ResumeSamplers"]
 class DynamicsCallback(ResumeSamplers):
     """Tracks a `fit`: `Trainer(callbacks=[DynamicsCallback(F.cross_entropy, every=50)])`.
 
-    `options` are those of `track`. The trainer supplies the model, the optimizer, the loader, the
-    accumulation and the batch hooks, and the run goes to `dynamics/` in its log folder. Unless
-    `check_loss` is False, the first batch shows whether `loss_fn` gives `training_step`'s loss.
-    `tracker` exists from the start of training. Its state travels in Lightning's checkpoints.
+    `options` are those of `track`. The trainer supplies the model, the optimizers, the loader, the
+    accumulation, the batch hooks, the loggers and the folder. Unless `check_loss` is False, the
+    first step is checked against `loss_fn`. `tracker` exists from the start of training. Its state
+    travels in Lightning's checkpoints.
     """
 
-    def __init__(
-        self, loss_fn: Callable[[Any, Any], Tensor], *, check_loss: bool = True, **options: Any
-    ) -> None:
+    def __init__(self, loss_fn: LossFn, *, check_loss: bool = True, **options: Any) -> None:
         check_options(options, Tracker)
         self.loss_fn, self.check_loss, self.options = loss_fn, check_loss, options
         self.tracker: Tracker | None = None
         self._loaded: dict[str, Any] = {}
+        self._folder: Path | None = None
         self._accumulate = 1
-        self._unchecked = False
-        self._our_losses: list[float] = []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         sharded = DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy
         if stage == "fit" and isinstance(trainer.strategy, sharded):
             raise ValueError(
-                f"{type(trainer.strategy).__name__} shards the model, and sharded models "
-                '(FSDP, DeepSpeed) are not supported. Use strategy="ddp" to measure.'
+                f"{type(trainer.strategy).__name__} shards the model, which DynamicsCallback does "
+                'not support. Use strategy="ddp" to measure.'
             )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        if len(trainer.optimizers) != 1 or not isinstance(trainer.train_dataloader, DataLoader):
+        forward, loader = self.options.get("forward"), trainer.train_dataloader
+        if isinstance(loader, Mapping | list | tuple):
             raise ValueError(
-                "DynamicsCallback needs one optimizer and one training DataLoader. "
-                "With several, call sgd_dynamics.track in on_train_start with the ones to follow."
+                "DynamicsCallback needs one training DataLoader. With several, call "
+                "sgd_dynamics.track in on_train_start with the data to measure on."
             )
-        if type(pl_module).forward is LightningModule.forward and not self.options.get("forward"):
+        if type(pl_module).forward is LightningModule.forward and not forward:
             raise ValueError(
                 f"{type(pl_module).__name__} has no forward method. Give it one, or pass "
                 "forward=, a function (module, batch) -> (output, target)."
             )
+        if trainer.precision == "64-true":
+            forward = partial(_in_float64, self.loss_fn, forward)
         state = self.state_dict() if trainer.global_step else {}
-        options = {**_known_options(trainer), **self.options}
+        options = {**_known_options(trainer), "check_loop": self.check_loss, **self.options}
+        # A trial run leaves nothing behind.
+        if "log_dir" not in options and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            options["log_dir"] = self._folder = _own_folder(trainer, state.get("id"))
+        theirs = [partial(_log, logger) for logger in trainer.loggers]
+        options |= {"forward": forward, "loggers": [*options.get("loggers", ()), *theirs]}
+        reading = read_loader(loader, options.get("batch_size"))
+        if math.isfinite(trainer.num_training_batches):
+            reading = reading.stopping_after(int(trainer.num_training_batches))
         self._accumulate = options["accumulate"]
-        self.tracker = Tracker(
-            pl_module, trainer.optimizers[0], self.loss_fn, trainer.train_dataloader, **options
-        )
+        self.tracker = Tracker(pl_module, trainer.optimizers, self.loss_fn, reading, **options)
         if state:
             self.tracker.load_state_dict(state)
-        else:
-            self.tracker.step = trainer.global_step
-        if trainer.gradient_clip_val:
-            self.tracker.note(f"This run clips gradients at {trainer.gradient_clip_val:g}.")
-        self._loaded, self._unchecked = {}, self.check_loss
+        else:  # Lightning counts the steps of every optimizer.
+            self.tracker.start_at(trainer.global_step // len(trainer.optimizers))
+        self._loaded = {}
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if not self._unchecked:
-            return
-        # The step that follows draws the same dropout masks as this pass, unless it is compiled.
-        draws = 8 if _is_compiled(pl_module) else 1
-        with (
-            rehearsal(pl_module, self.loss_fn, self.options.get("forward")) as (_, loss),
-            trainer.precision_plugin.train_step_context(),
-        ):
-            self._our_losses = [loss(batch) for _ in range(draws)]
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        if not (self._unchecked and self._our_losses and self.tracker):
-            return
-        self._unchecked = False
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
-        if loss is None:
-            self.tracker.note("training_step returned no loss, so loss_fn was not checked.")
-            return
-        exact = trainer.precision in ("32-true", "64-true") and pl_module.device.type == "cpu"
-        theirs = float(loss) * trainer.accumulate_grad_batches
-        require_same_loss(self._our_losses, theirs, 1e-4 if exact else 2e-2)
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        if self.tracker:
+            self.tracker.observe(batch=batch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         accumulate = trainer.accumulate_grad_batches
@@ -110,6 +97,7 @@ class DynamicsCallback(ResumeSamplers):
             )
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_end(trainer, pl_module)
         if self.tracker:
             self.tracker.close()
 
@@ -118,6 +106,9 @@ class DynamicsCallback(ResumeSamplers):
     ) -> None:
         if self.tracker:
             self.tracker.close(outcome_of(type(exception)))
+        if self._folder and trainer.is_global_zero:
+            with suppress(OSError):  # It goes only if nothing was written to it.
+                self._folder.rmdir()
 
     def state_dict(self) -> dict[str, Any]:
         return self._loaded or (self.tracker.state_dict() if self.tracker else {})
@@ -129,25 +120,64 @@ class DynamicsCallback(ResumeSamplers):
 def _known_options(trainer: Trainer) -> dict[str, Any]:
     """The options of `track` that follow from the trainer."""
     batches, accumulate = trainer.num_training_batches, trainer.accumulate_grad_batches
-    log_dir = Path(trainer.log_dir or trainer.default_root_dir, "dynamics")
+    # Lightning has no public way to ask whether the module or the data module has a hook.
+    selector: Any = trainer._data_connector._datahook_selector
+    names = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
+    hooks = [getattr(selector.get_instance(name), name) for name in names]
+    convert, device = trainer.precision_plugin.convert_input, trainer.strategy.root_device
     return {
-        # A trial run has no numbered log folder, and would block the next one.
-        "log_dir": None if trainer.fast_dev_run else log_dir,  # type: ignore[attr-defined]
         "accumulate": accumulate,
-        "averages_batches": True,
+        "averages_batches": trainer.lightning_module.automatic_optimization,
         "steps_per_epoch": math.ceil(batches / accumulate) if math.isfinite(batches) else None,
-        "prepare": partial(_prepared, trainer),
+        "prepare": partial(_prepared, convert, *hooks, device),
         "config": dict(trainer.lightning_module.hparams),
     }
 
 
-def _prepared(trainer: Trainer, batch: Any) -> Any:
-    """The batch as `training_step` gets it, after the hooks of the module or data module."""
-    batch = trainer.precision_plugin.convert_input(batch)
-    batch = trainer.lightning_module._on_before_batch_transfer(batch)
-    return trainer.strategy.batch_to_device(batch)
+def _prepared(
+    convert: Callable[..., Any],
+    before: Callable[..., Any],
+    transfer: Callable[..., Any],
+    after: Callable[..., Any],
+    device: torch.device,
+    batch: Any,
+) -> Any:
+    """The batch as `training_step` gets it."""
+    return after(transfer(before(convert(batch), 0), device, 0), 0)
 
 
-def _is_compiled(module: LightningModule) -> bool:
-    marks = ("_compiler_ctx", "_orig_mod", "_compiled_call_impl")
-    return any(getattr(part, mark, None) is not None for part in module.modules() for mark in marks)
+def _in_float64(loss_fn: LossFn, forward: Forward | None, model: Any, batch: Any) -> Any:
+    """As in Lightning's own steps, the tensors that the model makes are in float64."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        return Program(model, loss_fn, forward).predict(batch)
+    finally:
+        torch.set_default_dtype(default)
+
+
+def _own_folder(trainer: Trainer, identity: str | None) -> Path:
+    """The folder of the run to resume, or else the first of dynamics, dynamics-2, … that is new."""
+    parent = Path(trainer.log_dir or trainer.default_root_dir).expanduser().absolute()
+    return trainer.strategy.broadcast(
+        _claim(parent, identity) if trainer.is_global_zero else parent
+    )
+
+
+def _claim(parent: Path, identity: str | None) -> Path:
+    for folder in parent.glob("dynamics*") if identity else ():
+        with suppress(OSError, ValueError):
+            if read_header(folder).get("id") == identity:
+                return folder
+    parent.mkdir(parents=True, exist_ok=True)
+    numbers = itertools.count(2)
+    folder = parent / "dynamics"
+    while True:
+        with suppress(FileExistsError):  # Of jobs that start together, only one can make it.
+            folder.mkdir()
+            return folder
+        folder = parent / f"dynamics-{next(numbers)}"
+
+
+def _log(logger: Logger, record: Record) -> None:
+    logger.log_metrics(scalars(record, "dynamics/"), step=record["step"])

@@ -42,6 +42,10 @@ class ResumeSamplers(Callback):
         stateful = any(hasattr(each, "load_state_dict") for each in loop._combined_loader.flattened)
         if stateful and loop.restarted_mid_epoch and _batches_done(trainer):
             return  # Lightning has restored such a loader's place, and a restart would lose it.
+        closed = loop.epoch_progress.current.started == loop.epoch_progress.current.processed
+        if closed and loop.epoch_loop.restarted_on_last and not _batches_done(trainer):
+            # Under max_steps it would go on with the finished epoch, for one batch too many.
+            loop.epoch_loop.restarting = False
         self._place(trainer)
         with torch.random.fork_rng(devices=[]):
             iter(loop._data_fetcher)

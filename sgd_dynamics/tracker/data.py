@@ -9,8 +9,7 @@ import torch
 
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.objective import Examples
-from sgd_dynamics.objective.data.loader import WEIGHTED as WEIGHTED
-from sgd_dynamics.objective.data.loader import read_batches, read_loader
+from sgd_dynamics.objective.data.loader import WEIGHTED, read_batches, read_loader
 from sgd_dynamics.objective.data.pool import Pool
 from sgd_dynamics.stability import Setting
 
@@ -39,9 +38,8 @@ class TrainingData:
         seed: int,
         prepare: Callable[[Any], Any] | None,
         device: torch.device,
-        independent: Callable[[Examples], bool] | None = None,
-        together: bool = False,
-        batch_norm: bool = False,
+        independent: Callable[[Examples], bool],
+        together: bool,
     ) -> None:
         if batch_size is not None:
             batch_size = whole_number("batch_size", batch_size, minimum=1)
@@ -66,7 +64,7 @@ class TrainingData:
             reading,
             seed=seed,
             prepare=prepare,
-            independent=independent or (lambda _: not batch_norm),
+            independent=independent,
             device=device,
             together=together,
         )
@@ -147,8 +145,6 @@ class TrainingData:
         if limit <= measured or measured >= self.examples.population:
             return self.examples
         return self._pool.sample(limit)
-
-    more_examples = pool
 
     @property
     def _endless(self) -> bool:

@@ -1,7 +1,7 @@
 """Checks that the loss a tracker was given is the one that a framework's trainer descends."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,14 +30,13 @@ def rehearsal(
         )
 
 
-def require_same_loss(ours: Sequence[float], theirs: float, tolerance: float) -> None:
-    """Raise unless `theirs` is within a relative `tolerance`, and the spread, of our draws."""
-    spread = max(ours) - min(ours)
-    if any(math.isclose(loss, theirs, rel_tol=tolerance, abs_tol=spread + 1e-8) for loss in ours):
+def require_same_loss(ours: float, theirs: float, tolerance: float) -> None:
+    """Raise unless the two agree within a relative `tolerance`."""
+    if math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=1e-8):
         return
     raise ValueError(
         f"On one batch the trainer's loss is {theirs:.6g}, but DynamicsCallback's is "
-        f"{ours[0]:.6g}, so it would measure another function than training descends. Pass the "
+        f"{ours:.6g}, so it would measure another function than training descends. Pass the "
         "loss_fn and forward= that match the training step, or check_loss=False if the difference "
         "is intended."
     )

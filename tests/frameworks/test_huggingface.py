@@ -1,3 +1,4 @@
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -5,7 +6,8 @@ import transformers as hf
 import sgd_dynamics as sgd
 from sgd_dynamics.callbacks import HessianEigenvalues
 from sgd_dynamics.huggingface import DynamicsCallback, SamplerMixin
-from tests.tracker.training import board_steps, steps
+from tests.frameworks.alarms import false_alarms
+from tests.tracker.training import board, board_steps, steps
 
 TOKENS = torch.randint(1, 11, (12, 5), generator=torch.Generator().manual_seed(0))
 SIZES = {"vocab_size": 11, "initializer_range": 0.5}
@@ -44,6 +46,8 @@ def trainer_for(model, folder, *callbacks, columns=None, kind=hf.Trainer, extra=
 
 MASKED = TOKENS.masked_fill(TOKENS % 3 == 0, -100)
 SPANS = {"start_positions": TOKENS[:, 0] % 5, "end_positions": TOKENS[:, 1] % 7}
+# GPT-2 predicts 4 of the 5 labels that the trainer counts.
+SHORT_COUNT = ["A step descends 0.8 times the loss, and the criteria allow for it."]
 HEADS = {
     "causal": (gpt, {"labels": MASKED}),
     "masked": (lambda: bert("MaskedLM"), {"labels": MASKED}),
@@ -61,11 +65,17 @@ HEADS = {
 
 @pytest.mark.parametrize("head", HEADS)
 def test_the_loss_of_each_head_is_the_models_own(head, device, tmp_path):
-    (build, columns), callback = HEADS[head], DynamicsCallback(callbacks=[])
+    (build, columns), callback = HEADS[head], DynamicsCallback(callbacks=[], dropout=False)
     model = build()
-    options = {"columns": columns, "max_steps": 1, "use_cpu": device == "cpu"}
+    options = {
+        "per_device_train_batch_size": 12,
+        "columns": columns,
+        "max_steps": 1,
+        "use_cpu": device == "cpu",
+    }
     trainer_for(model, tmp_path, callback, **options).train()
     expected = model.cpu().eval()(input_ids=TOKENS, **columns).loss.item()
+    assert false_alarms(callback.tracker) == (SHORT_COUNT if head == "causal" else [])
     assert callback.tracker.records[-1]["probe/loss"] == pytest.approx(expected, rel=1e-5)
 
 
@@ -91,6 +101,35 @@ def test_the_measured_gradient_is_that_of_an_accumulated_step(head, tmp_path):
     assert callback.tracker.records[0]["step length"] == pytest.approx(moved, rel=1e-3)
 
 
+def test_prompt_tuning_is_measured_on_the_models_own_loss(tmp_path):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model, short = peft.get_peft_model(gpt(), config), TOKENS[:, :3]
+    callback = DynamicsCallback(callbacks=[], dropout=False)
+    columns = {"input_ids": short, "labels": short}
+    trainer_for(model, tmp_path, callback, columns=columns).train()
+    expected = model.eval()(**columns).loss.item()
+    assert callback.tracker.records[-1]["probe/loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_values_reach_the_trainers_loggers_and_leave_its_own_log_alone(tmp_path):
+    callback = DynamicsCallback(every=2, callbacks=[])
+    options = {"report_to": ["tensorboard"], "logging_strategy": "steps", "logging_steps": 1}
+    trainer = trainer_for(gpt(), tmp_path, callback, **options)
+    trainer.train()
+    (folder,) = (tmp_path / "runs").iterdir()
+    events = board(folder)["train/dynamics/probe/loss"]
+    logged = [event.step for event in events], [event.tensor_proto.float_val[0] for event in events]
+    assert logged == ([0, 2, 3], pytest.approx(callback.tracker.run.series("probe/loss")[1]))
+    assert [entry["step"] for entry in trainer.state.log_history if "loss" in entry] == [1, 2, 3]
+
+
+def test_a_samplers_options_are_kept(tmp_path):
+    sampler = sgd.ShuffleBuffer(12, buffer=3, seed=2)
+    trainer = trainer_for(gpt(), tmp_path, kind=ShufflingTrainer, extra={"sampler": sampler})
+    seen = torch.cat([batch["input_ids"] for batch in trainer.get_train_dataloader()])
+    assert seen.equal(TOKENS[sampler.order(0)])
+
+
 def test_a_loss_function_that_needs_the_count_of_labels(tmp_path):
     def by_count(output, labels, num_items_in_batch):
         total = torch.nn.functional.cross_entropy(output.logits.mT, labels, reduction="sum")
@@ -99,12 +138,13 @@ def test_a_loss_function_that_needs_the_count_of_labels(tmp_path):
     callback, extra = DynamicsCallback(callbacks=[]), {"compute_loss_func": by_count}
     options = {"extra": extra, "gradient_accumulation_steps": 3, "max_grad_norm": 0}
     trainer_for(bert("MaskedLM"), tmp_path, callback, **options).train()
-    assert steps(callback.tracker) == [0, 1] and not callback.tracker.run.notes
+    assert steps(callback.tracker) == [0, 1] and not false_alarms(callback.tracker)
 
 
 def test_training_is_untouched_and_the_trainer_fills_in_the_rest(tmp_path):
     callback, states = DynamicsCallback(every=3), []
     options = {"gradient_accumulation_steps": 2, "num_train_epochs": 2, "bf16": True}
+    options["max_grad_norm"] = 100
     for callbacks in ([callback], []):
         model = gpt()
         trainer_for(model, tmp_path, *callbacks, label_smoothing_factor=0.1, **options).train()
@@ -115,7 +155,7 @@ def test_training_is_untouched_and_the_trainer_fills_in_the_rest(tmp_path):
     assert run.series("lr")[1] == pytest.approx([0.01, 0.005, 0.0025])
     assert run.series("stability/threshold")[1] == pytest.approx([38 / 0.005, 38 / 0.0025])
     assert "n = 12, b = 8, k = 2, random-reshuffle; AdamW" in str(run.summary())
-    assert "clips gradients at 1" in str(run.summary())
+    assert false_alarms(callback.tracker) == SHORT_COUNT
 
 
 def test_a_trainer_with_a_loss_of_its_own_is_noticed(tmp_path):

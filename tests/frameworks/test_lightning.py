@@ -1,15 +1,18 @@
+import csv
+
 import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
 
 import sgd_dynamics as sgd
 from sgd_dynamics.callbacks import HessianEigenvalues
 from sgd_dynamics.lightning import DynamicsCallback
+from tests.frameworks.alarms import false_alarms
 from tests.tracker.training import board_steps, dataset, loader, network, steps
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -53,7 +56,7 @@ def test_training_is_untouched_and_the_trainer_fills_in_the_rest(precision, devi
     run = sgd.load_run(tmp_path / "lightning_logs" / "version_0" / "dynamics")
     assert run.records == callback.tracker.records and steps(run) == [0, 4, 6]
     assert "n = 48, b = 16, k = 3, random-reshuffle" in str(run.summary())
-    assert run.outcome == "finished" and "clips gradients at 5" in str(run.summary())
+    assert run.outcome == "finished" and not false_alarms(callback.tracker)
 
 
 def test_batch_hooks_are_applied_and_a_summed_loss_is_divided_as_the_trainer_does(tmp_path):
@@ -77,7 +80,7 @@ def test_batch_hooks_are_applied_and_a_summed_loss_is_divided_as_the_trainer_doe
 
 def test_a_loss_that_is_not_the_trainers_is_refused(tmp_path):
     module = Module(nn.Dropout(0.5), loss_fn=nn.CrossEntropyLoss(label_smoothing=0.1))
-    with pytest.raises(ValueError, match="the trainer's loss is"):
+    with pytest.raises(ValueError, match="another loss term"):
         fit(module, loader(), tmp_path / "a", DynamicsCallback(F.cross_entropy, **OPTIONS))
     unchecked = DynamicsCallback(F.cross_entropy, check_loss=False, **OPTIONS)
     fit(module, loader(), tmp_path / "b", unchecked)
@@ -108,6 +111,112 @@ def test_a_resumed_fit_equals_an_unbroken_one(saved_at, tmp_path):
     torch.testing.assert_close(resumed_weights, weights, rtol=0, atol=0)
     assert resumed_records == records
     assert board_steps(tmp_path / "dynamics") == [0, 4, 8, 12, 16, 18]
+
+
+@pytest.mark.parametrize("logger", ["none", "W&B"])
+def test_every_run_gets_a_folder_of_its_own_and_a_resumed_one_keeps_it(logger, tmp_path):
+    def attempt(*callbacks, **options):
+        callback = DynamicsCallback(F.cross_entropy, callbacks=[])
+        given = logger == "W&B" and WandbLogger(save_dir=tmp_path, mode="disabled")
+        fit(Module(), loader(), tmp_path, callback, *callbacks, logger=given, **options)
+        return callback.tracker.run.path.name
+
+    saver = ModelCheckpoint(tmp_path)
+    assert [attempt(max_epochs=1), attempt(saver, max_epochs=1)] == ["dynamics", "dynamics-2"]
+    assert attempt(checkpoint=saver.best_model_path) == "dynamics-2"
+    ends = [steps(sgd.load_run(tmp_path / name))[-1] for name in ("dynamics", "dynamics-2")]
+    assert ends == [6, 12]
+
+
+def test_values_reach_the_trainers_loggers_and_your_own(tmp_path):
+    own, logger = [], CSVLogger(tmp_path)
+    callback = DynamicsCallback(F.cross_entropy, loggers=[own.append], **OPTIONS)
+    fit(Module(), loader(), tmp_path, callback, logger=logger)
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        rows = [(row["step"], row["dynamics/hessian/lambda_1"]) for row in csv.DictReader(file)]
+    logged = [(int(step), float(value)) for step, value in rows if value]
+    assert logged == list(zip(*callback.tracker.run.series("hessian/lambda_1"), strict=True))
+    assert [record for record in own if "probe/loss" in record] == callback.tracker.records
+
+
+class Recurrent(Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.GRU(4, 3, batch_first=True)
+
+    def forward(self, x):
+        return self.layers(x[:, None], torch.zeros(1, len(x), 3))[0][:, 0]
+
+
+class LineSearch(Module):
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters(), 0.1, max_iter=3)
+
+
+class TwoOptimizers(Module):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.zero_grad()
+        self.manual_backward(loss := super().training_step(batch, index))
+        for optimizer in self.optimizers():
+            optimizer.step()
+        return loss
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(self.layers[i].parameters(), 0.1) for i in (0, -1)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision"),
+    [
+        (Recurrent, "64-true"),
+        (Recurrent, "bf16-true"),
+        (LineSearch, "32-true"),
+        (TwoOptimizers, "32-true"),
+    ],
+)
+def test_other_ways_to_train_are_measured_without_alarm(kind, precision, tmp_path):
+    callback = DynamicsCallback(F.cross_entropy, **OPTIONS)
+    module = fit(kind(), loader(), tmp_path, callback, precision=precision, max_epochs=1)
+    x, y = dataset().tensors
+    expected = F.cross_entropy(module.float()(x), y).item()
+    assert steps(callback.tracker) == [0, 4, 6] and not false_alarms(callback.tracker)
+    assert callback.tracker.records[-1]["probe/loss"] == pytest.approx(expected, rel=1e-3)
+
+
+class Pooled(nn.SyncBatchNorm):
+    """Acts as SyncBatchNorm does on a GPU, where another rank adds its batch to the statistics."""
+
+    def forward(self, x):
+        both = torch.cat([x, torch.linspace(-1, 1, x.numel()).view_as(x)])
+        return F.batch_norm(both, None, None, self.weight, self.bias, training=True)[: len(x)]
+
+
+class Mixup(Module):
+    def training_step(self, batch, index):
+        (x, y), share = batch, torch.rand(())
+        output = self(share * x + (1 - share) * x.roll(1, 0))
+        return share * self.loss_fn(output, y) + (1 - share) * self.loss_fn(output, y.roll(1))
+
+
+@pytest.mark.parametrize("build", [lambda: Module(Pooled(5)), Mixup])
+def test_synchronized_batch_norm_and_mixup_are_not_refused(build, tmp_path):
+    callback = DynamicsCallback(F.cross_entropy, callbacks=[])
+    fit(build(), loader(), tmp_path, callback, max_epochs=1)
+    assert steps(callback.tracker) == [0, 6]
+    assert all("could not be repeated" in note for note in false_alarms(callback.tracker))
+
+
+def test_overfitting_is_measured_on_the_batches_that_it_repeats(tmp_path):
+    callback = DynamicsCallback(F.cross_entropy, callbacks=[])
+    module = fit(Module(), loader(), tmp_path, callback, overfit_batches=2)
+    x, y = dataset()[:16]
+    expected = F.cross_entropy(module(x), y).item()
+    assert callback.tracker.run.setting.n == 16
+    assert callback.tracker.records[-1]["probe/loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_trial_run_leaves_no_folder_to_block_the_next(tmp_path):

@@ -2,32 +2,27 @@
 
 import dis
 import inspect
-from collections.abc import Callable
+from functools import partial
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 
-def restarted(generator: Any, scope: dict[str, Any], copy: Callable[[Any], Any]) -> Any:
-    """A second call of the generator's function, on copies, with `scope` as its global variables.
-
-    None if the generator has begun and may have overwritten an argument.
-    """
-    code, variables = generator.gi_code, generator.gi_frame.f_locals
-    names, rest, keywords = inspect.getargs(code)
+def call_behind(generator: Any) -> "partial[Any] | None":
+    """The call that made a generator, or None if it has ended or may have changed an argument."""
+    if generator.gi_frame is None:
+        return None
+    code, frame = generator.gi_code, generator.gi_frame
+    variables, (names, rest, keywords) = frame.f_locals, inspect.getargs(code)
     begun = inspect.getgeneratorstate(generator) != inspect.GEN_CREATED
     if begun and not _assigned(code).isdisjoint([*names, rest, keywords]):
         return None
-    cells = tuple(
-        CellType(copy(variables[name])) if name in variables else CellType()
-        for name in code.co_freevars
-    )
-    given = [copy(variables[name]) for name in names]
-    by_name = dict(zip(names[code.co_argcount :], given[code.co_argcount :], strict=True))
-    return FunctionType(code, scope, closure=cells)(
-        *given[: code.co_argcount],
-        *(copy(variables[rest]) if rest else ()),
-        **by_name,
-        **(copy(variables[keywords]) if keywords else {}),
+    cells = (CellType(variables[n]) if n in variables else CellType() for n in code.co_freevars)
+    return partial(
+        FunctionType(code, frame.f_globals, closure=tuple(cells)),
+        *(variables[name] for name in names[: code.co_argcount]),
+        *variables.get(rest, ()),
+        **{name: variables[name] for name in names[code.co_argcount :]},
+        **variables.get(keywords, {}),
     )
 
 

@@ -58,6 +58,7 @@ class Reading:
     uniform: bool = False
     length: int | None = None  # batches in an epoch
     ranks: int = 1  # that share out this very data set
+    stride: int = 1  # A rank takes every so many-th index of the order.
     accumulate: int | None = None
     first: int | None = None  # the batches that every epoch stops after, if always the same ones
 
@@ -151,14 +152,14 @@ def _of_loader(loader: Any) -> Reading:
     for layer in layers:
         ranks *= getattr(layer, "num_processes", 1)
         parts *= layer.num_processes if getattr(layer, "split_batches", False) else 1
-    if ranks == 1:
-        ranks = max(getattr(layer, "num_replicas", 1) for layer in layers)
+    stride = max(getattr(layer, "num_replicas", 1) for layer in layers) if ranks == 1 else 1
     scheme, replacement, uniform = _order(sampler)
     reshuffles = any(isinstance(w, DistributedSampler) and w.shuffle for w in wrappers)
     if reshuffles and not replacement and scheme != WEIGHTED:  # Lightning's shard of any sampler
         scheme, uniform = RandomReshuffle.name, True
     reading = replace(reading, sampler=sampler, scheme=scheme, replacement=replacement)
-    reading = replace(reading, uniform=uniform, length=_length(loader), ranks=ranks)
+    reading = replace(reading, uniform=uniform, length=_length(loader))
+    reading = replace(reading, ranks=ranks * stride, stride=stride)
     cutters = [layer for layer in layers if isinstance(layer, BatchSampler)]
     if loader.batch_sampler is None:
         reading = replace(reading, items="lists" if cutters else "batches")

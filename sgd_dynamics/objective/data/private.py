@@ -6,9 +6,7 @@ opened. A copy takes those changes, and the user's object stays as it was.
 
 import contextlib
 import copy
-import dis
 import enum
-import functools
 import io
 import logging
 import multiprocessing.connection
@@ -17,34 +15,31 @@ import os
 import queue
 import random
 import socket
-import sysconfig
 import threading
-import types
-from collections import deque
 from collections.abc import Iterable, Iterator
 from types import (
     BuiltinMethodType,
-    CellType,
-    CodeType,
     FunctionType,
     GeneratorType,
     MethodType,
     ModuleType,
-    SimpleNamespace,
+    new_class,
 )
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader
 
-from sgd_dynamics.objective.data.generators import restarted
+from sgd_dynamics.objective.data.generators import call_behind
 from sgd_dynamics.objective.isolation import Stream
+from sgd_dynamics.objective.model import copying
 
 # Larger arrays hold the data, and are shared. A flat one is often an order that gets shuffled.
 SMALL_BYTES, FLAT_BYTES = 2**20, 2**26
 LONG = 64  # items in a container that holds data
-_SHARED = str | bytes | int | float | None | type | ModuleType | enum.Enum | logging.Logger
+_SHARED = type | ModuleType | enum.Enum | logging.Logger | random.SystemRandom
+_RUNNERS = {"Trainer", "Accelerator", "Fabric"}  # They reach the whole of training.
 _CONSUMED = (
     queue.Queue,
     queue.SimpleQueue,
@@ -53,117 +48,97 @@ _CONSUMED = (
     socket.socket,
     threading.Thread,
 )
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
-    "<frozen",
-)
 
 
-class Copier:
-    """Copies objects and functions with all that they reach, including your modules' variables.
+class Copier(copying.Copier):
+    """Copies libraries' objects too, since their data sets and collators keep a state.
 
-    `streams` are the copies' random generators, and `originals` those that they were copied from.
-    `consumed` are the objects that could not be copied and that reading would use up, such as a
-    queue. The objects in `keep` are shared, and so are all arrays if `arrays` is False. If it is
-    True, no NumPy array is.
+    `streams` are the copies' random generators, and `objects` all others that were copied.
+    `consumed` are those that could not be and that reading would use up, such as a queue.
+    The objects in `keep` are shared, and so are all arrays if `arrays` is False. If it is True,
+    no NumPy array is.
     """
 
     def __init__(self, keep: Iterable[object] = (), arrays: bool | None = None) -> None:
+        super().__init__(self._tensor, {id(item): item for item in keep})
         self.streams: list[Stream] = []
-        self.originals: list[Stream] = []
+        self.objects: list[object] = []
         self.consumed: list[object] = []
-        self.classes: set[type] = set()
         self._arrays = arrays
-        self._copies: dict[int, tuple[Any, Any]] = {id(item): (item, item) for item in keep}
-
-    def __call__(self, item: Any) -> Any:
-        if isinstance(item, _SHARED):
-            return item
-        if id(item) not in self._copies:
-            self._remember(item, self._copy(item))
-        return self._copies[id(item)][1]
-
-    def _remember(self, item: Any, twin: Any) -> Any:
-        self._copies[id(item)] = item, twin  # The item is held so that its id stays its own.
-        return twin
 
     def _copy(self, item: Any) -> Any:
-        if isinstance(item, Tensor | np.ndarray):
+        if isinstance(item, np.ndarray):
             return self._array(item)
-        if isinstance(item, Stream) and not isinstance(item, random.SystemRandom):
-            self.originals.append(item)
+        if isinstance(item, _SHARED) or (isinstance(item, tuple) and len(item) > LONG):
+            return item
+        if isinstance(item, Stream):
             self.streams.append(copy.deepcopy(item))
             return self.streams[-1]
-        if isinstance(item, dict | list | tuple | set | deque):
-            return self._container(item)
-        if isinstance(item, FunctionType):
-            return self._function(item)
         if isinstance(item, MethodType):
             return MethodType(self(item.__func__), self(item.__self__))
-        if isinstance(item, BuiltinMethodType) and not isinstance(item.__self__, _SHARED):
+        if isinstance(item, BuiltinMethodType) and not isinstance(item.__self__, _SHARED | None):
             return getattr(self(item.__self__), item.__name__)
-        if type(item) is functools.partial:
-            return functools.partial(self(item.func), *self(item.args), **self(item.keywords))
-        if isinstance(item, GeneratorType) and item.gi_frame and (twin := self._generator(item)):
-            return twin
+        if isinstance(item, GeneratorType) and (call := call_behind(item)):
+            return self(call)()
         if isinstance(item, io.IOBase):
             return self._file(item)
         # An iterator written in Python has its place in attributes, but a loader's has workers.
-        from_library = type(item).__module__.startswith(("torch.", "torchdata."))
-        if isinstance(item, _CONSUMED) or (isinstance(item, Iterator) and from_library):
+        from_torch = type(item).__module__.startswith(("torch.", "torchdata."))
+        if isinstance(item, _CONSUMED) or (isinstance(item, Iterator) and from_torch):
             self.consumed.append(item)
             return item
-        return self._object(item)
+        if isinstance(item, Iterator) and not hasattr(item, "__dict__"):
+            return self._iterator(item)
+        return super()._copy(item)
 
-    def _array(self, array: Any) -> Any:
+    def _is_users(self, kind: type) -> bool:
+        runs = (base for base in kind.__mro__ if copying._is_library(base.__module__))
+        return kind.__dictoffset__ != 0 and not any(base.__name__ in _RUNNERS for base in runs)
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        size = tensor.numel() * tensor.element_size()
+        large = size > (FLAT_BYTES if tensor.dim() == 1 else SMALL_BYTES)
+        return tensor if large or self._arrays is False else copying.clone(tensor)
+
+    def _array(self, array: np.ndarray) -> np.ndarray:
         if self._arrays is False or isinstance(array, np.memmap):
             return array
-        if isinstance(array, np.ndarray):
-            if self._arrays or array.nbytes <= (FLAT_BYTES if array.ndim == 1 else SMALL_BYTES):
-                return array.copy()
-            view = array.view()
-            view.flags.writeable = False
-            return view
-        size = array.numel() * array.element_size()
-        if size > (FLAT_BYTES if array.dim() == 1 else SMALL_BYTES):
-            return array
-        twin = array.detach().clone()
-        return nn.Parameter(twin, array.requires_grad) if type(array) is nn.Parameter else twin
+        if self._arrays or array.nbytes <= (FLAT_BYTES if array.ndim == 1 else SMALL_BYTES):
+            return array.copy()
+        view = array.view()
+        view.flags.writeable = False
+        return view
 
-    def _container(self, items: Any) -> Any:
-        if isinstance(items, tuple):
-            if len(items) > LONG or not (type(items) is tuple or hasattr(items, "_make")):
-                return items
-            return getattr(items, "_make", tuple)(map(self, items))
-        if type(items) is list and len(items) > LONG:
-            return _CopiedWhenRead(items)
-        twin = self._remember(items, copy.copy(items))
-        if len(items) <= LONG and isinstance(items, dict | list):
-            for key in list(items) if isinstance(items, dict) else range(len(items)):
-                if (value := self(items[key])) is not items[key]:
-                    twin[key] = value
+    def _container(self, item: Any) -> Any:
+        if len(item) <= LONG:
+            return super()._container(item)
+        self._alive.append(item)
+        self.memo[id(item)] = _CopiedWhenRead(item) if type(item) is list else copy.copy(item)
+        return self.memo[id(item)]
+
+    def _object(self, item: Any, state: dict[str, Any]) -> Any:
+        self.objects.append(item)
+        if isinstance(item, DataLoader):
+            state = {**state, "_iterator": None}  # Its workers are not ours to use.
+        twin = super()._object(item, state)
+        if twin is not item and hasattr(type(item), "__del__"):
+            # The copy must not close what it shares.
+            quiet: Any = new_class(type(item).__name__, (type(item),))
+            quiet.__del__ = lambda _: None
+            object.__setattr__(twin, "__class__", quiet)
         return twin
 
-    def _object(self, item: Any) -> Any:
-        kind = type(item)
-        try:
-            if hasattr(kind, "__del__"):  # The copy must not close what it shares.
-                kind = types.new_class(kind.__name__, (kind,))
-                kind.__del__ = lambda _: None
-            twin = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
-            vars(twin)
-        except TypeError:  # Its state is not in attributes.
-            return self._iterator(item) if isinstance(item, Iterator) else item
-        self._remember(item, twin)
-        self.classes.add(type(item))
-        state: Any = object.__getstate__(item)
-        attributes, slots = state if isinstance(state, tuple) else (state or {}, {})
-        if isinstance(item, DataLoader):
-            attributes = {**attributes, "_iterator": None}  # Its workers are not ours to use.
-        vars(twin).update({name: self(value) for name, value in (attributes or {}).items()})
-        for name, value in slots.items():
-            object.__setattr__(twin, name, self(value))
+    def _function(self, function: FunctionType) -> FunctionType:
+        """Also copies what it takes from your other modules, as in `data.get_batch()`."""
+        twin, names = super()._function(function), function.__code__.co_names
+        for name in names if twin.__globals__ is not function.__globals__ else ():
+            module = function.__globals__.get(name)
+            if isinstance(module, ModuleType) and not copying._is_library(module.__name__):
+                used = {
+                    member: self(vars(module)[member]) for member in vars(module).keys() & names
+                }
+                twin.__globals__[name] = ModuleType(module.__name__)
+                vars(twin.__globals__[name]).update(vars(module) | used)
         return twin
 
     def _iterator(self, iterator: Any) -> Any:
@@ -195,50 +170,6 @@ class Copier:
         self.consumed.append(file)
         return file
 
-    def _function(self, function: FunctionType) -> Any:
-        code, cells = function.__code__, function.__closure__ or ()
-        if not (cells or is_users(code.co_filename)):
-            return function
-        fresh = [cell for cell in cells if id(cell) not in self._copies]
-        for cell in fresh:
-            self._remember(cell, CellType())
-        scope = self._scope(function.__globals__)
-        twin = FunctionType(code, scope, function.__name__, None, tuple(map(self, cells)))
-        self._remember(function, twin)
-        for cell in fresh:
-            if cell != CellType():  # One is empty until its variable is assigned.
-                self(cell).cell_contents = self(cell.cell_contents)
-        twin.__defaults__ = self(function.__defaults__)
-        twin.__kwdefaults__ = self(function.__kwdefaults__)
-        vars(twin).update(self(vars(function)))
-        self._copy_variables(code, function.__globals__)
-        return twin
-
-    def _generator(self, generator: Any) -> Any:
-        variables = generator.gi_frame.f_globals
-        self._copy_variables(generator.gi_code, variables)
-        return restarted(generator, self._scope(variables), self)
-
-    def _scope(self, variables: dict[str, Any]) -> dict[str, Any]:
-        return vars(self._module(variables))
-
-    def _module(self, variables: dict[str, Any]) -> ModuleType:
-        if id(variables) not in self._copies:
-            vars(self._remember(variables, ModuleType("copy"))).update(variables)
-        return self._copies[id(variables)][1]
-
-    def _copy_variables(self, code: CodeType, variables: dict[str, Any]) -> None:
-        """Give the module's copy its own copies of the variables that `code` names."""
-        if not is_users(code.co_filename):
-            return
-        for name in _names(code, "GLOBAL") & variables.keys():
-            value = variables[name]
-            if isinstance(value, ModuleType) and is_users(getattr(value, "__file__", None)):
-                for member in _names(code, "LOAD_") & vars(value).keys():
-                    self._scope(vars(value))[member] = self(vars(value)[member])
-                value = self._module(vars(value))
-            self._scope(variables)[name] = self(value)
-
 
 class _CopiedWhenRead(list[Any]):
     """A long list, whose items are copied only when they are asked for."""
@@ -250,15 +181,3 @@ class _CopiedWhenRead(list[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return (Copier(arrays=False)(item) for item in super().__iter__())
-
-
-def is_users(file: str | None) -> bool:
-    return file is not None and not file.startswith(_LIBRARIES)
-
-
-@functools.lru_cache(maxsize=1024)
-def _names(code: CodeType, kind: str) -> set[str]:
-    """The names in the instructions of this kind, in `code` and in the functions inside it."""
-    steps = (step for step in dis.get_instructions(code) if step.opcode in dis.hasname)
-    inner = (_names(part, kind) for part in code.co_consts if isinstance(part, CodeType))
-    return {step.argval for step in steps if kind in step.opname}.union(*inner)

@@ -2,14 +2,20 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from types import FunctionType
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from sgd_dynamics.objective.data.private import Copier, is_users
-from sgd_dynamics.objective.isolation import Stream, restored, seed_streams, untouched
+from sgd_dynamics.objective.data.private import Copier
+from sgd_dynamics.objective.isolation import (
+    Stream,
+    private_streams,
+    restored,
+    seed_streams,
+    untouched,
+)
+from sgd_dynamics.objective.model.copying import named_by_methods
 from sgd_dynamics.seeds import derive_seed
 
 R = TypeVar("R")
@@ -26,15 +32,10 @@ def on_copy(
     def attempt(copier: Copier) -> R:
         twin = copier(original)
         # A method stays with its class, and so still sees the real variables of its module.
-        reached = Copier(keep, arrays=False)
-        for kind in {base for own in copier.classes for base in own.__mro__}:
-            for member in vars(kind).values():
-                code = getattr(member, "__code__", None) if type(member) is FunctionType else None
-                if isinstance(member, Stream) or (code and is_users(code.co_filename)):
-                    reached(member)
-        with untouched(device), restored(reached.originals), warnings.catch_warnings():
+        shared = private_streams(*named_by_methods(copier.objects))
+        with untouched(device), restored(shared), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            return use(twin, Seeder([*copier.streams, *reached.originals], device))
+            return use(twin, Seeder([*copier.streams, *shared], device))
 
     try:
         return attempt(Copier(keep))

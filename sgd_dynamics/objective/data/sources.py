@@ -121,13 +121,16 @@ class Indexed:
     def _cut(self, order: Tensor, mixed: bool) -> list[Tensor]:
         reading, n = self._reading, len(order)
         size = reading.batch_size or max(n, 1)
-        kept = n // size * size if reading.drop_last and n >= size else n
+        unit = size * (1 if mixed else reading.stride)
+        kept = n // unit * unit if reading.drop_last and n >= unit else n
         # One batch of everything keeps its order: a graph's nodes must match its edges.
         self.mixed = mixed and size < n
         if self.mixed:
             order = order if reading.uniform else order[:kept].sort().values
             return list(order[permutation(len(order), self._seed)][:kept].split(size))
-        return list(order[:kept].split(size)) if n else []
+        ranks = reading.stride if size < n else 1
+        steps = order[:kept].split(size * ranks)
+        return [step[rank::ranks] for step in steps for rank in range(min(ranks, len(step)))]
 
     def _ready_batches(self, epoch: Any) -> list[Batch]:
         """Every batch is read, since only then is the number of examples known."""
