@@ -10,6 +10,7 @@ from sgd_dynamics.callbacks.context import START, Context
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.linalg.arnoldi import rightmost
 from sgd_dynamics.seeds import torch_generator
+from sgd_dynamics.stability.events import FIXED_SUBSET
 
 _START = START + "operator"
 EXACT_TOL, SUBSET_TOL = 1e-3, 1e-2
@@ -35,8 +36,9 @@ def operator_sharpness(context: Context) -> dict[str, Any]:
         "stability/sharpness": Estimate(value, stderr),
         "stability/threshold": threshold if math.isfinite(threshold) else None,
         "stability/ratio": ratio,
+        FIXED_SUBSET: True if context.setting.fresh and context.subset_factor else None,
         "stability/left_out": update.left_out,
-        "stability/converged": pair.converged and not getattr(context.objective, "flaw", None),
+        "stability/converged": pair.converged and not context.objective.flaw,
     }
 
 

@@ -26,6 +26,8 @@ CRITERIA = {
 }
 # TensorBoard lists groups alphabetically, and these single points belong after the curves.
 CONFIRMED = "verified/"
+# In a run with fresh samples, marks criteria that were taken on the fixed subset all the same.
+FIXED_SUBSET = "stability/fixed_subset"
 STREAK = 3
 # On fresh samples, a streak's mean less two standard errors must come this close to the level.
 SLACK = 0.05
@@ -173,7 +175,7 @@ class Watch:
         doubtful = unconfirmed or self._is_doubtful(record, CONFIRMED if confirmed else "")
         longer = [*self._streak, (own.step, ratio, own.stderr)]
         self._streak = longer if met and not doubtful else []
-        self._established = len(self._streak) >= STREAK and self._is_certain()
+        self._established = len(self._streak) >= STREAK and self._is_certain(record)
         if met or doubtful:
             self._possible = [*self._possible, own.step][:STREAK]
         else:
@@ -181,12 +183,13 @@ class Watch:
         if len(self._possible) == STREAK and self._first_possible_event is None:
             self._first_possible_event = self._possible[0]
 
-    def _is_certain(self) -> bool:
+    def _is_certain(self, record: Record) -> bool:
         """Whether the streak stands out from the errors of fresh samples."""
         if not self._setting.fresh:
             return True
         _, ratios, stderrs = zip(*self._streak, strict=True)
-        stderr = math.hypot(*stderrs) / len(ratios)
+        repeated = record.get(FIXED_SUBSET)
+        stderr = fmean(stderrs) if repeated else math.hypot(*stderrs) / len(ratios)
         if math.isnan(stderr):
             stderr = stdev(ratios) / math.sqrt(len(ratios))
         return fmean(ratios) - 2 * stderr >= self._level - SLACK

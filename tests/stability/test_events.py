@@ -148,6 +148,14 @@ def test_how_often_fresh_samples_call_an_event_in_thirty_measurements(truth, std
     assert least <= called / 300 <= most
 
 
+def test_an_error_that_repeats_does_not_average_out():
+    fresh = replace(SUBSET, fresh=True)
+    run = [record | {"stability/ratio_stderr": 0.1} for record in records([1] * 20)]
+    assert find_event(EDGE, fresh, run).step == 0
+    finding = find_event(EDGE, fresh, [record | {"stability/fixed_subset": 1} for record in run])
+    assert finding.status == "undetermined" and "too large" in finding.reason
+
+
 def test_a_plateau_has_the_subsets_error_and_the_threshold_of_its_own_steps():
     thresholds = [5.0] * 6 + [500.0] * 2
     run = [
