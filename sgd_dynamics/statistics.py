@@ -68,12 +68,16 @@ class Design:
 
     `factor` is the pool's `batch_variance_factor`. A draw took each example with its chance π, at
     even steps along a list in which it has the place `places`. Its `weights` are m/(π·pool size).
+    `effect` multiplies the pool's variance, as for whole batches of like examples. It is NaN if the
+    pool is no random sample. `cells` numbers the batches, where only those are independent.
     """
 
     factor: float
     weights: Tensor | None = None
     chances: Tensor | None = None
     places: Tensor | None = None
+    effect: float = 1.0
+    cells: Tensor | None = None
 
     def weighted(self, values: Tensor) -> Tensor:
         return on_host(values) if self.weights is None else on_host(values) * self.weights
@@ -91,25 +95,33 @@ class Design:
     def read(self, terms: Terms | Tensor) -> Reading:
         """The mean over all the data. Its error is NaN if a single example or cell was seen."""
         values, cells, noise = terms if isinstance(terms, Terms) else Terms(terms)
-        parts, spread = self.weighted(values), self.variance(values)
-        count, drawn = len(parts), 0.0
+        parts, cells = self.weighted(values), cells if self.cells is None else self.cells
+        mean, count = float(parts.mean()), len(parts)
         if not self.factor and self.weights is None:
-            return Reading(float(parts.mean()), noise**2)
+            return Reading(mean, noise**2)
         if cells is not None:
-            sizes = torch.bincount(cells).double()
-            means = torch.bincount(cells, parts)[sizes > 0] / sizes[sizes > 0]
-            within = scatter(float(parts.mean()), sizes[sizes > 0].tolist(), means.tolist())
-            spread += within * (1 - len(means) / count)
-            drawn = 0.0 if self.weights is None else within / count
-        elif count < 2:
-            spread = math.nan
-        elif self.chances is not None and self.places is not None:
+            return self._read_cells(parts, cells)
+        drawn, certain = 0.0, 1 - count * self.factor
+        if self.chances is not None and self.places is not None:
             # Neighbours on the list stand for each other, and a certain example for none.
             order = self.places.argsort()
             order = order[self.chances[order] < 1]
             unseen = 1 - (self.chances[order][1:] + self.chances[order][:-1]) / 2
             drawn = float((unseen * parts[order].diff().square()).sum()) / (2 * count**2)
-        return Reading(float(parts.mean()), drawn + noise**2, self.factor * spread)
+            certain = float((self.chances @ parts.square() / (parts @ parts)).nan_to_num(0))
+        pooled = self.effect * self.factor * self.variance(values) if count > 1 else math.nan
+        # The terms' spread holds the probes' noise, but for the share that sampling leaves alone.
+        return Reading(mean, drawn + max(certain, 0) * noise**2, pooled)
+
+    def _read_cells(self, parts: Tensor, cells: Tensor) -> Reading:
+        _, cells, sizes = cells.unique(return_inverse=True, return_counts=True)
+        mean, means = float(parts.mean()), torch.bincount(cells, parts) / sizes
+        spread = scatter(mean, sizes.tolist(), means.tolist())
+        if self.weights is None:
+            return Reading(mean, 0.0, self.effect * self.factor * spread)
+        # As if each example's term were in proportion to its chance.
+        uneven = mean**2 * max(float(self.weights.reciprocal().mean()) - 1, 0)
+        return Reading(mean, spread / len(parts), self.effect * self.factor * (spread + uneven))
 
     def stderr(self, terms: Terms | Tensor) -> float:
         return self.read(terms).estimate.stderr
@@ -125,6 +137,16 @@ def scatter(whole: float, sizes: Sequence[float], values: Sequence[float]) -> fl
         return math.nan
     squares = sum(size * (value - whole) ** 2 for size, value in zip(sizes, values, strict=True))
     return squares / freedom * (1 + 1.25 / freedom + 1.5 / freedom**2) ** 2
+
+
+def skewed(mean: Estimate) -> Estimate:
+    """For a mean of a few positive values, which vary less where they happen to be small.
+
+    Two standard errors then reach as far above it as they do on a logarithmic scale.
+    """
+    if not (mean.value > 0 and mean.stderr < mean.value):
+        return mean
+    return Estimate(mean.value, mean.value * math.expm1(2 * mean.stderr / mean.value) / 2)
 
 
 class Moment(NamedTuple):

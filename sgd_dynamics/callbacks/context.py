@@ -12,19 +12,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sgd_dynamics.curvature import EmpiricalFisher, Fisher, GradientCovariance, Hessian
-from sgd_dynamics.estimation.parts import PARTS, with_subset_error
+from sgd_dynamics.estimation.drawn import DrawnSamples
+from sgd_dynamics.estimation.estimator import MATRICES, Estimator, Spectrum, Subject
+from sgd_dynamics.estimation.fixed import FixedSubset
+from sgd_dynamics.estimation.pairs import worth_drawing
+from sgd_dynamics.estimation.sample import uniform_design
 from sgd_dynamics.linalg import Eigenpairs, Estimate
 from sgd_dynamics.objective import Objective
-from sgd_dynamics.stability import Setting, Update, batch_variance_factor
+from sgd_dynamics.seeds import derive_seed
+from sgd_dynamics.stability import Setting, Update
 
 T = TypeVar("T")
 VectorTol = float | Sequence[float] | None
-MATRICES = ("hessian", "fisher", "empirical_fisher", "covariance", "preconditioned_hessian")
 START = "start/"  # With a matrix's name, the key of its last eigenvectors in the state.
-# A subset's own error in a trace is about this large, so more probes would buy nothing.
-SUBSET_TRACE_TOL = 0.03
-# The traces of these two come from the same backward passes.
-_MOMENTS = ("empirical_fisher", "covariance")
 
 
 class _Demand(NamedTuple):
@@ -43,11 +43,12 @@ class _Demand(NamedTuple):
 class Context:
     """One measurement. Whatever it computes is kept for the other callbacks of the same step.
 
-    `objective` is the loss that training descends, on the measured examples. `update` is the
-    optimizer's rule at the latest step, or None if none is known. `records` are the earlier
-    measurements. `state` lives on between measurements and goes into the tracker's `state_dict`,
-    so a callback keeps its memory there, as tensors and plain values. `draws` tells whether
-    figures are shown anywhere.
+    `objective` is the loss that training descends, on a fixed uniform sample. With an `accuracy`,
+    `top` and `trace` come from weighted samples instead, which are drawn anew at each step.
+    `update` is the optimizer's rule at the latest step, or None if none is known. `records` are the
+    earlier measurements. `state` lives on between measurements and goes into the tracker's
+    `state_dict`, so a callback keeps its memory there, as tensors and plain values. `draws` tells
+    whether figures are shown anywhere.
     """
 
     step: int
@@ -68,8 +69,7 @@ class Context:
     advance: Callable[[float, str], None] = lambda work, note: None
     _shared: dict[Hashable, Any] = field(default_factory=dict, init=False)
     _demands: dict[str, _Demand] = field(default_factory=dict, init=False)
-    _solved: dict[str, tuple[_Demand, Eigenpairs]] = field(default_factory=dict, init=False)
-    _curvatures: dict[str, dict[tuple[int, int], Tensor]] = field(default_factory=dict, init=False)
+    _solved: dict[str, tuple[_Demand, Spectrum]] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         return f"Context(step={self.step}, examples={self.objective.n})"
@@ -84,16 +84,46 @@ class Context:
         """This step on up to `limit` examples. Its solves start from the ones done here."""
         return replace(self, objective=self.objective_on(limit), state=dict(self.state))
 
+    # Which examples stand for the training set
+
+    @cached_property
+    def sampled(self) -> bool:
+        """Whether `top` and `trace` come from weighted samples, and not from `objective`."""
+        if self.accuracy is None or not self.setting.fresh:
+            return False
+        return worth_drawing(self.objective, self.setting.n, self.accuracy)
+
+    @property
+    def uniform(self) -> "Context":
+        """This step with `top` and `trace` taken on `objective`."""
+        return (
+            self.shared("uniform", lambda: replace(self, accuracy=None)) if self.sampled else self
+        )
+
+    @cached_property
+    def estimator(self) -> Estimator:
+        seed, advance = derive_seed(self.seed, self.step), self.advance
+        if not self.sampled or self.accuracy is None:
+            return FixedSubset(self.objective, self.setting.n, seed)
+        return DrawnSamples(
+            self.objective,
+            self.objective_on,
+            self.setting.n,
+            accuracy=self.accuracy,
+            seed=seed,
+            state=self.state,
+            report=lambda note: advance(0, note),
+        )
+
     # The loss and its gradients
 
     def basics(self) -> dict[str, Any]:
         """The values that every record holds."""
-        norm = self.gradient.norm()  # First, since it keeps the graphs that the loss reads.
-        return {"probe/loss": self.loss, "probe/gradient_norm": norm}
+        return self.estimator.basics()
 
-    @cached_property
+    @property
     def loss(self) -> float:
-        return float(self.objective.loss())
+        return self.estimator.loss
 
     @cached_property
     def gradient(self) -> Tensor:
@@ -117,20 +147,12 @@ class Context:
 
     @property
     def subset_factor(self) -> float:
-        """f = (n − m)/(m(n − 1)), which is 0 when all examples are measured."""
-        return batch_variance_factor(self.setting.n, self.objective.n)
+        """f = (n − m)/(m(n − 1)) for `objective`: 0 on all examples, and 1/m under drawn noise."""
+        return uniform_design(self.objective, self.setting.n).factor
 
     def stderr(self, per_example: Tensor) -> float:
-        """The standard error of the mean of (m,) values, as an estimate of their mean over n."""
-        if not self.subset_factor:
-            return 0.0
-        if len(per_example) < 2:
-            return math.nan
-        return math.sqrt(self.variance(per_example) * self.subset_factor)
-
-    def variance(self, per_example: Tensor) -> float:
-        """An unbiased estimate of the variance over all n examples, from (m,) values."""
-        return float(per_example.double().var(correction=0)) / max(1 - self.subset_factor, 1e-12)
+        """The standard error of the mean of `objective`'s (m,) values, as that over all n."""
+        return uniform_design(self.objective, self.setting.n).stderr(per_example)
 
     # The matrices
 
@@ -153,31 +175,22 @@ class Context:
     @cached_property
     def preconditioned_hessian(self) -> Any:
         """S(H + W)S, with the optimizer's scale and coupled weight decay."""
-        if self.update is None:
-            raise ValueError(f"No update rule is known for {self.setting.optimizer}.")
-        ones = torch.ones_like(self.objective.theta)
-        scale = ones if self.update.scale is None else self.update.scale
-        return self.hessian.scaled(scale, ones * self.update.weight_decay)
+        return self._subject("preconditioned_hessian").matrix(self.objective)
 
     def request(self, name: str, k: int, vector_tol: VectorTol = None) -> None:
         """Say what `top` will be asked, so that one solve serves every callback.
 
         The tracker first calls `callback.announce(context)` wherever it exists, for this purpose.
         """
-        self._demands[name] = self._demands.get(name, _Demand()).joined(k, vector_tol)
+        context = self._solving(vector_tol)
+        context._demands[name] = context._demands.get(name, _Demand()).joined(k, vector_tol)
 
     def top(self, name: str, k: int, vector_tol: VectorTol = None) -> Eigenpairs:
-        """The top eigenpairs of the matrix with this name, started from the last measurement's."""
-        self.request(name, k, vector_tol)
-        demand = self._demands[name]
-        if name not in self._solved or self._solved[name][0] != demand:
-            matrix, start = self._matrix(name), self.state.get(START + name)
-            if start is not None and len(start) != self.objective.dim:
-                start = None  # Layers were frozen or thawed.
-            pairs = matrix.top(demand.k, start=start, vector_tol=demand.angles or None)
-            self.state[START + name] = pairs.vectors
-            self._solved[name], self._curvatures[name] = (demand, pairs), {}
-        pairs = self._solved[name][1]
+        """The top eigenpairs of the matrix with this name, started from the last measurement's.
+
+        With `vector_tol`, they are those of `objective`'s matrix, to that angle.
+        """
+        pairs = self.spectrum(name, k, vector_tol).pairs
         return replace(
             pairs,
             values=pairs.values[:k],
@@ -185,66 +198,38 @@ class Context:
             residuals=pairs.residuals[:k],
         )
 
-    def directions(self, name: str, k: int) -> Tensor:
-        """`top`'s vectors as moves of the weights, (d, k): Sv for the preconditioned Hessian."""
-        vectors = self.top(name, k).vectors
-        if name != "preconditioned_hessian" or self.update is None or self.update.scale is None:
-            return vectors
-        return self.update.scale[:, None] * vectors
-
-    def curvatures(self, name: str, pairs: Sequence[tuple[int, int]]) -> list[Tensor]:
-        """v_iᵀH_z v_j over the examples, (m,), for each pair (i, j) of `directions`, from 0."""
-        vectors = self.directions(name, 1 + max(map(max, pairs)))
-        known = self._curvatures[name]
-        if missing := [pair for pair in pairs if pair not in known]:
-            rows, columns = map(list, zip(*missing, strict=True))
-            values = self.objective.curvatures(vectors[:, rows], vectors[:, columns])
-            known.update(zip(missing, values.T, strict=True))
-        return [known[pair] for pair in pairs]
-
-    def eigenvalue_stderrs(self, name: str, k: int) -> list[float]:
-        """For the top k of either Hessian: the spread of vᵀH_z v over examples, times √f.
-
-        They are NaN, for unknown, on a subset under a loss that has no term for each example.
-        """
-        k = min(k, self.objective.dim)
-        if not self.subset_factor:
-            return [0.0] * k
-        if not self.objective.separable:
-            return [math.nan] * k
-        return [self.stderr(terms) for terms in self.curvatures(name, [(i, i) for i in range(k)])]
+    def spectrum(self, name: str, k: int, vector_tol: VectorTol = None) -> Spectrum:
+        """At least `top`'s eigenpairs, with their standard errors."""
+        if (context := self._solving(vector_tol)) is not self:
+            return context.spectrum(name, k, vector_tol)
+        self.request(name, k, vector_tol)
+        demand = self._demands[name]
+        if name not in self._solved or self._solved[name][0] != demand:
+            subject, start = self._subject(name), self.state.get(START + name)
+            if start is not None and len(start) != self.objective.dim:
+                start = None  # Layers were frozen or thawed.
+            spectrum = self.estimator.spectrum(subject, demand.k, start, demand.angles)
+            self.state[START + name] = spectrum.pairs.vectors
+            self._solved[name] = demand, spectrum
+        return self._solved[name][1]
 
     def trace(self, name: str) -> Estimate:
-        """A trace, whose standard error includes the subset's."""
-        return self.shared(("trace", name), lambda: self._trace(name))
+        """A trace, whose standard error includes the sample's."""
+        return self.shared(("trace", name), lambda: self.estimator.trace(self._subject(name)))
 
-    def _trace(self, name: str) -> Estimate:
-        matrix = self._matrix(name)
-        if not self.subset_factor:
-            return matrix.trace()
-        trace = matrix.trace(SUBSET_TRACE_TOL)
-        if not self.objective.separable:
-            return Estimate(trace.value, math.nan)
-        terms = matrix.trace_terms(SUBSET_TRACE_TOL) if hasattr(matrix, "trace_terms") else None
-        if terms is not None:
-            return Estimate(trace.value, math.hypot(trace.stderr, self.stderr(terms)))
-        names = _MOMENTS if name in _MOMENTS else (name,)
-        return self.shared(("traces by parts", names), lambda: self._traces_by_parts(names))[name]
+    def _solving(self, vector_tol: VectorTol) -> "Context":
+        return self.uniform if vector_tol else self
 
-    def _traces_by_parts(self, names: Sequence[str]) -> dict[str, Estimate]:
-        """For traces whose terms are known neither by example nor for enough chunks."""
-
-        def on_part(objective: Objective) -> dict[str, Estimate]:
-            part, tol = replace(self, objective=objective), SUBSET_TRACE_TOL * math.sqrt(PARTS)
-            return {name: part._matrix(name).trace(tol) for name in names}
-
-        whole = {name: self._matrix(name).trace(SUBSET_TRACE_TOL) for name in names}
-        return with_subset_error(self.objective, self.subset_factor, whole, on_part)
-
-    def _matrix(self, name: str) -> Any:
+    def _subject(self, name: str) -> Subject:
         if name not in MATRICES:
             raise ValueError(f"There is no matrix {name!r}. Choose from {', '.join(MATRICES)}.")
-        return getattr(self, name)
+        if name != "preconditioned_hessian":
+            return Subject(name)
+        if self.update is None:
+            raise ValueError(f"No update rule is known for {self.setting.optimizer}.")
+        ones = torch.ones_like(self.objective.theta)
+        scale = ones if self.update.scale is None else self.update.scale
+        return Subject(name, scale, ones * self.update.weight_decay)
 
 
 Callback = Callable[[Context], Mapping[str, Any] | None]

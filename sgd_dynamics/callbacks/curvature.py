@@ -1,14 +1,10 @@
 """The default measurements of curvature and gradient noise."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.callbacks.context import Context
-from sgd_dynamics.linalg import Eigenpairs, Estimate
 
 
 @dataclass(frozen=True)
@@ -24,8 +20,7 @@ class HessianEigenvalues:
         context.request("hessian", self.k)
 
     def __call__(self, context: Context) -> dict[str, Any]:
-        pairs = context.top("hessian", self.k)
-        return _spectrum("hessian", pairs, context.eigenvalue_stderrs("hessian", self.k))
+        return _eigenvalues(context, "hessian", self.k)
 
 
 @dataclass(frozen=True)
@@ -46,12 +41,7 @@ class CovarianceSpectrum:
     def __call__(self, context: Context) -> dict[str, Any]:
         if not context.objective.separable:
             return {}
-        pairs = context.top("covariance", self.k)
-        terms: Iterable[Tensor] = []
-        if context.subset_factor:
-            slopes = context.objective.slopes(pairs.vectors)
-            terms = (slopes - slopes.mean(0)).square().T
-        spectrum = _spectrum("covariance", pairs, map(context.stderr, terms))
+        spectrum = _eigenvalues(context, "covariance", self.k)
         return {"covariance/trace": context.trace("covariance"), **spectrum}
 
 
@@ -60,14 +50,12 @@ class FisherTrace:
     """Logs fisher/trace, with labels drawn from the model, and empirical_fisher/trace."""
 
     def __call__(self, context: Context) -> dict[str, Any]:
-        names = ["fisher", "empirical_fisher"] if context.objective.separable else ["fisher"]
-        return {f"{name}/trace": context.trace(name) for name in names}
+        objective = context.objective
+        defined = {"fisher": objective.has_fisher, "empirical_fisher": objective.separable}
+        return {f"{name}/trace": context.trace(name) for name in defined if defined[name]}
 
 
-def _spectrum(name: str, pairs: Eigenpairs, stderrs: Iterable[float]) -> dict[str, Any]:
-    errors = iter(stderrs)
-    values = {
-        f"{name}/lambda_{rank}": Estimate(value, next(errors, 0.0))
-        for rank, value in enumerate(pairs.values.tolist(), start=1)
-    }
-    return {**values, f"{name}/converged": pairs.converged}
+def _eigenvalues(context: Context, name: str, k: int) -> dict[str, Any]:
+    spectrum = context.spectrum(name, k)
+    values = {f"{name}/lambda_{i + 1}": spectrum.estimate(i) for i in range(min(k, spectrum.k))}
+    return {**values, f"{name}/converged": spectrum.pairs.converged}

@@ -38,7 +38,7 @@ class BreakEvenDetector:
         values = _measure(criteria, events)
         if context.setting.update == "momentum":
             values |= criteria.batch_sharpness()
-        if self.confirm > 1 and context.subset_factor:
+        if self.confirm > 1 and context.subset_factor and not context.setting.fresh:
             try:
                 values |= self._confirmation(criteria, events, values)
             except Exception as error:  # More data may not fit where the subset did.
@@ -62,7 +62,7 @@ class BreakEvenDetector:
         larger = context.enlarged(self.confirm * context.objective.n)
         if larger.objective.n <= context.objective.n:
             return {}
-        confirmed = _measure(Criteria(larger, criteria.update, noise_from=context), wanted)
+        confirmed = _measure(Criteria(larger, criteria.update, confirming=True), wanted)
         confirmed["examples"] = larger.objective.n
         return {CONFIRMED + key: value for key, value in confirmed.items()}
 

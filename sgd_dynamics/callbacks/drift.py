@@ -57,7 +57,7 @@ class Regularizer(_Sampling):
             max_probes=self.max_probes,
             seed=context.step,
         )
-        trace, weight = context.trace("covariance"), epoch.lr * (epoch.steps - 1) / 4
+        trace, weight = context.uniform.trace("covariance"), epoch.lr * (epoch.steps - 1) / 4
         subset = weighted.value * trace.stderr / trace.value if trace.value else 0.0
         return {
             "drift/regularizer": Estimate(weighted.value, math.hypot(weighted.stderr, subset)),
@@ -171,6 +171,8 @@ def _epoch(context: Context) -> Epoch | str:
     setting, update = context.setting, context.update
     if setting.replacement or setting.steps_per_epoch < 2:
         return "No drift: it needs two or more batches an epoch, drawn without replacement."
+    if not setting.uniform:
+        return "No drift: it assumes a uniformly shuffled order."
     if setting.scheme == Incremental.name:
         return "No drift: it is a mean over shuffled orders, and this run keeps the stored one."
     if setting.update != "plain" or update is None or update.scale is not None:
@@ -184,7 +186,7 @@ def _epoch(context: Context) -> Epoch | str:
 def _local_model(context: Context, epoch: Epoch) -> LocalModel:
     def compute() -> LocalModel:
         decay = context.update.weight_decay if context.update else 0.0
-        return LocalModel.of(context.hessian, context.top("hessian", 1), epoch.c, decay)
+        return LocalModel.of(context.hessian, context.uniform.top("hessian", 1), epoch.c, decay)
 
     return context.shared("drift/local_model", compute)
 

@@ -43,7 +43,9 @@ class NoiseGeometry:
             "noise/conditioning": noise.conditioning(self.k),
             "noise/gradient_resolved": noise.gradient_is_resolved(),
             **_by_parts(context, measure),
-            "noise/converged": all(context.top(name, self.k).converged for name in _MATRICES),
+            "noise/converged": all(
+                context.uniform.top(name, self.k).converged for name in _MATRICES
+            ),
         }
 
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sgd_dynamics.callbacks.context import MATRICES, Context
+from sgd_dynamics.callbacks.context import Context
 from sgd_dynamics.curvature import Hessian
+from sgd_dynamics.estimation.estimator import MATRICES
 from sgd_dynamics.estimation.parts import with_subset_error
 from sgd_dynamics.instruments import plot_density_history, plot_diagonal, pyhessian_eigenvalues
 from sgd_dynamics.linalg import Estimate
@@ -102,12 +103,12 @@ class PyHessianEigenvalues:
     batch_size: int = 256
 
     def announce(self, context: Context) -> None:
-        context.request("hessian", 1)
+        context.uniform.request("hessian", 1)
 
     def __call__(self, context: Context) -> dict[str, Any]:
         theirs = pyhessian_eigenvalues(
             context.objective, self.k, batch_size=self.batch_size, seed=context.step
         )
-        ours = context.top("hessian", 1).values[0]
+        ours = context.uniform.top("hessian", 1).values[0]
         values = {f"pyhessian/lambda_{rank}": value for rank, value in enumerate(theirs, start=1)}
         return {**values, "pyhessian/difference": (theirs[0] - ours) / ours.abs()}

@@ -23,7 +23,7 @@ from sgd_dynamics.statistics import jackknife, on_host
 LONGEST = 4096.0  # in steps
 REFINEMENTS, TOLERANCE = 4, 0.02
 STEPS_OF_EXAMPLES = 2  # A probe's three forward passes over these cost about two training steps.
-MOST_EXAMPLES = 2048
+MOST_EXAMPLES, SAMPLED_EXAMPLES = 2048, 1024  # beside a fixed subset, and beside drawn samples
 STATE = "step probe"
 OWN_BATCHES = "own batches"  # The key under which a context shares those of the latest step.
 
@@ -52,7 +52,10 @@ class StepProbe:
         if context.last_update is None or not context.last_update.any():
             return {}
         loss, update = context.objective.forward_only(), context.last_update
-        groups = _first(context.objective.examples.groups(), MOST_EXAMPLES)
+        most = (
+            max(SAMPLED_EXAMPLES, 8 * context.setting.batch_size) if context.sampled else math.inf
+        )
+        groups = _first(context.objective.examples.groups(), int(min(most, MOST_EXAMPLES)))
         sizes = torch.tensor([float(group.size) for group in groups], dtype=torch.float64)
         terms = _crossing(_line(loss, update, groups), sizes / sizes.sum())
         terms = terms * (sizes / sizes.mean())[:, None]

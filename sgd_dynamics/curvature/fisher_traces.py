@@ -20,27 +20,27 @@ MAX_PASSES = 1024
 class Trace(NamedTuple):
     total: Estimate
     terms: Tensor | None  # (n, parameters), with mean row sum `total`, if examples are told apart
-    # Else the examples of each chunk, and the mean of their terms (chunks,).
-    chunks: tuple[list[slice], Tensor] | None = None
 
     def times(self, factor: float) -> "Trace":
         total = Estimate(factor * self.total.value, abs(factor) * self.total.stderr)
-        chunks = self.chunks and (self.chunks[0], factor * self.chunks[1])
-        return Trace(total, None if self.terms is None else factor * self.terms, chunks)
+        return Trace(total, None if self.terms is None else factor * self.terms)
 
 
 def fisher_trace(
-    objective: Objective, fisher: bool, tol: float | None = None, less: float = 0.0
+    objective: Objective, fisher: bool, tol: float | None = None, less: float = 0.0, seed: int = 0
 ) -> Trace:
     """Exact if that is cheap; else until the standard error is `tol` of the trace − `less`."""
     factor = objective.factor ** (1 if fisher else 2)
     with untouched(objective.device):
-        traces = objective.shared(("traces", fisher), lambda: _Traces(objective.norms(fisher)))
+        traces = objective.shared(
+            ("traces", fisher, seed), lambda: _Traces(objective.norms(fisher), seed)
+        )
         return traces.compute(tol, less / factor).times(factor)
 
 
 class _Traces:
-    def __init__(self, norms: Norms) -> None:
+    def __init__(self, norms: Norms, seed: int) -> None:
+        self.seed = seed
         self.norms, self.chunks, self.pooled = norms, norms.chunks, norms.pooled
         probe = self.chunks.probe
         self._samples = probe.loss.new_zeros(self.chunks.n, 0)  # one column for each pass
@@ -63,7 +63,7 @@ class _Traces:
                 return trace
             wanted = math.ceil(min(done * (trace.total.stderr / (allowed + 1e-30)) ** 2, 1e9))
         terms = self.norms.exact()
-        return Trace(Estimate(float(terms.sum(1).mean())), terms)
+        return Trace(Estimate(float(self._weighted(terms).sum(1).mean())), terms)
 
     def _sample(self, count: int) -> None:
         done = self._samples.shape[1]
@@ -73,7 +73,7 @@ class _Traces:
                 self.norms.per_example.splitter(graph),
                 Passes(graph, self.norms.fisher),
             )
-            generator = chunk_generator(graph, rows, done, 2)
+            generator = chunk_generator(graph, rows, self.seed + done, 2)
             columns, sums = [], torch.zeros_like(self._sums[rows])
             for _ in range(count):
                 own, pooled = pass_norms(splitter, passes.sampled(generator))
@@ -89,12 +89,13 @@ class _Traces:
         self._sums += table[:, 1 + count :]
 
     def _estimate(self) -> Trace:
-        cells = self._samples / self.chunks.n
+        cells = self._weighted(self._samples) / self.chunks.n
         passes = cells.shape[1]
         if self.pooled:
             cells = torch.stack([cells[rows].sum(0) for rows in self.chunks.rows])
         total = Estimate(float(cells.mean(1).sum()), float(cells.var(1).sum() / passes) ** 0.5)
-        if not self.pooled:
-            return Trace(total, self._sums / passes)
-        means = torch.stack([self._samples[rows].mean() for rows in self.chunks.rows])
-        return Trace(total, None, (self.chunks.rows, means))
+        return Trace(total, None if self.pooled else self._sums / passes)
+
+    def _weighted(self, table: Tensor) -> Tensor:
+        importance = self.chunks.importance
+        return table if importance is None else table * importance[:, None]

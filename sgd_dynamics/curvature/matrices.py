@@ -1,13 +1,13 @@
 """The four matrices, for examples z with losses ℓ_z, gradients g_z and mean gradient g."""
 
+import math
 from abc import abstractmethod
 from dataclasses import replace
 from typing import Any, ClassVar, cast
 
-import torch
 from torch import Tensor
 
-from sgd_dynamics.curvature.example_space import top_from_gram
+from sgd_dynamics.curvature.example_space import RootWeights, top_from_gram
 from sgd_dynamics.curvature.fisher_diagonal import fisher_diagonal
 from sgd_dynamics.curvature.fisher_traces import Trace, fisher_trace
 from sgd_dynamics.curvature.hessian_minus_fisher import remainder_draws
@@ -24,14 +24,20 @@ class Hessian(Matrix):
     def __matmul__(self, v: Tensor) -> Tensor:
         return self.objective.hessian_product(v)
 
+    @property
+    def flaw(self) -> str | None:
+        return self.objective.flaw
+
     def trace(self, tol: float | None = None) -> Estimate:
-        if self.dim <= DENSE_DIM or not self.objective.separable:
+        if not self._trusted():
+            return Estimate(super().trace(tol).value, math.nan)
+        if self.dim <= DENSE_DIM or not (self.objective.separable and self.objective.has_fisher):
             return super().trace(tol)
         return hessian_trace(self.objective, tol) or Estimate(float(exact_diagonal(self).sum()))
 
     def _diagonal_source(self) -> DiagonalSource:
         objective = self.objective
-        if not objective.separable:
+        if not (objective.separable and objective.has_fisher):
             return super()._diagonal_source()
         linear = remainder_draws(objective, range(0)) is None
         fisher = _squares(objective, fisher=True)
@@ -58,14 +64,6 @@ class _SumOfSquares(Matrix):
         """Each example's term (n,) in the mean that `trace` is, or None if they are not known."""
         terms = self._norms(tol).terms
         return None if terms is None else self._terms(terms.sum(1))
-
-    def trace_by_chunk(self, tol: float | None = None) -> list[tuple[int, float]]:
-        """Where `trace_terms` is None: the size of each chunk, and the mean of its terms."""
-        if (chunks := self._norms(tol).chunks) is None:
-            return []
-        offsets = self._terms(chunks[1].new_zeros(self.objective.n))
-        pairs = zip(*chunks, strict=True)
-        return [(len(offsets[rows]), float(mean + offsets[rows].mean())) for rows, mean in pairs]
 
 
 class Fisher(_SumOfSquares):
@@ -97,8 +95,10 @@ class _GradientMoment(_SumOfSquares):
     centred: ClassVar[bool]
 
     def __matmul__(self, v: Tensor) -> Tensor:
-        slopes = self.objective.slopes(v)
-        return self.objective.gradient(slopes - slopes.mean(0) if self.centred else slopes)
+        roots = RootWeights(self.objective, self.centred)
+        return self.objective.gradient(
+            roots.transposed_times(roots.times(self.objective.slopes(v)))
+        )
 
     def _top(self, k: int, start: Eigenpairs | Tensor | None, **options: Any) -> Eigenpairs:
         pairs = top_from_gram(self.objective, self.centred, k, start, **options)
@@ -129,21 +129,23 @@ class GradientCovariance(_GradientMoment):
         mean = float(self.objective.gradient().square().sum())
         moment = fisher_trace(self.objective, fisher=False, tol=tol, less=mean).total
         if not moment.stderr and self._drowned(moment.value - mean):
-            return GradientCovariance(self.objective.double()).trace(tol)
+            return GradientCovariance(self.objective.precise()).trace(tol)
         return Estimate(max(moment.value - mean, 0.0), moment.stderr)
 
     def _top(self, k: int, start: Eigenpairs | Tensor | None, **options: Any) -> Eigenpairs:
         pairs = super()._top(k, start, **options)
         if not self._drowned(float(pairs.values[0])):
             return pairs
-        pairs = GradientCovariance(self.objective.double())._top(k, pairs, **options)
+        pairs = GradientCovariance(self.objective.precise())._top(k, pairs, **options)
         parts = {name: getattr(pairs, name).float() for name in ("values", "vectors", "residuals")}
         return replace(pairs, **parts)
 
     def _drowned(self, size: float) -> bool:
         """Whether subtracting g gᵀ in float32 leaves too few digits for a result of this size."""
-        mean = float(self.objective.gradient().square().sum())
-        return self.dtype == torch.float32 and mean > 100 * size
+        weighted = self.objective.chunks.importance is not None
+        if weighted or self.objective.precise().dtype == self.dtype:
+            return False
+        return float(self.objective.gradient().square().sum()) > 100 * size
 
     def _terms(self, norms: Tensor) -> Tensor:
         """‖g_z − g‖² from ‖g_z‖²."""

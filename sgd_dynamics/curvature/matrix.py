@@ -1,5 +1,6 @@
 """What every curvature matrix can do, given its product."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -66,10 +67,23 @@ class Matrix(ABC):
         tol: float = 1e-3,
         vector_tol: float | Sequence[float] | None = None,
         max_products: int | None = None,
+        search: bool = True,
     ) -> Eigenpairs:
         """The k largest eigenvalues, with sign and multiplicity; see `top_eigenpairs`."""
+        options = {"tol": tol, "vector_tol": vector_tol, "max_products": max_products}
         with untouched(self.device):
-            return self._top(k, start, tol=tol, vector_tol=vector_tol, max_products=max_products)
+            pairs = self._top(k, start, search=search, **options)
+        return pairs if self._trusted() else replace(pairs, converged=False)
+
+    @property
+    def flaw(self) -> str | None:
+        """Why no result from this matrix can be trusted, or None."""
+        return None
+
+    def _trusted(self) -> bool:
+        if self.flaw:
+            warnings.warn(self.flaw, RuntimeWarning, stacklevel=3)
+        return not self.flaw
 
     def _top(self, k: int, start: Eigenpairs | Tensor | None, **options: Any) -> Eigenpairs:
         return top_eigenpairs(self, k, start=start, **options)
@@ -105,7 +119,7 @@ class Matrix(ABC):
             found = lanczos_quadrature(
                 self, resolution=resolution, probes=probes, max_steps=max_steps, seed=seed
             )
-        return Density(**vars(found))
+        return Density(**vars(found if self._trusted() else replace(found, converged=False)))
 
     def diagonal(self, tol: float = 0.1, max_draws: int = 256) -> Estimates:
         """The diagonal (d,): exact where that is cheap, else until ‖stderr‖ ≤ tol·‖value‖."""
@@ -125,6 +139,7 @@ class Matrix(ABC):
     def _from_diagonal(
         self, linear: Callable[[Tensor], Tensor], tol: float, max_draws: int
     ) -> Estimates:
+        self._trusted()
         with untouched(self.device):
             source = exact_diagonal(self) if self.dim <= DENSE_DIM else self._diagonal_source()
             if isinstance(source, Tensor):
@@ -145,19 +160,25 @@ class Matrix(ABC):
         return _Scaled(self, scale, shift)
 
 
-class _Negated(Matrix):
+class _Derived(Matrix):
     def __init__(self, matrix: Matrix) -> None:
         super().__init__(matrix.objective)
         self.matrix = matrix
 
+    @property
+    def flaw(self) -> str | None:
+        return self.matrix.flaw
+
+
+class _Negated(_Derived):
     def __matmul__(self, v: Tensor) -> Tensor:
         return (self.matrix @ v).neg_()
 
 
-class _Scaled(Matrix):
+class _Scaled(_Derived):
     def __init__(self, matrix: Matrix, scale: Tensor, shift: Tensor | None) -> None:
-        super().__init__(matrix.objective)
-        self.matrix, self.scale, self.shift = matrix, scale, shift
+        super().__init__(matrix)
+        self.scale, self.shift = scale, shift
 
     def __matmul__(self, v: Tensor) -> Tensor:
         shape = (-1, *[1] * (v.dim() - 1))

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 
+from sgd_dynamics.estimation.sample import uniform_design
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.statistics import scatter
@@ -41,12 +42,14 @@ def with_subset_error(
     parts = _parts(objective)
     if not parts:
         return {key: Estimate(estimate.value, math.nan) for key, estimate in values.items()}
-    size = len(parts[0])
+    size, effect = len(parts[0]), uniform_design(objective, objective.n).effect
     results = [measure(representative(objective, part)) for part in parts]
 
     def widened(key: K, whole: Estimate) -> Estimate:
         sizes = [objective.n if key in unshrunk else size] * len(parts)
-        variance = factor * scatter(whole.value, sizes, [result[key].value for result in results])
+        variance = (
+            effect * factor * scatter(whole.value, sizes, [result[key].value for result in results])
+        )
         return Estimate(whole.value, math.sqrt(whole.stderr**2 + variance))
 
     return {key: widened(key, whole) for key, whole in values.items()}

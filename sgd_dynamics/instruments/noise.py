@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.curvature import EmpiricalFisher, Fisher, GradientCovariance, Hessian
+from sgd_dynamics.estimation.sample import uniform_design
 from sgd_dynamics.linalg import (
     Eigenpairs,
     Estimate,
@@ -18,8 +19,8 @@ from sgd_dynamics.linalg import (
     stochastic_trace,
 )
 from sgd_dynamics.objective import Objective, untouched
-from sgd_dynamics.stability import batch_variance_factor, population_gradient_norm
-from sgd_dynamics.statistics import Design, Moment, propagate
+from sgd_dynamics.stability import population_gradient_norm
+from sgd_dynamics.statistics import Moment, propagate
 from sgd_dynamics.theory.fluctuations import noise_as_weights
 
 VECTOR_TOL = 0.01  # radians
@@ -46,7 +47,8 @@ class Noise:
         self.objective = objective
         population = objective.n if population is None else population
         whole_number("population", population, minimum=objective.n)
-        self._factor = batch_variance_factor(population, objective.n)
+        self._design = uniform_design(objective, population)
+        self._factor = self._design.factor
         self._top = top or self._solve
         self._solved: dict[tuple[str, int], Eigenpairs] = {}
 
@@ -145,7 +147,7 @@ class Noise:
     # Shared statistics
 
     def _of(self, formula: Callable[..., Tensor], *moments: Moment) -> Estimate:
-        return propagate(formula, moments, Design(self._factor))
+        return propagate(formula, moments, self._design)
 
     def _solve(self, name: str, k: int) -> Eigenpairs:
         if (name, k) not in self._solved:

@@ -33,6 +33,7 @@ def top_eigenpairs(
     tol: float = 1e-3,
     vector_tol: float | Sequence[float] | None = None,
     max_products: int | None = None,
+    search: bool = True,
 ) -> Eigenpairs:
     """The k largest eigenvalues with sign, each as often as it occurs.
 
@@ -40,6 +41,7 @@ def top_eigenpairs(
     `vector_tol` bounds the vectors' angles in radians: one number for all k, or one for each of
     the leading ones. A k above the dimension gives all eigenpairs, and a matrix that is not finite
     gives NaN. After `max_products` (default 500 + 20k) the result is marked as not converged.
+    Without `search`, only what the start's Krylov space holds is found.
     """
     if k < 1 or not tol > 0:
         raise ValueError(f"k and tol must be positive, but k={k} and tol={tol}.")
@@ -53,11 +55,12 @@ def top_eigenpairs(
     capacity = max(2 * k + 7, min(4 * k + 64, affordable))
     with torch.no_grad(), np.errstate(all="ignore"), replayed(operator) as operator:
         basis = KrylovBasis(operator, min(capacity, operator.dim + 2))
-        return _Solve(basis, k, tol, angles).run(start, max_products)
+        return _Solve(basis, k, tol, angles, search).run(start, max_products)
 
 
 class _Solve:
-    def __init__(self, basis: KrylovBasis, k: int, tol: float, angles: Array) -> None:
+    def __init__(self, basis: KrylovBasis, k: int, tol: float, angles: Array, search: bool) -> None:
+        self.search = search
         self.basis, self.k, self.tol, self.angles = basis, k, tol, angles
         self.generator = torch.Generator(basis.rows.device).manual_seed(0)
         self.searched_above: Array | None = None  # the values when z was drawn
@@ -119,6 +122,8 @@ class _Solve:
         excess = norm(ritz.residuals[:, :k], axis=0) / self._allowed_residuals(ritz, allowance)
         if excess.max() > 1:
             return ritz.residuals[:, int(excess.argmax())]
+        if not self.search:
+            return None
         values = ritz.values[:k]
         if self.searched_above is None or (values > self.searched_above + allowance).any():
             self.searched_above = values

@@ -16,6 +16,7 @@ from sgd_dynamics.objective.chunking.chunks import Chunks, default_memory
 from sgd_dynamics.objective.chunking.derivative_check import Derivatives, check_derivatives
 from sgd_dynamics.objective.chunking.graph import NOT_ATTRIBUTABLE, Graph
 from sgd_dynamics.objective.chunking.ranks import require_same_on_all_ranks
+from sgd_dynamics.objective.chunking.regrouping import DrawnChunks, may_regroup
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.data.trees import map_tensors
@@ -92,12 +93,13 @@ class Objective:
         if memory is not None and not (isinstance(memory, int | float) and memory > 0):
             raise ValueError(f"memory must be a positive number of bytes, not {memory!r}.")
         self._distributed, self._per_batch, self.factor = distributed, per_batch, 1.0
+        self._cut: Callable[[], Chunks] | None = None  # for examples drawn from another objective
         with untouched():
             snapshot = Snapshot(model, loss_fn, forward, parameters, modes, dropout, outside)
         self._memory = int(memory or default_memory(snapshot.device, distributed))
         with untouched(snapshot.device):
             self.examples = Examples.read(data, batch_size=batch_size)
-            self._survey = survey(snapshot, self.examples, like and like._survey)
+            self._survey = survey(snapshot, self.examples, like._survey if like else None)
             self._snapshot = snapshot.replaced(modes=self._survey.modes)
             if distributed:
                 require_same_on_all_ranks(self.examples, self._snapshot)
@@ -152,7 +154,7 @@ class Objective:
         """The names of the operations that are not smooth."""
         return tuple(sorted(self._survey.kinks))
 
-    @property
+    @cached_property
     @_isolated
     def interacting(self) -> bool:
         """Whether an example's output depends on its batch, as under training-mode batch norm."""
@@ -173,7 +175,7 @@ class Objective:
         """Whether Hessian products are differences of gradients, as autograd has none."""
         return self._derivatives.missing is not None
 
-    @property
+    @cached_property
     @_isolated
     def flaw(self) -> str | None:
         """Why the Hessian's products are not the derivative of the gradient, or None."""
@@ -183,19 +185,25 @@ class Objective:
             return f"Hessian products are differences of gradients, uncertain by {error:.1%}."
         return None
 
-    @property
+    @cached_property
     @_isolated
     def has_fisher(self) -> bool:
         """Whether there are outputs before the loss, in which the Fisher matrix is defined."""
         return not (self.by_differences or self.chunks.probe.is_the_loss)
 
-    @property
+    @cached_property
     @_isolated
     def separable(self) -> bool:
         """Whether the loss is a mean or sum over examples, as per-example quantities need."""
         return self.chunks.separable and not self.by_differences
 
-    @property
+    @cached_property
+    @_isolated
+    def regroupable(self) -> bool:
+        """Whether single examples may be drawn into new batches, as `weighted` does."""
+        return self.separable and may_regroup(self.chunks, self.examples)
+
+    @cached_property
     @_isolated
     def reduction(self) -> str:
         return "sum" if self.chunks.adds_up and not self._per_batch else "mean"
@@ -206,7 +214,10 @@ class Objective:
         """A copy that holds none of the graphs."""
         other = object.__new__(type(self))
         kept = (k for k in vars(self) if not isinstance(getattr(Objective, k, 0), cached_property))
-        vars(other).update({name: vars(self)[name] for name in kept}, **changes)
+        vars(other).update({name: vars(self)[name] for name in kept})
+        if changes.keys() - {"factor"}:
+            other._cut = None
+        vars(other).update(changes)
         return other
 
     def at(self, theta: Tensor) -> "Objective":
@@ -218,6 +229,10 @@ class Objective:
 
     def double(self) -> "Objective":
         return self._with(_snapshot=self._snapshot.double())
+
+    def precise(self) -> "Objective":
+        """In float64, or as it is on a device that has none."""
+        return self if self.device.type == "mps" else self.double()
 
     @_isolated
     def evaluating(self) -> "Objective":
@@ -234,8 +249,31 @@ class Objective:
         plain = replace(self._survey, rules=Rewrites)
         return self.shared("unfused", lambda: self._with(_survey=plain))
 
+    def redrawn(self, draw: int) -> "Objective":
+        """With other noise: its passes take the draws from this number on."""
+        return self._with(_snapshot=self._snapshot.replaced(first_draw=draw))
+
     def rescaled(self, factor: float) -> "Objective":
         return self._with(factor=self.factor * factor)
+
+    def part(self, examples: Examples, draw: int = 0) -> "Objective":
+        """On other whole batches, which stand for all. `draw` numbers the first draw of noise."""
+        arguments = self.chunks.arguments(examples, draw)
+        cut = functools.partial(Chunks, *arguments, parent=self.chunks)
+        factor = self.factor * (self.n / len(examples) if self.reduction == "sum" else 1)
+        return self._with(examples=examples, _cut=cut, factor=factor)
+
+    def weighted(
+        self, examples: Examples, importance: Tensor, group: int | None = None, draw: int = 0
+    ) -> "Objective":
+        """On examples that were drawn singly, if it is `regroupable`; batch norm sees `group`.
+
+        Its gradient, its matrices' products and their top eigenpairs weigh each example's term by
+        `importance` (m,). Values by example are unweighted, and so is all else.
+        """
+        importance = importance.to(self.dtype).to(self.device)
+        cut = functools.partial(DrawnChunks, self.chunks, examples, importance, group, draw)
+        return self._with(examples=examples, _cut=cut)
 
     # Measurements
 
@@ -365,7 +403,7 @@ class Objective:
 
     def _loss_of(self, weights: list[Tensor], data: Any, draw: int) -> Tensor:
         if self.noisy:
-            seed_noise(draw, self.device)
+            seed_noise(self._snapshot.first_draw + draw, self.device)
         data = self._snapshot.place(data)
         with self._snapshot.running(weights) as (program, _):
             return program.loss(*program.predict(data))
@@ -380,6 +418,8 @@ class Objective:
 
     @cached_property
     def chunks(self) -> Chunks:
+        if self._cut:
+            return self._cut()
         return Chunks(
             self._snapshot,
             self._survey,
@@ -399,10 +439,18 @@ class Objective:
     def _stored(self) -> StoredGradients | None:
         return StoredGradients.collect(self.per_example)
 
+    @_isolated
+    def store_gradients(self) -> bool:
+        """Keep the examples' gradients if they fit, so that one backward pass serves all uses."""
+        return self._stored is not None
+
     def norms(self, fisher: bool) -> Norms:
         if fisher:
             self._require_fisher()
-        return self.shared(("norms", fisher), lambda: Norms(self.per_example, fisher))
+        norms = self.shared(("norms", fisher), lambda: Norms(self.per_example, fisher))
+        if not fisher and norms.known is None and (stored := vars(self).get("_stored")):
+            norms.known = stored.squared_norms()
+        return norms
 
     def shared(self, key: Hashable, compute: Callable[[], R]) -> R:
         """`compute()`, once for each key on this objective."""
@@ -426,7 +474,8 @@ class Objective:
     @_isolated
     def _gradient(self) -> Tensor:
         if vars(self).get("_stored"):  # then it needs no backward pass
-            return self._weighted_gradient(self._snapshot.theta.new_ones(self.n))
+            importance, ones = self.chunks.importance, self._snapshot.theta.new_ones(self.n)
+            return self._weighted_gradient(ones if importance is None else importance)
         return self.factor * self.chunks.total(lambda graph, _: [graph.pullback.gradient], 1)[0]
 
     @_isolated
@@ -459,7 +508,7 @@ class Objective:
 
     @cached_property
     def _differences(self) -> Differences:
-        precise = self if self.device.type == "mps" else self.double()
+        precise = self.precise()
 
         def gradient(theta: Tensor) -> Tensor:
             chunks = precise.at(theta).chunks

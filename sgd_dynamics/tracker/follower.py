@@ -93,7 +93,9 @@ class Follower:
         if measurement.failed:
             self._loss.forget()
         if moment:
-            self.watcher.mixing.measured(measurement.gradient, measurement.record, self.run.setting)
+            self.watcher.mixing.measured(
+                measurement.gradient, measurement.examples, measurement.record, self.run.setting
+            )
         self.run.note(*self._loss.data.notes)
         self._look_for_untracked_weights()
         self._journal.add(measurement, final)

@@ -69,6 +69,7 @@ class Measurement:
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     gradient: dict[str, Tensor] = field(default_factory=dict)
+    examples: float = math.inf  # of a uniform sample whose gradient is as noisy
     failed: bool = False
 
 
@@ -152,12 +153,14 @@ class _Work:
         with self._agreed():
             context = new_context()
             basics = split_values(context.basics())[0]
-            slices = context.objective.slices.items()
-            gradient = {name: context.gradient[part] for name, part in slices}
         result.record |= basics
         if not math.isfinite(basics["probe/loss"]):
             return
-        result.gradient = gradient
+        with self._agreed():
+            # Beside a large batch's gradient, that of the first samples would be too noisy.
+            source = context.uniform if context.setting.batch_size > 256 else context
+            gradient, result.examples = source.estimator.gradient()
+        result.gradient = {name: gradient[part] for name, part in context.objective.slices.items()}
         for callback in callbacks:
             memory = dict(context.state)
             if not self._call(callback, context) and self.shared:
@@ -170,6 +173,8 @@ class _Work:
         with self._agreed():
             found = list(caveats(context, optimizers)), list(doubts(context, result.record))
         result.notes, result.doubts = found
+        if context.sampled:
+            result.record["probe/examples"] = float(context.estimator.examples)
 
     @contextmanager
     def guarded(self, name: str) -> Iterator[None]:

@@ -81,7 +81,7 @@ class Tracker:
         every: Every = None,
         log_dir: str | os.PathLike[str] | None = None,
         callbacks: Iterable[Callback] | None = None,
-        examples: int | Literal["auto"] | None = 2048,
+        examples: int | Literal["auto"] | None = "auto",
         accuracy: float = 0.05,
         dropout: bool = True,
         check_loop: bool = True,

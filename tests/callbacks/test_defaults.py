@@ -210,7 +210,8 @@ def test_under_batch_norm_a_trace_has_the_subsets_error_too():
 
 def test_one_example_has_an_unknown_error(model):
     optimizer = torch.optim.SGD(model.parameters(), LR)
-    assert math.isnan(measured(model, optimizer, examples=1)["hessian/lambda_1_stderr"])
+    record = measured(model, optimizer, DATA, batch_size=1, examples=1)
+    assert math.isnan(record["hessian/lambda_1_stderr"])
 
 
 def test_a_would_be_event_is_measured_again_on_more_data(model):
@@ -269,7 +270,7 @@ def test_a_loss_without_a_term_for_each_example_still_has_a_sharpness(model):
     record = tracker.measure()
     assert "no term for each example" in str(tracker.summary())
     assert record["stability/sharpness"] == record["hessian/lambda_1"] > 0
-    assert math.isnan(record["hessian/lambda_1_stderr"]) and "prop8/u" not in record
+    assert record["hessian/lambda_1_stderr"] > 0 and "prop8/u" not in record
 
 
 def test_a_model_with_one_parameter_and_a_warm_up_from_zero():

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -40,7 +41,8 @@ class Chunks:
     """The objective as Σ_c share_c · loss_fn(chunk c).
 
     That is loss_fn of all examples at once, if it is a mean or a sum over them. Otherwise, and
-    always with `per_batch`, it is the mean of loss_fn over the batches.
+    always with `per_batch`, it is the mean of loss_fn over the batches. A `parent` has other
+    examples of the same loss at the same weights.
     """
 
     def __init__(
@@ -51,7 +53,12 @@ class Chunks:
         memory: int,
         distributed: bool,
         per_batch: bool,
+        parent: "Chunks | None" = None,
     ) -> None:
+        self.parent = parent
+        self.importance: Tensor | None = None
+        self.findings: dict[str, Any] = parent.findings if parent else {}  # at these weights
+        self._given = snapshot, survey, memory, distributed, per_batch
         self.snapshot, self.survey, self.memory, self.per_batch = (
             snapshot,
             survey,
@@ -71,9 +78,20 @@ class Chunks:
         self._shares: list[float] | None = None
         self._resident = not snapshot.theta.is_cpu and examples.nbytes < memory / 8
         self.memory -= examples.nbytes * self._resident
-        self._cutter = cutter = Cutter(snapshot, survey, examples, memory, ranks)
+        self._cutter = Cutter(snapshot, survey, examples, memory, ranks)
         self._by_batch = False  # whether every batch counts the same, whatever the loss
-        self._cut(cutter.along_batches(join=True) if per_batch else cutter.freely())
+        self._cut(self._first_cut())
+
+    def arguments(
+        self, examples: Examples, draw: int
+    ) -> tuple[Snapshot, Survey, Examples, int, bool, bool]:
+        """Those of the same chunks for other examples, other noise and half of the budget."""
+        snapshot, survey, memory, distributed, per_batch = self._given
+        snapshot = snapshot.replaced(first_draw=draw)
+        return snapshot, survey, examples, memory // 2, distributed, per_batch
+
+    def _first_cut(self) -> list[Family]:
+        return self._cutter.along_batches(join=True) if self.per_batch else self._cutter.freely()
 
     @property
     def interacting(self) -> bool:
@@ -95,6 +113,10 @@ class Chunks:
         elements = self.parts[index].size * self.parts[index].example_elements()
         return GRAPH_FACTOR * self.survey.saved_bytes * elements + self.snapshot.theta.nbytes
 
+    @property
+    def graph_bytes(self) -> float:
+        return sum(map(self._bytes, range(len(self.parts))))
+
     def reserve(self, size: float) -> None:
         """Take part of the budget for something else, dropping graphs to make room."""
         self.reserved += size
@@ -105,8 +127,8 @@ class Chunks:
         working = min(self.memory / 2, WORK_FACTOR * self._bytes(0))
         return self.memory - working - self.reserved - sum(map(self._bytes, self._kept))
 
-    def build(self, chunk: Batch, draw: int = 0) -> Graph:
-        return Graph(self.snapshot, self.survey, self.weights, chunk, draw)
+    def build(self, chunk: Batch, draw: int = 0, importance: Tensor | None = None) -> Graph:
+        return Graph(self.snapshot, self.survey, self.weights, chunk, draw, importance)
 
     def graph(self, index: int, keep: bool) -> Graph:
         # Anew for each sweep, since graphs that are kept fill the room below the block.
@@ -114,7 +136,8 @@ class Chunks:
             self._heap = hold_heap(2 * self._bytes(0), self._heap)
         if index in self._kept:
             return self._kept[index]
-        graph = self.build(self.parts[index], index)
+        importance = None if self.importance is None else self.importance[self.rows[index]]
+        graph = self.build(self.parts[index], index, importance)
         if len(self.parts) == 1 or (keep and self._room() >= self._bytes(index)):
             self._kept[index] = graph
         return graph
@@ -133,6 +156,8 @@ class Chunks:
     @cached_property
     def _scale(self) -> Scale | None:
         """None if the loss is not additive. Every rank finds the same one."""
+        if self.parent:
+            return self.parent._scale
         graphs = itertools.chain(
             [self.probe], (self.graph(index, keep=False) for index in range(len(self.parts)))
         )
@@ -145,9 +170,9 @@ class Chunks:
 
     @cached_property
     def probe(self) -> Graph:
-        return self.build(self.survey.probe)
+        return self.parent.probe if self.parent else self.build(self.survey.probe)
 
-    def _weigh(self, graph: Graph, batches: int = 1) -> float:
+    def weigh(self, graph: Graph, batches: int = 1) -> float:
         """NaN if the loss is not additive, and infinite if these batches differ in weight."""
         try:
             if self._scale is None:
@@ -167,7 +192,7 @@ class Chunks:
         for index in self.mine:
             graph = self.graph(index, keep)
             if self._shares is None:
-                weights[index] = self._weigh(graph, self.parts[index].groups)
+                weights[index] = self.weigh(graph, self.parts[index].groups)
                 if not weights[index].isfinite():
                     break
             visit(index, graph)
@@ -192,7 +217,7 @@ class Chunks:
         assert self._scale is not None
         even = weights.new_tensor([part.size for part in self.parts]) / self.n
         # Each chunk's loss holds the whole of a penalty, and so must count as its examples do.
-        constant = self.probe.penalized or self._scale.constant
+        constant = self.has_constant
         if weights.isnan().any() or (self._scale.is_sum and constant):
             return None
         if self._scale.is_sum:
@@ -208,8 +233,7 @@ class Chunks:
         """The passes and shares of the loss on these examples, scaled as the objective is."""
         parts = batch.split(self.batch_size) if self.per_batch or self.interacting else [batch]
         if self.adds_up:
-            scale = (self.batch_size if self.per_batch else self.n) / batch.size
-            return [(part, scale) for part in parts]
+            return [(part, self.scale(batch.size)) for part in parts]
         return [(part, part.size / batch.size) for part in parts]
 
     @property
@@ -222,6 +246,15 @@ class Chunks:
         return self._scale is not None and self._scale.is_sum
 
     @property
+    def has_constant(self) -> bool:
+        """Whether the loss holds more than its examples' terms, as a penalty."""
+        return self.probe.penalized or bool(self._scale and self._scale.constant)
+
+    def scale(self, size: int) -> float:
+        """What turns an additive loss_fn of this many examples into a value of the objective."""
+        return (self.batch_size if self.per_batch else self.n) / size if self.is_sum else 1.0
+
+    @property
     def adds_up(self) -> bool:
         """Whether the objective grows with its examples, or with `per_batch` its batch size."""
         return self.is_sum and not (
@@ -230,7 +263,7 @@ class Chunks:
 
     @cached_property
     def _additive(self) -> bool:
-        return not math.isnan(self._weigh(self.probe))
+        return self.parent._additive if self.parent else not math.isnan(self.weigh(self.probe))
 
     @property
     def separable(self) -> bool:

@@ -45,16 +45,16 @@ class Cutter:
         """Without regard to the batches, where the model allows that."""
         if not self.survey.divisible or self.survey.routes:
             return self.along_batches(join=True)
-        return [run.cut(self._pieces(run)) for run in merge(self.examples.batches)]
+        return [run.cut(self.pieces(run)) for run in merge(self.examples.batches)]
 
     def along_batches(self, join: bool) -> list[Family]:
         """Batches joined or cut to the best size, where that is seen to change no output."""
         survey, batches = self.survey, self.batches
         dear = survey.interacting and _launches_are_dear(self.snapshot.device)
         if join and (survey.divisible or dear):
-            batches = side_by_side(batches, self._pieces)
+            batches = side_by_side(batches, self.pieces)
         cuts = survey.divisible and not self.interacting
-        families = [b.cut(self._pieces(b)) if cuts and b.groups == 1 else [b] for b in batches]
+        families = [b.cut(self.pieces(b)) if cuts and b.groups == 1 else [b] for b in batches]
         changed = [
             (batch, family if batch.groups == 1 else batch.split(batch.size // batch.groups))
             for batch, family in zip(batches, families, strict=True)
@@ -90,7 +90,7 @@ class Cutter:
             return batch, pieces
         return merge(pieces[:count])[0], pieces[:count]
 
-    def _pieces(self, run: Batch) -> int:
+    def pieces(self, run: Batch) -> int:
         """Each of as many examples as the cache holds, but enough to outweigh the weights."""
         saved = self.survey.saved_bytes * run.example_elements()
         size = self.memory / (2 * WORK_FACTOR * GRAPH_FACTOR * saved)

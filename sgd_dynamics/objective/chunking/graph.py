@@ -37,15 +37,27 @@ class Pullback(NamedTuple):
 
 
 class Graph:
-    """The user's loss on one chunk. "Example z" below means z's share of that loss."""
+    """The user's loss on one chunk. "Example z" below means z's share of that loss.
+
+    With `importance` (size,), `pullback` and batch norm's statistics weigh each example by it.
+    """
 
     def __init__(
-        self, snapshot: Snapshot, survey: Survey, weights: list[Tensor], chunk: Batch, draw: int
+        self,
+        snapshot: Snapshot,
+        survey: Survey,
+        weights: list[Tensor],
+        chunk: Batch,
+        draw: int,
+        importance: Tensor | None = None,
     ) -> None:
+        self._importance = weights[0].new_ones(chunk.size) if importance is None else importance
         self.weights, self.size, self._opaque = weights, chunk.size, survey.penalty_sees_data
         data = snapshot.place((chunk.copy() if survey.changes_input else chunk).data)
-        seed_noise(draw, snapshot.device)
+        if survey.noisy:
+            seed_noise(snapshot.first_draw + draw, snapshot.device)
         with snapshot.running(weights, survey.rules) as (program, mode):
+            mode.importance = importance
             with mode.grouped(chunk.groups):
                 self.result = program.predict(data)
             # Views of their own, so that one output's gradient never includes another's. A loss
@@ -138,7 +150,7 @@ class Graph:
 
     @cached_property
     def pullback(self) -> Pullback:
-        return self.pull_back(self.weights[0].new_ones(self.size))
+        return self.pull_back(self._importance)
 
     def hessian_product(self, vector: list[Tensor], pullback: Pullback | None = None) -> Gradients:
         return pull((pullback or self.pullback).gradient, vector, self.weights)

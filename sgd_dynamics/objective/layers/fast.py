@@ -192,7 +192,7 @@ class FastLayers(Rewrites):
         if weight is None or bias is None:
             return super().normalize_channels(x, weight, bias, eps)
         shape = (1, len(weight), *[1] * (x.dim() - 2))
-        stats = Standardized(x, [0, *range(2, x.dim())], eps, self.groups)
+        stats = Standardized(x, [0, *range(2, x.dim())], eps, self.groups, self.row_weights(x))
         y = Normalize.apply(x, weight.view(shape), bias.view(shape), stats)
         self.tap(weight, y, partial(gradient_rules.broadcast, stats.unit.view_as(x), shape))
         self.tap(bias, y, partial(gradient_rules.broadcast, None, shape))

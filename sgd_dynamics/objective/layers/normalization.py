@@ -39,9 +39,14 @@ class Standardized:
     """x̂ and r over `dims`, and the sums and projections that their derivatives are made of.
 
     With `groups`, the first dimension is cut into that many runs, each with its own statistics.
+    With `rows`, of mean 1, the statistics weigh the rows. The formulas then hold for cotangents
+    that are divided by those weights, with sums that are weighted too.
     """
 
-    def __init__(self, x: Tensor, dims: list[int], eps: float, groups: int = 1) -> None:
+    def __init__(
+        self, x: Tensor, dims: list[int], eps: float, groups: int = 1, rows: Tensor | None = None
+    ) -> None:
+        self.rows = rows
         self.groups, self.dims = groups, [dim + 1 for dim in dims] if groups > 1 else dims
         x = self.apart(x.detach())
         self.count = math.prod(x.shape[dim] for dim in self.dims)
@@ -64,10 +69,20 @@ class Standardized:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Over `dims`, in a shape that broadcasts against x̂."""
+        if self.rows is not None:
+            tensor = tensor.sum(self.dims[1:], keepdim=True) if self.dims[1:] else tensor
+            return (tensor * self.rows).sum(0, keepdim=True)
         if not self.by_channel:
             return tensor.sum(self.dims, keepdim=True)
         channels = tensor.sum(self.dims[1:], keepdim=True)
         return channels.sum(self.dims[0], keepdim=True).expand_as(channels).contiguous()
+
+    def unweighted(self, cotangent: Tensor) -> Tensor:
+        return self.apart(cotangent) if self.rows is None else cotangent / self.rows
+
+    def weighted(self, cotangent: Tensor) -> Tensor:
+        """The inverse of `unweighted`, for a new tensor."""
+        return self.whole(cotangent) if self.rows is None else cotangent.mul_(self.rows)
 
     def moments(self, g: Tensor) -> tuple[Tensor, Tensor]:
         """Σ g·x̂ and Σ g."""
@@ -89,12 +104,12 @@ class _NormalizeBackward(Function):
     ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(g, x, scale)
         ctx.set_materialize_grads(False)
-        g = stats.apart(g)
+        g = stats.unweighted(g)
         ctx.stats, ctx.moments, ctx.known = stats, stats.moments(g), None
         ctx.gain = gain = stats.r if scale is None else scale * stats.r
         fall = gain * (-1 / stats.count)
         d_x = stats.line(*(fall * moment for moment in ctx.moments)).addcmul_(g, gain)
-        return stats.whole(d_x), *(moment.clone() for moment in ctx.moments)
+        return stats.weighted(d_x), *(moment.clone() for moment in ctx.moments)
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -105,7 +120,7 @@ class _NormalizeBackward(Function):
             torch.zeros_like(like) if tangent is None else tangent
             for tangent, like in zip(tangents, shapes, strict=True)
         )
-        g, c = stats.apart(g), stats.apart(c)
+        g, c = stats.unweighted(g), stats.apart(c)
         numbers = [*stats.moments(c), stats.sum(c * g), v_scale, v_shift]
         if torch.is_grad_enabled():  # a third derivative follows, which is linear in g
             of_c, found = _coefficients(stats, ctx.gain, stats.moments(g), numbers)
@@ -119,7 +134,7 @@ class _NormalizeBackward(Function):
         slope, offset, of_unit, constant, of_g, d_scale = found
         d_g = stats.line(slope, offset).addcmul_(c, ctx.gain)
         d_x = stats.line(of_unit, constant).addcmul_(g, of_g).addcmul_(c, of_c)
-        return stats.whole(d_g), stats.whole(d_x), None if scale is None else d_scale, None
+        return stats.whole(d_g), stats.weighted(d_x), None if scale is None else d_scale, None
 
 
 def _coefficients(

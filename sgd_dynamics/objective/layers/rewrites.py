@@ -66,6 +66,7 @@ class Rewrites(TorchFunctionMode):
         self.kinks: set[str] = set()
         self.logits: dict[Any, Tensor] = {}  # by the graph node of the link applied to them
         self.batch_statistics = False
+        self.importance: Tensor | None = None  # each example's weight in batch norm's statistics
         self.groups = 1
 
     def __torch_function__(
@@ -130,8 +131,14 @@ class Rewrites(TorchFunctionMode):
 
     def standardize(self, x: Tensor, dims: list[int], eps: float) -> Tensor:
         """In plain operations, since the fused normalizations lack a third derivative."""
-        centred = x - x.mean(dims, keepdim=True)
-        return centred * ((centred * centred).mean(dims, keepdim=True) + eps).rsqrt()
+        return _standardized(x, lambda values: values.mean(dims, keepdim=True), eps)
+
+    def row_weights(self, x: Tensor) -> Tensor | None:
+        """The importance of x's rows, with mean 1 and in a shape that broadcasts against x."""
+        if self.importance is None:
+            return None
+        rows = self.importance.repeat_interleave(len(x) // len(self.importance))
+        return (rows / rows.mean()).view(-1, *[1] * (x.dim() - 1))
 
     def affine(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, rest: int) -> Tensor:
         """weight·x + bias, where `rest` dimensions of x follow those of the parameters."""
@@ -162,6 +169,10 @@ class Rewrites(TorchFunctionMode):
     def normalize_channels(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Tensor:
+        if (rows := self.row_weights(x)) is not None:
+            dims = [0, *range(2, x.dim())]
+            unit = _standardized(x, lambda values: (rows * values).mean(dims, keepdim=True), eps)
+            return self.affine(unit, weight, bias, x.dim() - 2)
         grouped = x.unflatten(0, (self.groups, -1))
         unit = self.standardize(grouped, [1, *range(3, grouped.dim())], eps).flatten(0, 1)
         return self.affine(unit, weight, bias, x.dim() - 2)
@@ -280,6 +291,11 @@ def _without_autocast() -> AbstractContextManager[None]:
     """The model's own code may have turned it on."""
     enabled = [kind for kind in ("cpu", "cuda", "mps", "xpu") if torch.is_autocast_enabled(kind)]
     return _autocast_off(enabled) if enabled else nullcontext()
+
+
+def _standardized(x: Tensor, mean: Callable[[Tensor], Tensor], eps: float) -> Tensor:
+    centred = x - mean(x)
+    return centred * (mean(centred * centred) + eps).rsqrt()
 
 
 def _unfused(func: Callable[..., Any], args: list[Any]) -> Any:

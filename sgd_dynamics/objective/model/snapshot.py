@@ -53,7 +53,7 @@ class Snapshot:
         self.promote = self.dtype if dtypes != {self.dtype} else None
         self.device, self.shapes = measured[0].device, [p.shape for p in measured]
         self.theta = torch.cat([self.cast(p.detach()).reshape(-1) for p in measured])
-        self._writes = False
+        self._writes, self.first_draw = False, 0
         self._source: Program | None = Program(model, loss_fn, forward)
         self._freeze(self._source)
 

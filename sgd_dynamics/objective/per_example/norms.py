@@ -32,13 +32,16 @@ class Passes:
     def __post_init__(self) -> None:
         self.root = curvature_root(self.graph) if self.fisher else None
 
-    def sampled(self, generator: torch.Generator) -> Iterator[Pass]:
+    def sampled(self, generator: torch.Generator, scale: Tensor | None = None) -> Iterator[Pass]:
+        """With each example's part times its `scale` (size,), if that is given."""
         graph = self.graph
         if self.root is None:
-            yield 1.0, *graph.seeds(random_signs((graph.size,), graph.loss, generator))
-        else:
-            signs = [random_signs(tuple(head.shape), head, generator) for head in graph.heads]
-            yield from ((sign, graph.heads, vector) for sign, vector in self.root(signs))
+            signs = random_signs((graph.size,), graph.loss, generator)
+            yield 1.0, *graph.seeds(signs if scale is None else signs * scale)
+            return
+        noise = [random_signs(tuple(head.shape), head, generator) for head in graph.heads]
+        for sign, vector in self.root(noise):
+            yield sign, graph.heads, vector if scale is None else graph.weigh(vector, scale)
 
     def exact(self, chosen: Tensor) -> Iterator[Pass]:
         """For the examples at which `chosen` (size,) is 1."""

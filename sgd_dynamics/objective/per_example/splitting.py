@@ -19,6 +19,7 @@ from sgd_dynamics.objective.layers.gradient_rules import Tap
 
 T = TypeVar("T")
 # Operations that may move examples about in a way that depends on the data.
+_LAYOUTS = "layouts of layers"
 _REORDERINGS = ("Index", "Gather", "Scatter", "Masked", "Pack", "Sort", "Take")
 
 
@@ -121,11 +122,16 @@ class PerExample:
     @cached_property
     def _probe_layouts(self) -> dict[int, list[Layout]] | None:
         """None if what holds for the probe need not hold for every chunk."""
-        probe = self.chunks.probe
+        probe, survey = self.chunks.probe, self.chunks.survey
         reorders = any(torch_private.node_name(n).startswith(_REORDERINGS) for n in probe.uses)
         if probe.size < 2 or reorders or not torch_private.node_names_hold():
             return None
-        return checked_layouts(probe)
+        if (known := survey.findings.get(_LAYOUTS) or self.chunks.findings.get(_LAYOUTS)) is None:
+            known = checked_layouts(probe)
+        # A zero weight may hide a layer, or how it ties examples together, for the moment only.
+        lasting = len(known) == len(probe.weights) and not survey.interacting
+        (survey if lasting else self.chunks).findings[_LAYOUTS] = known
+        return known
 
     def splitter(self, graph: Graph) -> "Splitter":
         known, graph = self._probe_layouts, graph.by_example()

@@ -72,6 +72,15 @@ class StoredGradients:
                     pieces[position].add_(factor.combine(weights[rows]), alpha=share)
         return self.chunks.reduce(sums)
 
+    def squared_norms(self) -> Tensor:
+        """‖g_z‖² in each parameter, (n, parameters)."""
+        chunks = self.chunks
+        table = chunks.snapshot.theta.new_zeros(chunks.n, len(chunks.weights))
+        for rows, share, factors in self.parts:
+            for position, factor in factors.items():
+                table[rows, position] = (chunks.n * share) ** 2 * factor.squared_norms()
+        return chunks.reduce(table)
+
     def _pieces(self, vector: Tensor) -> list[Tensor]:
         return [piece.flatten() for piece in self.chunks.snapshot.unflatten(vector)]
 

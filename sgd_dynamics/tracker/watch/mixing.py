@@ -59,7 +59,9 @@ class Mixing:
     count: int = 0
     total: float = 0.0
 
-    def measured(self, gradient: Mapping[str, Tensor], record: Record, setting: Setting) -> None:
+    def measured(
+        self, gradient: Mapping[str, Tensor], examples: float, record: Record, setting: Setting
+    ) -> None:
         if self.sketches and len(self.sketches) == 1 and self.next_step == record["step"] + GAP:
             self.sketches, self.next_step = [], 0  # This step is measured again.
         if self.sketches or record["step"] < self.next_step or setting.full_batch or not gradient:
@@ -69,7 +71,6 @@ class Mixing:
         trace = record.get("covariance/trace", 0.0)
         self.noise = trace / setting.batch_size if math.isfinite(trace) else 0.0
         # The measured g has the noise of its own examples.
-        examples = record.get("probe/examples", setting.examples)
         self.allowance = 1 + setting.batch_size / examples
 
     def see(self, weights: Mapping[str, Tensor], factor: float) -> dict[str, Any]:

@@ -1,0 +1,218 @@
+"""Estimates from weighted samples, which grow until the error is small enough.
+
+Samples come in independent pairs. A sample's own eigenvalue reads high, since its vector fits the
+sample's noise. On the other sample that vector reads low, by as much to second order. The estimate
+lies between them, and their gap shows when the samples are too small. In the same way the product
+of the two gradients has no part from either one's noise.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from sgd_dynamics.estimation.estimator import Spectrum, Subject, covariance_terms, floored_norm
+from sgd_dynamics.estimation.fixed import FixedSubset
+from sgd_dynamics.estimation.pairs import Pairs
+from sgd_dynamics.estimation.pool import Pool
+from sgd_dynamics.estimation.sample import Sample
+from sgd_dynamics.linalg import Eigenpairs, Estimate
+from sgd_dynamics.objective import Objective
+from sgd_dynamics.seeds import torch_generator
+from sgd_dynamics.statistics import Reading, Terms
+
+# The solver's tolerance over the accuracy. A single value has no neighbours to show its gap.
+SPECTRUM_TOL, VALUE_TOL = 0.4, 0.3
+GAP_SHARE = 0.25  # of the gap between two samples' eigenvalues, which counts as an error
+CELLS = 24
+_MOMENTS = ("covariance", "empirical_fisher")
+
+
+@dataclass(eq=False)
+class DrawnSamples:
+    """Aims at a relative standard error of `accuracy` in each Hessian's λ₁ and in each trace.
+
+    `objective` and `objective_on` are those of a `Pool`. `report` is told what is being worked on.
+    """
+
+    objective: Objective
+    objective_on: Callable[[int], Objective]
+    population: int
+    accuracy: float
+    seed: int
+    state: dict[str, Any]
+    report: Callable[[str], None]
+
+    @property
+    def examples(self) -> int:
+        return self._pairs.examples
+
+    def basics(self) -> dict[str, Any]:
+        values = {"probe/loss": self._pool.loss}
+        if math.isfinite(self.loss):
+            values["probe/gradient_norm"] = self.gradient_norm(None, None)
+        return values
+
+    @property
+    def loss(self) -> float:
+        return self._pool.loss.value
+
+    def spectrum(
+        self, subject: Subject, k: int, start: Tensor | None, angles: Sequence[float] = ()
+    ) -> Spectrum:
+        """Only a Hessian's first eigenvalue gets more than the first pair of samples."""
+        found: list[Spectrum] = []
+
+        def solve(objective: Objective, first: Tensor) -> Eigenpairs:
+            self.report(f"{subject.name} on {objective.n:,} examples")
+            wanted = 1 if found else k
+            tol = self.accuracy * (VALUE_TOL if wanted == 1 else SPECTRUM_TOL)
+            return subject.matrix(objective).top(wanted, first, tol=tol, search=False)
+
+        def measure(own: Sample, other: Sample) -> list[Reading]:
+            if found:
+                pairs = solve(own.objective, found[-1].pairs.vectors[:, 0])
+            elif subject.name in _MOMENTS and own.objective.gram() is not None:
+                pairs = subject.matrix(own.objective).top(k)  # Its products cost nothing.
+            else:
+                pairs = solve(own.objective, self._start(subject, own, start))
+            found.append(Spectrum(subject, pairs, other))
+            return _between(found[-1])
+
+        def on_all(whole: Objective) -> list[Reading]:
+            pairs = solve(whole, found[-1].pairs.vectors)
+            found[0].pairs = replace(found[0].pairs, converged=pairs.converged)
+            value = float(pairs.values[0])
+            # Other noise, or other batches, would give every example another term.
+            design, terms = found[-1].leading
+            redrawn = design.variance(terms) / whole.n * (whole.noisy or whole.interacting)
+            return [Reading(value, redrawn + (VALUE_TOL * self.accuracy * value) ** 2)]
+
+        if subject.name.endswith("hessian"):
+            return _with_readings(found, self._pairs.refined(measure, on_all))
+        # Its rank is that of the examples, however many positions each has.
+        return _with_readings(found, measure(*self._pairs.pair(self._pairs.size())))
+
+    def trace(self, subject: Subject) -> Estimate:
+        if subject.name == "fisher":
+            return self._pairs.refined(self._fisher_trace)[0].estimate
+        if subject.name in _MOMENTS:
+            return self._moments[_MOMENTS.index(subject.name)].estimate
+        return FixedSubset(self.objective, self.population, self.seed).trace(subject)
+
+    def gradient(self) -> tuple[Tensor, float]:
+        first, second = self._pairs.pair()
+        a, b = first.gradient(), second.gradient()
+        share = float((a - b).square().sum()) / 4 / (self._noise_trace or 1) + self._pool.factor
+        return (a + b) / 2, 1 / share if share > 0 else self.population
+
+    def gradient_norm(self, scale: Tensor | None, shift: Tensor | None) -> Estimate:
+        if self.objective.separable and scale is None and shift is None:
+            square = self._moments[2]
+        else:
+            square = _signal(*self._pairs.pair(), scale, shift)[0]
+        # The pool's own noise is common to both samples.
+        excess = self._pool.factor * self._noise_trace
+        excess *= 1 if scale is None else float(scale.square().mean())
+        return floored_norm(square._replace(value=square.value - excess).estimate)
+
+    def batches(self, size: int, first: int, count: int) -> Objective | None:
+        self.report("batch sharpness")
+        self._pool.grow((first + count) * size)
+        chosen = self._pool.batches(size, first, count, torch_generator(self.seed))
+        return self.objective.part(chosen, first) if chosen.batches else None
+
+    @cached_property
+    def _pool(self) -> Pool:
+        self.report("scoring examples")
+        return Pool(self.objective, self.objective_on, self.population)
+
+    @cached_property
+    def _pairs(self) -> Pairs:
+        return Pairs(self._pool, self.accuracy, self.seed, self.state)
+
+    def _start(self, subject: Subject, sample: Sample, last: Tensor | None) -> Tensor:
+        """The last vectors, and a random one in which any eigenvalue that rose since has a part."""
+        noise = subject.directions(sample.noise_direction(torch_generator(self.seed, 0))[:, None])
+        noise = (noise[:, 0] / noise.norm()).nan_to_num(0, 0, 0)
+        return noise if last is None else noise + last.to(noise).sum(1) / last.shape[1] ** 0.5
+
+    def _fisher_trace(self, *pair: Sample) -> list[Reading]:
+        self.report(f"Fisher trace on {2 * pair[0].objective.n:,} examples")
+        first, second = (each.design.read(each.squared_norms(True, 1.0, CELLS)) for each in pair)
+        return [first.joined(second)]
+
+    @cached_property
+    def _moments(self) -> list[Reading]:
+        """tr C, the mean of ‖g_z‖², and ‖g‖²."""
+
+        def measure(*pair: Sample) -> list[Reading]:
+            self.report(f"gradients of {2 * pair[0].objective.n:,} examples")
+            signal, means, slopes = _signal(pair[0], pair[1], None, None)
+            sides = []
+            for sample, mean, along in zip(pair, means[::-1], slopes, strict=True):
+                moments = sample.squared_norms(False, 1.0, CELLS)
+                deviations = covariance_terms(moments, along, mean)
+                sides.append([sample.design.read(terms) for terms in (deviations, moments)])
+            return [*map(Reading.joined, *sides), signal]
+
+        return self._pairs.refined(measure)
+
+    @cached_property
+    def _noise_trace(self) -> float:
+        """tr C, or what it would be were batches means of independent examples."""
+        if self.objective.separable:
+            return self._moments[0].value
+        first, second = self._pairs.pair()
+        return first.objective.n * float((first.gradient() - second.gradient()).square().sum()) / 2
+
+
+def _signal(
+    first: Sample, second: Sample, scale: Tensor | None, shift: Tensor | None
+) -> tuple[Reading, list[Tensor], list[Terms]]:
+    """‖S(g + shift)‖², each sample's own such vector, and its slopes along the other's times S."""
+    means = [sample.gradient() + (0 if shift is None else shift) for sample in (first, second)]
+    means = means if scale is None else [scale * mean for mean in means]
+    moves = means if scale is None else [scale * mean for mean in means]
+    slopes = [first.slopes(moves[1]), second.slopes(moves[0])]
+    a, b = first.design.read(slopes[0]), second.design.read(slopes[1])
+    value = float((means[0] * means[1]).sum())
+    return Reading(value, a.drawn + b.drawn, 2 * (a.pooled + b.pooled)), means, slopes
+
+
+def _between(spectrum: Spectrum) -> list[Reading]:
+    """Between each eigenvalue and its vector's quotient on the other sample."""
+    shift, readings = spectrum.subject.shift, []
+    for index, own in enumerate(spectrum.pairs.values.tolist()):
+        value, variance, pooled = spectrum.sample.design.read(spectrum.terms[index])
+        value += 0 if shift is None else float(shift @ spectrum.directions[:, index].square())
+        excess = max((own - value) ** 2 - 2 * variance, 0)
+        # For one eigenvalue above much noise, the two are off by the same factor.
+        middle = math.sqrt(own * value) if min(own, value) > 0 else (own + value) / 2
+        readings.append(Reading(middle, variance / 2 + GAP_SHARE**2 * excess, pooled))
+    return readings
+
+
+def _with_readings(found: list[Spectrum], readings: list[Reading]) -> Spectrum:
+    """The first pair's spectrum with these values, largest first."""
+    first, best = found[0], max(found, key=lambda each: each.sample.objective.n)
+    # A first value from more examples keeps its place, and bounds the others.
+    settled = int(readings[0] != _between(first)[0])
+    order = [0] * settled + sorted(range(settled, len(readings)), key=lambda i: -readings[i].value)
+    values = [min(readings[index].value, readings[order[0]].value) for index in order]
+    pairs = Eigenpairs(
+        values=first.pairs.values.new_tensor(values),
+        vectors=first.pairs.vectors.T[order].T,
+        residuals=first.pairs.residuals[order],
+        converged=all(each.pairs.converged for each in found),
+        products=sum(each.pairs.products for each in found),
+    )
+    spectrum = replace(first, pairs=pairs)
+    spectrum.terms = [first.terms[index] for index in order]
+    spectrum.stderrs = [readings[index].estimate.stderr for index in order]
+    if best is not first:
+        spectrum.leading = best.leading
+    return spectrum

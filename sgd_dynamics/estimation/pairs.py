@@ -1,0 +1,123 @@
+"""Pairs of independent samples, and how many examples are drawn for a value."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from sgd_dynamics.estimation.pool import Pool
+from sgd_dynamics.estimation.sample import Sample
+from sgd_dynamics.objective import Objective
+from sgd_dynamics.seeds import torch_generator
+from sgd_dynamics.statistics import Reading
+
+# Sizes at an accuracy of 5%. They change with the inverse of its square.
+USUAL_ACCURACY = 0.05
+FIRST_SIZE, FEWEST = 192, 64  # of each of the first two samples, and where examples are sequences
+MOST_DRAWN = 2048  # for one value, on each side of the pairs
+LARGEST_POOL = 16_384
+POOL = "pool"  # In the state: the size of the pool that the last measurement needed.
+AIM = 0.95  # of the accuracy, when more examples are drawn
+POOL_SHARE = 0.4  # of the allowed variance
+MOST_TURNS = 4
+# Below this many weights and bytes of graph over all examples, Python takes most of the time.
+SMALL_WORK = 2**25
+
+Measure = Callable[[Sample, Sample], list[Reading]]
+
+
+def worth_drawing(objective: Objective, population: int, accuracy: float) -> bool:
+    """Not if the objective holds all the data, and samples would save little work on it."""
+    if objective.n < population:
+        return True
+    few = objective.n <= 4 * FIRST_SIZE * (USUAL_ACCURACY / accuracy) ** 2
+    return not few and objective.n * objective.dim + objective.chunks.graph_bytes > SMALL_WORK
+
+
+class Pairs:
+    """The draws follow from `seed` and the values alone. `state` carries the pool's size on."""
+
+    def __init__(self, pool: Pool, accuracy: float, seed: int, state: dict[str, Any]) -> None:
+        self.pool, self._accuracy, self._seed, self._state = pool, accuracy, seed, state
+        self._effort = (USUAL_ACCURACY / accuracy) ** 2
+        self._drawn: dict[tuple[int, int, int], tuple[Sample, Sample]] = {}
+        self._pool_needed = 0.0
+        self.examples = 0  # in all the samples so far
+        # A trace varies over the examples at least as much as the scores do.
+        self._grow(max(state.get(POOL, 0), self._pool_size(pool.unevenness())))
+
+    @cached_property
+    def first_size(self) -> int:
+        return self.size(max(FIRST_SIZE / math.sqrt(self.pool.positions), FEWEST))
+
+    def size(self, usual: float = FIRST_SIZE) -> int:
+        return math.ceil(max(usual * self._effort, FEWEST / 2))
+
+    def pair(self, size: int | None = None, turn: int = 0) -> tuple[Sample, Sample]:
+        """Only the first pair and the latest keep their graphs."""
+        key = size or self.first_size, turn, self.pool.size
+        for other, pair in self._drawn.items():
+            if other not in (key, (self.first_size, 0, self.pool.size)):
+                for sample in pair:
+                    sample.release()
+        if key not in self._drawn:
+            generator = torch_generator(self._seed, *key)
+            first, second = (self.pool.draw(key[0], generator) for _ in range(2))
+            self._drawn[key] = first, second
+            self.examples += first.objective.n + second.objective.n
+        return self._drawn[key]
+
+    def refined(
+        self, measure: Measure, on_all: Callable[[Objective], list[Reading]] | None = None
+    ) -> list[Reading]:
+        """Draw further pairs until the first reading meets the accuracy, or a limit is reached.
+
+        A later pair may give fewer readings. Where it would be as large as the training set,
+        `on_all` is given that instead.
+        """
+        pool, pair = self.pool, self.pair()
+        readings, drawn = measure(*pair), pair[0].objective.n
+        for turn in range(1, MOST_TURNS + 1):
+            factor, room = pool.factor, MOST_DRAWN * self._effort - drawn
+            wanted = self._total_needed(readings[0], drawn)
+            kept = drawn if pool.factor == factor else 0  # A smaller pool's draws have its error.
+            if wanted <= kept or room < self.first_size / 2:
+                break
+            size = min(max(wanted - kept, self.first_size / 2), 16 * drawn, room)
+            if on_all and 2.5 * size >= pool.population and (whole := pool.whole()):
+                self.examples += whole.n
+                latest = on_all(whole)
+                return [*latest, *readings[len(latest) :]]
+            pair = self.pair(math.ceil(size), turn)
+            latest, added = measure(*pair), pair[0].objective.n
+            if 4 * added * latest[0].drawn < kept * readings[0].drawn:
+                kept = 0  # Those samples were too small for their errors to average out.
+            share, drawn = added / (kept + added), kept + added
+            joined = (a.joined(b, share) for a, b in zip(readings, latest, strict=False))
+            readings = [*joined, *readings[len(latest) :]]
+        return readings
+
+    def _total_needed(self, reading: Reading, drawn: int) -> float:
+        """The examples on each side, in place of `drawn`. The pool grows first, if it must."""
+        value, variance, pooled = reading
+        allowed, factor = (self._accuracy * value) ** 2, self.pool.factor
+        if allowed > 0 and factor:
+            self._pool_needed = max(self._pool_needed, self._pool_size(pooled / factor / value**2))
+            self._state[POOL] = self._pool_needed
+        if not variance + pooled > allowed > 0:
+            return 0
+        if pooled > allowed * (1 + POOL_SHARE) / 2:
+            self._grow(self._pool_needed)
+            pooled *= self.pool.factor / factor
+        # Where the pool cannot reach the accuracy, far more draws would add little.
+        target = max(AIM**2 * allowed - pooled, pooled / 2, allowed / 4)
+        return max(drawn * variance / target, 1)
+
+    def _pool_size(self, variance: float) -> float:
+        """For a value whose terms have this variance over their mean's square."""
+        if not variance > 0:
+            return 0.0
+        return 1 / (POOL_SHARE * self._accuracy**2 / variance + 1 / self.pool.population)
+
+    def _grow(self, size: float) -> None:
+        self.pool.grow(min(size, LARGEST_POOL * max(self._effort, 1)))

@@ -1,0 +1,166 @@
+"""A uniform pool of examples, scored by one forward pass, and weighted draws from it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sgd_dynamics.estimation.sample import Sample, batch_numbers, uniform_design
+from sgd_dynamics.estimation.scores import Scores, score
+from sgd_dynamics.linalg import Estimate
+from sgd_dynamics.objective import Objective, untouched
+from sgd_dynamics.objective.chunking.outputs import Outputs, scan
+from sgd_dynamics.objective.data.batch import merge
+from sgd_dynamics.objective.data.examples import Examples
+from sgd_dynamics.statistics import Design, Terms, batch_variance_factor, on_host, skewed
+
+# The shares of the chances that follow the curvature and the noise. The rest is spread evenly.
+SHARES = (0.6, 0.3)
+# Under batch statistics an example's score changes with its batch, and so says less.
+INTERACTING_SHARES = (0.5, 0.2)
+DRAWN_BATCHES = 6  # in a sample whose error is taken from whole batches
+LOSS_PARTS = 32
+
+
+class Pool:
+    """It starts as `objective`'s examples, and grows to those of `objective_on(limit)`."""
+
+    def __init__(
+        self, objective: Objective, objective_on: Callable[[int], Objective], population: int
+    ) -> None:
+        self._objective, self._objective_on, self.population = objective, objective_on, population
+        self._design, self.examples = uniform_design(objective, population), objective.examples
+        # More of a stream that drifts would be no better a sample.
+        self._exhausted = objective.n >= population or math.isnan(self._design.effect)
+        self._scores = torch.zeros(0, len(Scores._fields), dtype=torch.float64, device="cpu")
+        self.loss = self._loss()
+
+    @property
+    def size(self) -> int:
+        return len(self.examples)
+
+    @property
+    def factor(self) -> float:
+        return batch_variance_factor(self.population, self.size)
+
+    @property
+    def positions(self) -> float:
+        """How many predictions an example asks for."""
+        return float(Scores(*self._scores[0]).positions) if len(self._scores) else 1.0
+
+    def grow(self, size: float) -> None:
+        """To a multiple of its first size, as far as the data allows."""
+        if size > self.size and not self._exhausted:
+            size = math.ceil(size / self._objective.n) * self._objective.n
+            examples = self._objective_on(size).examples
+            # Later examples may have other shapes.
+            if not self._objective.regroupable or len(merge(examples.batches)) == 1:
+                self.examples = examples
+            self._exhausted = self.size >= self.population or self.size < 0.9 * size
+
+    def whole(self) -> Objective | None:
+        """The objective of all the data, if the pool can hold that."""
+        self.grow(self.population)
+        return self._objective.part(self.examples) if self.size >= self.population else None
+
+    def unevenness(self) -> float:
+        """The variance of the scores over the square of their mean, for the more uneven kind."""
+        if not self._objective.regroupable:
+            return 0.0
+        scores = self._all_scores()
+        shares = (_shares(each) * len(each) for each in (scores.curvature, scores.noise))
+        return max(float(each.var()) for each in shares)
+
+    def draw(self, size: int, generator: torch.Generator) -> Sample:
+        """About `size` examples: by their scores, or else in whole batches of equal chance."""
+        if not self._objective.regroupable:
+            return self._draw_batches(size, generator)
+        objective, scores = self._objective, self._all_scores()
+        batch_size = objective.examples.batch_size or objective.n
+        size = min(self.size, max(size, batch_size) if objective.interacting else size)
+        by_curvature, by_noise = INTERACTING_SHARES if objective.interacting else SHARES
+        wishes = by_curvature * _shares(scores.curvature) + by_noise * _shares(scores.noise)
+        chances = _capped(wishes + (1 - by_curvature - by_noise) / self.size, size)
+        noise = torch.rand(self.size + 1, generator=generator, dtype=torch.float64)
+        order = (scores.kind + noise[1:]).argsort()
+        steps = torch.arange(size) + noise[0]
+        chosen = order[torch.searchsorted(chances[order].cumsum(0), steps).clamp(max=self.size - 1)]
+        weights, places, group = size / (self.size * chances[chosen]), torch.arange(size), None
+        if objective.interacting:
+            # Groups whose weighted statistics are about as noisy as those of a real batch.
+            groups = max(1, round(float(weights.sum() ** 2 / weights.square().sum()) / batch_size))
+            places, group = torch.randperm(size, generator=generator), math.ceil(size / groups)
+        # An example that is always drawn still varies, if its noise or its batch is drawn anew.
+        settled = chances[chosen[places]] * (not (objective.interacting or objective.noisy))
+        design = Design(self.factor, weights[places], settled, places)
+        examples, draw = self.examples.take(chosen[places]), _first_draw(generator)
+        return Sample(objective.weighted(examples, weights[places], group, draw), design, draw)
+
+    def batches(self, size: int, first: int, count: int, generator: torch.Generator) -> Examples:
+        """Up to `count` whole batches of this size, after the `first` ones in a random order."""
+        groups = self.examples.groups(size)
+        whole = [group for group in groups if group.size == size or self.examples.given] or groups
+        order = torch.randperm(len(whole), generator=generator)[first : first + count]
+        return replace(self.examples, batches=[whole[index] for index in order.tolist()])
+
+    def _draw_batches(self, size: int, generator: torch.Generator) -> Sample:
+        objective, effect = self._objective, self._design.effect
+        batch_size = self.examples.batch_size or self.size
+        mixed = effect == 1 and not (self.examples.given or objective.interacting)
+        mixed = mixed and objective.separable
+        count = max(math.ceil(size / batch_size), 1 if mixed else DRAWN_BATCHES)
+        self.grow(4 * count * batch_size)
+        examples = self.batches(batch_size, 0, count, generator)
+        ones = torch.ones(len(examples), dtype=torch.float64, device="cpu")
+        chances = ones * (0 if objective.noisy else len(examples) / self.size)
+        cells = None if mixed else batch_numbers(examples)
+        design = Design(self.factor, ones, chances, ones.cumsum(0), effect, cells)
+        draw = _first_draw(generator)
+        return Sample(objective.part(examples, draw), design, draw)
+
+    def _loss(self) -> Estimate:
+        """On the first examples, which are the same at every step."""
+        objective = self._objective
+        if objective.regroupable:
+            size = max(objective.n // LOSS_PARTS, 2)
+            table = self._scan(lambda out: torch.cat([out.losses(size), score(out)], dim=1), 2)
+            losses, cells = objective.factor * table[:, 0], table[:, 1].cumsum(0).long()
+            self._scores = table[:, 2:]
+        else:
+            groups = objective.examples.groups()
+            cells = batch_numbers(objective.examples)
+            scales = [objective.chunks.step(group)[0][1] for group in groups]
+            values = on_host(objective.forward_only().along(objective.theta, [0.0], groups)[0])
+            losses = (values * values.new_tensor(scales))[cells]
+        return skewed(self._design.read(Terms(losses, cells)).estimate)
+
+    def _all_scores(self) -> Scores:
+        if len(self._scores) < self.size:
+            self._scores = torch.cat([self._scores, self._scan(score)])
+        return Scores(*self._scores.T)
+
+    def _scan(self, visit: Callable[[Outputs], Tensor], more_columns: int = 0) -> Tensor:
+        """For the examples that have no scores yet."""
+        width, chunks = len(Scores._fields) + more_columns, self._objective.chunks
+        with untouched(self._objective.device):
+            return on_host(scan(chunks, self.examples, len(self._scores), visit, width))
+
+
+def _first_draw(generator: torch.Generator) -> int:
+    """Each sample has noise and probes of its own."""
+    return int(torch.randint(2**30, (), generator=generator))
+
+
+def _shares(scores: Tensor) -> Tensor:
+    return scores / scores.sum() if scores.sum() > 0 else torch.full_like(scores, 1 / len(scores))
+
+
+def _capped(wishes: Tensor, total: int) -> Tensor:
+    """Chances in proportion to `wishes` but at most 1, whose sum is `total`."""
+    largest = wishes.topk(total).values
+    rest = wishes.sum() - largest.cumsum(0) + largest
+    # The scale, if the largest 0, 1, 2, … are certain. It is right once the next one is below 1.
+    scales = (total - torch.arange(total)) / rest
+    return (wishes * scales[(scales * largest <= 1 + 1e-9).int().argmax()]).clamp(max=1)

@@ -1,0 +1,161 @@
+"""Some examples, how they were chosen, and each one's term in the quantities that are means."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from sgd_dynamics.curvature.fisher_diagonal import chunk_generator
+from sgd_dynamics.curvature.fisher_traces import fisher_trace
+from sgd_dynamics.linalg import random_signs
+from sgd_dynamics.objective import Examples, Objective, untouched
+from sgd_dynamics.objective.autograd import Gradients, pull
+from sgd_dynamics.objective.chunking.graph import Graph
+from sgd_dynamics.objective.per_example.norms import Passes
+from sgd_dynamics.statistics import Design, Terms, batch_variance_factor, on_host
+
+FEWEST_BATCHES = 4  # behind an error that is taken from whole batches
+
+
+def uniform_design(objective: Objective, population: int) -> Design:
+    """That of the objective's examples. One draw of a model's noise has an error even on all."""
+    effect = objective.examples.design_effect
+    factor = batch_variance_factor(population, objective.n, replacement=objective.noisy)
+    cells = batch_numbers(objective.examples) if factor and objective.interacting else None
+    enough = cells is not None and cells[-1] >= FEWEST_BATCHES - 1
+    effect = effect if math.isfinite(effect) else math.nan
+    return Design(factor, effect=effect, cells=cells if enough else None)
+
+
+def batch_numbers(examples: Examples) -> Tensor:
+    """The batch that each example is in, (n,)."""
+    sizes = [group.size for group in examples.groups()]
+    return torch.repeat_interleave(torch.tensor(sizes, device="cpu"))
+
+
+@dataclass(eq=False)
+class Sample:
+    """Where the loss has no term for each example, a batch's examples share the batch's term."""
+
+    objective: Objective
+    design: Design
+    seed: int = 0  # of the random probes
+
+    def release(self) -> None:
+        """Let go of the graphs. They are built again if they are needed."""
+        self.objective = self.objective.rescaled(1.0)
+
+    def gradient(self) -> Tensor:
+        """From the pass that splits it into examples where there is one, as that serves more."""
+        if self.objective.separable:
+            self.objective.store_gradients()
+        return self.objective.gradient()
+
+    def slopes(self, v: Tensor) -> Terms:
+        """g_z·v."""
+        if self.objective.separable:
+            return Terms(self.objective.slopes(v))
+        return self._by_chunk(lambda graph: graph.gradient, v)
+
+    def curvatures(self, directions: Tensor, pairs: Sequence[tuple[int, int]]) -> list[Terms]:
+        """v_iᵀH_z v_j for each pair (i, j) of columns."""
+        lefts, rights = (directions.T[list(side)].T for side in zip(*pairs, strict=True))
+        if self.objective.separable:
+            return [Terms(column) for column in self.objective.curvatures(lefts, rights).T]
+        if self.objective.by_differences:
+            return list(map(self._by_differences, lefts.T, rights.T))
+        return [
+            self._by_chunk(partial(Graph.hessian_product, vector=self._parts(left)), right)
+            for left, right in zip(lefts.T, rights.T, strict=True)
+        ]
+
+    def fisher_curvatures(self, v: Tensor) -> Terms:
+        """vᵀF_z v, known only by chunk."""
+        return self._by_chunk(partial(Graph.fisher_product, vector=self._parts(v)), v)
+
+    def squared_norms(self, fisher: bool, tol: float, cells: int) -> Terms:
+        """The terms of the Fisher trace, or else of the empirical Fisher trace.
+
+        Layer rules give each example's, with a relative error of `tol` from drawing labels.
+        Without them, a backward pass is spent on each of about `cells` cells of examples.
+        """
+        objective = self.objective
+        with untouched(objective.device):
+            if not objective.separable or objective.norms(fisher).pooled:
+                return self._squared_norms_by_cell(fisher, cells)
+        trace = fisher_trace(objective, fisher, tol, seed=self.seed)
+        if trace.terms is None:
+            return self._squared_norms_by_cell(fisher, cells)
+        return Terms(trace.terms.sum(1), noise=trace.total.stderr)
+
+    @property
+    def _weights(self) -> Tensor:
+        return self.design.weighted(torch.ones(self.objective.n, device="cpu"))
+
+    def _parts(self, v: Tensor) -> list[Tensor]:
+        return self.objective.chunks.snapshot.unflatten(v.contiguous())
+
+    def _by_differences(self, left: Tensor, right: Tensor) -> Terms:
+        """From a product on each batch."""
+        objective, examples = self.objective, self.objective.examples
+        groups = examples.groups()
+        parts = (objective.part(replace(examples, batches=[g]), i) for i, g in enumerate(groups))
+        values = torch.stack([left @ part.hessian_product(right) for part in parts]).cpu()
+        cells = batch_numbers(examples)
+        return Terms(values[cells], cells)
+
+    def _by_chunk(self, vector: Callable[[Graph], Gradients], v: Tensor) -> Terms:
+        """The product of v with a vector of each chunk."""
+        chunks = self.objective.chunks
+
+        def spread(graph: Graph, _: slice) -> Tensor:
+            return (chunks.snapshot.flatten(vector(graph)) @ v / graph.size).expand(graph.size, 1)
+
+        with untouched(self.objective.device):
+            values = self.objective.factor * chunks.per_example(spread, 1)[:, 0]
+        return Terms(on_host(values) / self._weights, self._cells(lambda size: 1))
+
+    def _cells(self, count: Callable[[int], int]) -> Tensor:
+        """Each example's cell, if a chunk of some size is dealt to `count(size)` of them."""
+        rows = self.objective.chunks.rows
+        sizes = [part.stop - part.start for part in rows]
+        pairs = zip(rows, sizes, strict=True)
+        return torch.cat([part.start + torch.arange(size) % count(size) for part, size in pairs])
+
+    def _squared_norms_by_cell(self, fisher: bool, cells: int) -> Terms:
+        """The squared norm of a sum with random signs has the mean of the terms' sum."""
+        objective, separable = self.objective, self.objective.separable
+        chunks = objective.chunks
+        weights = self._weights.to(objective.dtype).to(objective.device)
+
+        def count(size: int) -> int:
+            return min(size, math.ceil(cells * size / objective.n))
+
+        def norms(graph: Graph, rows: slice) -> Tensor:
+            generator, own = chunk_generator(graph, rows, self.seed, 3), weights[rows]
+            passes, table = Passes(graph, fisher), torch.zeros_like(own)
+            for cell in range(step := count(graph.size)):
+                members = slice(cell, None, step) if separable else slice(None)
+                scale = torch.zeros_like(own)
+                scale[members] = own[members].sqrt()
+                total = own.new_zeros(())
+                for sign, roots, seeds in passes.sampled(generator, scale if separable else None):
+                    parts = [p for p in pull(roots, seeds, graph.weights) if p is not None]
+                    total += sign * torch.nn.utils.get_total_norm(parts).square()
+                table[members] += total / (len(own[members]) * (1 if separable else step))
+            return (table / own)[:, None]
+
+        power = 1 if fisher else 2
+        values = objective.factor**power * chunks.per_example(norms, 1, power)[:, 0]
+        return Terms(values, self._cells(count if separable else lambda size: 1))
+
+    def noise_direction(self, generator: torch.Generator) -> Tensor:
+        """A random vector that lies mostly along the directions in which gradients are largest."""
+        objective = self.objective
+        if not objective.separable:
+            return objective.gradient()
+        roots = self._weights.sqrt()
+        return objective.gradient(roots * random_signs((objective.n,), roots, generator))

@@ -1,0 +1,83 @@
+"""Whether single examples may be drawn, weighted and put into new chunks, and how they are cut."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sgd_dynamics.objective.chunking.chunks import Chunks
+from sgd_dynamics.objective.data.batch import Batch, merge
+from sgd_dynamics.objective.data.examples import Examples
+from sgd_dynamics.objective.data.trees import tensors
+from sgd_dynamics.objective.model.survey import distance, rounding
+from sgd_dynamics.objective.model.trial import revealing_weights
+
+CHECKED_EXAMPLES, CHECKED_BATCHES = 256, 16
+# Weighted statistics stand in for those of a real batch only if that is not too noisy itself.
+SMALLEST_NORMALIZED_BATCH = 32
+
+
+def may_regroup(chunks: Chunks, examples: Examples) -> bool:
+    """Whether an example's term in the loss is the same in any batch, but for batch norm."""
+    survey, runs = chunks.survey, merge(examples.batches)
+    alike = len(runs) == 1 and runs[0].divisible and not examples.given
+    if not (alike and examples.design_effect == 1 and chunks.separable) or survey.routes:
+        return False
+    if chunks.interacting:
+        large = survey.interacting and chunks.batch_size >= SMALLEST_NORMALIZED_BATCH
+        if not (large and survey.once("weighted statistics", lambda: _weights_repeat(chunks))):
+            return False
+    return survey.once("even divisors", lambda: _count_evenly(chunks, examples.groups()))
+
+
+def _count_evenly(chunks: Chunks, batches: list[Batch]) -> bool:
+    """Not if the loss divides by a count of tokens, or by a sum of class weights."""
+    if chunks.is_sum:
+        return not chunks.has_constant
+    count = min(math.ceil(CHECKED_EXAMPLES / batches[0].size), CHECKED_BATCHES)
+    parts = [batch.take(slice(CHECKED_EXAMPLES)) for batch in batches[:count]]
+    weights = [chunks.weigh(chunks.build(part)) / part.size for part in parts]
+    own = chunks.weigh(chunks.probe) / chunks.probe.size
+    return all(math.isclose(weight, own, rel_tol=1e-3) for weight in weights)
+
+
+def _weights_repeat(chunks: Chunks) -> bool:
+    """Whether a weight of 2 in batch norm's statistics does what a second copy would do."""
+    snapshot, survey = chunks.snapshot.replaced(dropout=False), chunks.survey
+    weights, probe = revealing_weights(snapshot), survey.probe
+
+    def outputs(batch: Batch, importance: Tensor | None) -> list[Tensor]:
+        with snapshot.running(weights, survey.rules) as (program, mode):
+            mode.importance = importance
+            found = tensors(program.predict(snapshot.place(batch.copy().data)))
+        pairs = zip(survey.layouts, found, strict=True)
+        return [at.split(tensor.detach(), batch.size)[: probe.size] for at, tensor in pairs if at]
+
+    rows = torch.tensor([*range(probe.size), 0], device="cpu")
+    counts = rows.bincount().to(snapshot.theta)
+    try:
+        pairs = zip(outputs(probe.take(rows), None), outputs(probe, counts), strict=True)
+        return all(distance(a, b) <= 10 * rounding(snapshot) for a, b in pairs)
+    except (RuntimeError, ValueError, IndexError, AssertionError):
+        return False
+
+
+class DrawnChunks(Chunks):
+    """The chunks of examples that were drawn singly, each with its `importance` (n,).
+
+    They take what `parent` has learnt of the loss. Batch norm sees groups of about `group`.
+    """
+
+    def __init__(
+        self, parent: Chunks, examples: Examples, importance: Tensor, group: int | None, draw: int
+    ) -> None:
+        self._group = group
+        super().__init__(*parent.arguments(examples, draw), parent=parent)
+        self.importance, self.batch_size = importance, parent.batch_size
+        self._shares = [parent.scale(part.size) * part.size / self.n for part in self.parts]
+
+    def _first_cut(self) -> list[list[Batch]]:
+        (run,) = merge(self._cutter.examples.batches)
+        if self._group is None and self.survey.divisible:
+            return [run.cut(self._cutter.pieces(run))]
+        return [run.cut(math.ceil(run.size / (self._group or self.batch_size)))]

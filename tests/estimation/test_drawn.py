@@ -1,0 +1,165 @@
+"""The default measurement against closed forms over the whole training set."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import sgd_dynamics as sgd
+from sgd_dynamics.callbacks import CovarianceSpectrum, FisherTrace, HessianEigenvalues
+from sgd_dynamics.estimation.pool import Pool
+
+N, B, FEATURES = 6144, 32, 6
+
+
+def problem(sharpness=1.0):
+    """A linear classifier that is sure of most examples when it is sharp."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(N, FEATURES, generator=generator) * torch.linspace(2, 0.5, FEATURES)
+    model = nn.Linear(FEATURES, 3, bias=False)
+    model.weight.data = sharpness * torch.randn(3, FEATURES, generator=generator)
+    return model, x, model(x).softmax(1).multinomial(1, generator=generator)[:, 0]
+
+
+def closed_forms(model, x, y, weights=1.0):
+    x, p = x.double(), model(x).detach().double().softmax(1)
+    curvature = (torch.diag_embed(p) - p[:, :, None] * p[:, None]) * weights
+    hessian = torch.einsum("zab,zi,zj->aibj", curvature, x, x).reshape(18, 18) / len(x)
+    gradients = ((p - F.one_hot(y, 3))[:, :, None] * x[:, None] * weights).flatten(1)
+    covariance = gradients.T.cov(correction=0)
+    return hessian, {
+        "hessian/lambda_1": torch.linalg.eigvalsh(hessian)[-1],
+        "hessian/lambda_2": torch.linalg.eigvalsh(hessian)[-2],
+        "fisher/trace": hessian.trace(),
+        "empirical_fisher/trace": gradients.square().sum(1).mean(),
+        "covariance/trace": covariance.trace(),
+        "covariance/lambda_1": torch.linalg.eigvalsh(covariance)[-1],
+    }
+
+
+def records(model, loss_fn, data, count, optimizer=None, **options):
+    """Measurements at the same weights, each on other samples."""
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1)
+    callbacks = [HessianEigenvalues(2), FisherTrace(), CovarianceSpectrum(1)]
+    options = {"batch_size": B, "callbacks": callbacks, **options}
+    return [
+        sgd.track(model, optimizer, loss_fn, data, seed=seed, **options).measure()
+        for seed in range(count)
+    ]
+
+
+def assert_honest(found, truth, accurate=("hessian/lambda_1",)):
+    scores = []
+    for key, value in truth.items():
+        errors, stderrs = torch.tensor([[r[key] - value, r[f"{key}_stderr"]] for r in found]).T
+        scores.append(errors / stderrs)
+        assert scores[-1].square().mean() < 2.0**2, key
+        assert key not in accurate or stderrs.median() <= 0.05 * 1.2 * value, key
+    assert 0.3 < torch.cat(scores).square().mean().sqrt() < 1.4
+
+
+@pytest.mark.parametrize("sharpness", [0.3, 5.0])
+def test_errors_are_honest_and_meet_the_accuracy(sharpness):
+    model, x, y = problem(sharpness)
+    found, (_, truth) = records(model, F.cross_entropy, (x, y), 6), closed_forms(model, x, y)
+    assert_honest(found, truth, ("hessian/lambda_1", "fisher/trace", "covariance/trace"))
+    assert all(record["probe/examples"] < N for record in found)
+
+
+def test_class_weights_are_measured_in_the_loops_own_batches():
+    (model, x, y), classes = problem(), torch.tensor([1.0, 2.0, 4.0])
+    weights = classes[y].view(-1, B)
+    weights = (weights / weights.mean(1, keepdim=True)).view(-1, 1, 1)
+    batches = list(zip(x.split(B), y.split(B), strict=True))
+    found = records(model, nn.CrossEntropyLoss(classes), batches, 4, batch_size=None)
+    assert_honest(found, closed_forms(model, x, y, weights)[1])
+
+
+def test_a_loss_that_is_no_sum_has_errors_from_its_batches():
+    model, x, y = problem()
+    batches = list(zip(x.split(B), y.split(B), strict=True))
+
+    def root(output, target):
+        return F.cross_entropy(output, target).sqrt()
+
+    def loss(weight):
+        return F.cross_entropy(x @ weight.T, y, reduction="none").view(-1, B).mean(1).sqrt().mean()
+
+    hessian = torch.func.jacrev(torch.func.grad(loss))(model.weight.detach()).reshape(18, 18)
+    truth = {
+        "hessian/lambda_1": torch.linalg.eigvalsh(hessian)[-1],
+        "probe/loss": loss(model.weight),
+    }
+    found = records(model, root, batches, 4, batch_size=None)
+    assert_honest(found, {key: float(value.detach()) for key, value in truth.items()})
+    assert all(record["fisher/trace_stderr"] > 0 for record in found)
+
+
+def test_adams_sharpness_is_that_of_the_whole_set():
+    model, x, y = problem(2.0)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for batch in torch.arange(20 * B).split(B):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x[batch]), y[batch]).backward()
+        optimizer.step()
+    squares = optimizer.state[model.weight]["exp_avg_sq"].double().flatten() / (1 - 0.999**20)
+    scale = ((1 - 0.9**20) * (squares.sqrt() + 1e-8)).rsqrt()
+    matrix = scale[:, None] * closed_forms(model, x, y)[0] * scale
+    detector = [sgd.callbacks.BreakEvenDetector()]
+    found = records(model, F.cross_entropy, (x, y), 4, optimizer, callbacks=detector)
+    truth = {"stability/sharpness": torch.linalg.eigvalsh(matrix)[-1]}
+    assert_honest(found, truth, accurate=truth)
+
+
+def test_a_finer_accuracy_is_met_and_a_callbacks_objective_stays_uniform():
+    model, x, y = problem(2.0)
+
+    def mine(context):
+        assert context.objective.n == 2048 and context.objective.chunks.importance is None
+        return {"top": context.top("hessian", 1).values[0]}
+
+    options = {"accuracy": 0.02, "callbacks": [HessianEigenvalues(1), mine]}
+    (record,) = records(model, F.cross_entropy, (x, y), 1, **options)
+    assert record["hessian/lambda_1_stderr"] <= 0.02 * record["top"] * 1.001
+    assert record["top"] == pytest.approx(
+        float(closed_forms(model, x, y)[1]["hessian/lambda_1"]), 0.06
+    )
+
+
+def test_draws_take_each_example_with_the_chance_that_its_weight_says():
+    model, x, y = problem(5.0)
+    x[:256, -1] = torch.arange(256) / 1024
+    objective = sgd.Objective(model, F.cross_entropy, (x[:256], y[:256]), per_batch=True)
+    pool, generator = Pool(objective, None, 256), torch.Generator().manual_seed(0)
+    totals, counts = torch.zeros(256, dtype=torch.float64), torch.zeros(256)
+    for _ in range(300):
+        sample = pool.draw(64, generator)
+        chosen = (1024 * sample.objective.examples.batches[0].data[0][:, -1]).round().long()
+        assert len(chosen.unique()) == 64
+        totals[chosen] += sample.design.weights * 256 / 64 / 300
+        counts[chosen] += 1
+    assert counts.max() == 300 and counts.min() < 30
+    assert ((totals - 1) * counts.sqrt()).square().mean() < 1.3
+
+
+def run(steps, state=None):
+    model, x, y = problem()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    tracker = sgd.track(model, optimizer, F.cross_entropy, (x, y), batch_size=B, every=4)
+    if state:
+        model.load_state_dict(state[0])
+        tracker.load_state_dict(state[1])
+    for batch in torch.arange(N).split(B)[tracker.step : steps]:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x[batch]), y[batch]).backward()
+        optimizer.step()
+    return model.state_dict(), tracker.state_dict()
+
+
+def test_a_resumed_run_draws_the_same_samples():
+    unbroken, resumed = run(8)[1]["records"], run(8, run(5))[1]["records"]
+    assert [record["step"] for record in unbroken] == [0, 4, 8]
+    assert unbroken == resumed
+    assert all(map(math.isfinite, unbroken[-1].values()))
