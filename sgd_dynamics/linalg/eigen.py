@@ -41,7 +41,7 @@ def top_eigenpairs(
     `vector_tol` bounds the vectors' angles in radians: one number for all k, or one for each of
     the leading ones. A k above the dimension gives all eigenpairs, and a matrix that is not finite
     gives NaN. After `max_products` (default 500 + 20k) the result is marked as not converged.
-    Without `search`, only what the start's Krylov space holds is found.
+    Without `search`, it only takes at least 2k + 4 products, and may miss an eigenvalue.
     """
     if k < 1 or not tol > 0:
         raise ValueError(f"k and tol must be positive, but k={k} and tol={tol}.")
@@ -123,7 +123,9 @@ class _Solve:
         if excess.max() > 1:
             return ritz.residuals[:, int(excess.argmax())]
         if not self.search:
-            return None
+            # An eigenvalue with a small part in the start shows soon after the others settle.
+            more = basis.products < 2 * k + 4 and basis.applied < basis.size
+            return np.eye(basis.size - basis.applied)[-1] if more else None
         values = ritz.values[:k]
         if self.searched_above is None or (values > self.searched_above + allowance).any():
             self.searched_above = values
