@@ -6,59 +6,62 @@ It does not tell the sampler so. The only sign is that the sampler is called fro
 import inspect
 import sys
 import traceback
-import weakref
 from collections.abc import Iterator
-from typing import Any
+from types import FrameType
 
 _MODULE = "accelerate.data_loader"
 
 
-def deals_out() -> bool:
-    """Whether the caller is going to share what it gets among several ranks."""
-    owners = (getattr(owner, "state", owner) for owner, _ in _callers())
-    return any(getattr(owner, "num_processes", 1) > 1 for owner in owners)
-
-
-def iterating_loader() -> Any:
-    """The loader of Accelerate's that is being iterated in this call, or None."""
-    running = (owner for owner, method in _callers() if method == "__iter__")
-    return next((owner for owner in running if hasattr(owner, "end_of_dataloader")), None)
-
-
 class Dealer:
-    """What a pass must know about such a loader."""
+    """One pass of such a loader, whose `__iter__` runs in `frame`."""
 
-    def __init__(self, loader: Any) -> None:
-        self._loader = weakref.ref(loader)
+    def __init__(self, frame: FrameType) -> None:
+        self._frame, loader = frame, frame.f_locals["self"]
         self.epoch = loader.iteration
         self.resumes_itself = loader.use_stateful_dataloader
-        self.skips, self.pads = bool(loader.skip_batches), False
-        splits = getattr(loader, "split_batches", True)
-        ranks = 1 if splits else loader.state.num_processes
+        self._skipped, self.pads = 0, False
+        ranks = 1 if getattr(loader, "split_batches", True) else loader.state.num_processes
         layer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         while hasattr(layer, "batch_sampler"):
-            self.skips |= bool(getattr(layer, "skip_batches", 0))
+            self._skipped += getattr(layer, "skip_batches", 0)
             if hasattr(layer, "num_processes"):
                 ranks = 1 if layer.split_batches else layer.num_processes
                 self.pads = layer.even_batches and not layer.drop_last
             layer = layer.batch_sampler
         # The indices behind one batch on every rank, or 0 if the batches vary in size.
         self.size = ranks * (getattr(layer, "batch_size", None) or 0)
+        self.skips = bool(self._skipped or loader.skip_batches)
         self.pads &= self.size > 0
 
-    def trained(self, fetched: int, length: int) -> int:
-        """How many indices training has had. The loader holds one batch back until its last."""
-        loader = self._loader()
-        if fetched >= length and (loader is None or loader.end_of_dataloader):
-            return length
+    @classmethod
+    def calling(cls) -> "Dealer | None":
+        """The pass from which this call comes, if any."""
+        for frame in _callers():
+            is_loader = hasattr(frame.f_locals["self"], "end_of_dataloader")
+            if is_loader and frame.f_code.co_name == "__iter__":
+                return cls(frame)
+        return None
+
+    def trained(self, start: int, fetched: int) -> int | None:
+        """How far training has had the pass, or None at its end. The loader fetches ahead."""
+        variables = self._frame.f_locals
+        if variables["self"].end_of_dataloader:
+            return None
         if self.resumes_itself:  # It will skip to its place in the epoch.
             return 0
-        return max(0, fetched - 1) // self.size * self.size if self.size else fetched
+        batches = self._skipped + variables.get("batch_index", -1) + 1
+        return start + batches * self.size if self.size else fetched
 
 
-def _callers() -> Iterator[tuple[Any, str]]:
-    """Accelerate's loaders and batch samplers on the stack, each with its running method."""
+def deals_out() -> bool:
+    """Whether the caller is going to share what it gets among several ranks."""
+    owners = (frame.f_locals["self"] for frame in _callers())
+    return any(getattr(getattr(one, "state", one), "num_processes", 1) > 1 for one in owners)
+
+
+def _callers() -> Iterator[FrameType]:
+    """The running methods of Accelerate's loaders and batch samplers."""
     if _MODULE in sys.modules:
         for frame, _ in traceback.walk_stack(inspect.currentframe()):
             if frame.f_globals.get("__name__") == _MODULE and "self" in frame.f_code.co_varnames:
-                yield frame.f_locals["self"], frame.f_code.co_name
+                yield frame

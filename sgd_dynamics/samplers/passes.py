@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor
 
-from sgd_dynamics.samplers.dealers import Dealer, iterating_loader
+from sgd_dynamics.samplers.dealers import Dealer
 
 # Indices become Python integers a few at a time, so that these stay in the processor's cache.
 _CHUNK = 2048
@@ -24,7 +24,7 @@ class Place:
     """An epoch, and how many of this rank's indices in it have been handed out."""
 
     def __init__(self, epoch: int = 0, position: int = 0) -> None:
-        self.epoch = epoch
+        self.epoch, self.start = epoch, position
         self.overtaken_by: int | None = None
         self._indices: list[int] = []
         self._chunk = iter(self._indices)
@@ -59,13 +59,16 @@ class Passes:
         self.dealer: Dealer | None = None
         self.held = False
         self._placed = False
+        self._announced: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "dealer": None}
 
     def set_epoch(self, epoch: int) -> None:
         # Accelerate calls this whenever it starts, with a count that begins at 0 in a resumed run.
-        if self.held or iterating_loader() is not None:
+        if dealer := Dealer.calling():
+            self.dealer, self._announced = dealer, self.upcoming.epoch
+        if dealer or self.held:
             return
         if self.running and self.running.epoch != epoch:
             self.running.overtake(epoch)
@@ -76,14 +79,15 @@ class Passes:
 
     def begin(self, place: Place | None = None) -> Place:
         """Start a pass, at the upcoming place unless another is given."""
-        loader = iterating_loader()
-        self.dealer = None if loader is None else Dealer(loader)
+        self.dealer = Dealer.calling()
         if place is None:
             place = self.upcoming
             if self.dealer and not self._placed:  # Its set_epoch misses a sampler wrapped twice.
                 place = Place(self.dealer.epoch)
             elif self.dealer and self.dealer.skips:  # It counts from the start of the epoch.
                 place = Place(place.epoch)
+            elif self.dealer and self.dealer.resumes_itself and self._announced is not None:
+                place = Place(self._announced)  # Its workers may begin a pass that it then drops.
         self.running, self.upcoming, self._placed = place, Place(place.epoch + 1), True
         return place
 
@@ -91,9 +95,12 @@ class Passes:
         """The place of the next index that training needs, in epochs of `length` indices."""
         if self.running is None:
             return self.upcoming
-        position = self.running.position
-        position = self.dealer.trained(position, length) if self.dealer else position
-        return Place(self.running.epoch, position) if position < length else self.upcoming
+        place = self.running
+        position = (
+            self.dealer.trained(place.start, place.position) if self.dealer else place.position
+        )
+        ended = position is None or position >= length
+        return self.upcoming if ended else Place(place.epoch, position or 0)
 
 
 class _Reader:

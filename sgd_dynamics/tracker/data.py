@@ -57,7 +57,8 @@ class TrainingData:
         if cut_by_size and reading.batch_size is None:
             raise ValueError(
                 f"Cannot tell the batch size from this {type(source).__name__}. "
-                "Pass batch_size=, the number of examples in one batch on one rank."
+                "Pass batch_size=, the number of examples in one batch on one rank. "
+                "If its items are batches already, wrap it in DataLoader(..., batch_size=None)."
             )
         self._ranks, self._uniform = ranks, getattr(sampler or reading.sampler, "uniform", True)
         self._pool = Pool(

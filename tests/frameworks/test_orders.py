@@ -54,20 +54,28 @@ def table(folder, ranks):
     return results | accelerate_options(folder) | (other_data(folder) if ranks > 1 else {})
 
 
+def forget_accelerators():
+    AcceleratorState._reset_state()
+    GradientState._reset_state()
+
+
+def prepared(options, workers=0, **more):
+    forget_accelerators()
+    configuration = DataLoaderConfiguration(**options)
+    accelerator = Accelerator(cpu=True, dataloader_config=configuration, **more)
+    order = sampler()
+    accelerator.register_for_checkpointing(order)
+    return accelerator, accelerator.prepare(
+        DataLoader(ROWS, BATCH, sampler=order, num_workers=workers)
+    )
+
+
+def indices(loader):
+    return [batch["index"].tolist() for batch in loader]
+
+
 def accelerate_options(folder):
     """Two epochs, of which the second is resumed after two batches in either of the usual ways."""
-
-    def prepared(options, **more):
-        AcceleratorState._reset_state()
-        GradientState._reset_state()
-        configuration = DataLoaderConfiguration(**options)
-        accelerator = Accelerator(cpu=True, dataloader_config=configuration, **more)
-        order = sampler()
-        accelerator.register_for_checkpointing(order)
-        return accelerator, accelerator.prepare(DataLoader(ROWS, BATCH, sampler=order))
-
-    def indices(loader):
-        return [batch["index"].tolist() for batch in loader]
 
     results = {}
     for name, options in CONFIGURATIONS.items():
@@ -88,8 +96,7 @@ def accelerate_options(folder):
         tracker = sgd.track(model, model.configure_optimizers(), F.cross_entropy, loader)
         sizes = tracker.run.setting.batch_size, tracker.run.setting.steps_per_epoch
         results[name] = first, second, loaded, indices(rest), sizes
-    AcceleratorState._reset_state()
-    GradientState._reset_state()
+    forget_accelerators()
     return results
 
 
@@ -173,6 +180,18 @@ def test_accelerate_shards_once_and_resumes_under_each_option(results, name):
         else:
             assert loaded == skipped == second[2:]
         assert sizes == (2 * size, math.ceil(len(second) / 2))
+
+
+@pytest.mark.parametrize("stop", [2, 8, 9])
+@pytest.mark.parametrize("stateful", [False, True])
+def test_accelerate_resumes_with_workers_that_fetch_ahead(stateful, stop, tmp_path):
+    accelerator, loader = prepared({"use_stateful_dataloader": stateful}, workers=1)
+    for _ in itertools.islice(loader, stop):
+        accelerator.save_state(tmp_path)
+    accelerator, loader = prepared({"use_stateful_dataloader": stateful}, workers=1)
+    accelerator.load_state(tmp_path)
+    order = sampler().order(stop // 9)[stop % 9 * BATCH :]
+    assert indices(loader) == [part.tolist() for part in order.split(BATCH)]
 
 
 @pytest.mark.parametrize("results", [2], indirect=True)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import webdataset
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
@@ -163,9 +164,9 @@ def test_a_sorted_stream_is_sampled_over_its_whole_length(kind, size):
     assert abs(record["hessian/lambda_1"] - expected) < 3 * error < 0.6 * expected
 
 
-@pytest.mark.parametrize("size", [None, 20])
+@pytest.mark.parametrize("size", [None, 20, 200])
 def test_past_the_reading_limit_a_drifting_stream_gets_no_error(size, monkeypatch):
-    monkeypatch.setattr(streams, "MOST_EXAMPLES", 2000)
+    monkeypatch.setattr(streams, "MOST_BYTES", 2000 * 16)
     even, drifting = (
         read(DataLoader(SizedStream(x, size), None if size else 20, collate_fn=without_ids(size)))
         for x in (X, SORTED)
@@ -173,6 +174,46 @@ def test_past_the_reading_limit_a_drifting_stream_gets_no_error(size, monkeypatc
     assert (even.examples.design_effect, drifting.examples.design_effect) == (1, np.inf)
     assert even.setting("").n == 4000 and "does not drift" in even.notes[0]
     assert "describe its beginning" in drifting.notes[0]
+
+
+def test_a_length_that_is_too_short_cuts_only_a_stream_that_never_ends():
+    class Misleading(Stream):
+        def __len__(self):
+            return 100
+
+    class Repeating(Misleading):
+        def __iter__(self):
+            return itertools.cycle(super().__iter__())
+
+    assert [read(DataLoader(kind(X), 20)).setting("").n for kind in (Misleading, Repeating)] == [
+        4000,
+        100,
+    ]
+
+
+def test_your_own_batch_sampler_is_read_from_its_first_epoch_wherever_it_stands():
+    class Pairs:
+        def __init__(self):
+            self.order = sgd.RandomReshuffle(40)
+
+        def __len__(self):
+            return 20
+
+        def __iter__(self):
+            return zip(*[iter(self.order)] * 2, strict=True)
+
+    loader = DataLoader(TensorDataset(X, IDS), batch_sampler=Pairs())
+    loader.batch_sampler.order.load_state_dict({"epoch": 2, "position": 10})
+    assert ids(read(loader).examples) == sgd.RandomReshuffle(40).order(0).view(20, 2).tolist()
+
+
+def test_a_web_loader_gives_batches(tmp_path):
+    with webdataset.TarWriter(shard := str(tmp_path / "shard.tar")) as writer:
+        for index in range(12):
+            writer.write({"__key__": str(index), "npy": X[index].numpy(), "cls": index})
+    rows = webdataset.WebDataset(shard, shardshuffle=False).decode().to_tuple("npy", "cls")
+    loader = webdataset.WebLoader(rows.batched(4), batch_size=None)
+    assert ids(read(loader).examples) == IDS[:12].view(3, 4).tolist()
 
 
 def without_ids(size):
@@ -207,6 +248,20 @@ def test_one_graph_keeps_its_nodes_in_order():
     data = TensorDataset(X[:50], IDS[:50])
     for source in (data, data.tensors, DataLoader(data, 50, shuffle=True)):
         assert ids(read(source, batch_size=50, examples=10).examples) == [list(range(50))]
+
+
+def test_a_graph_network_gets_the_gradient_of_its_one_graph():
+    edges, model = torch.rand(50, 50).round(), nn.Linear(3, 1)
+
+    def forward(model, batch):
+        return model(edges @ batch[0] / 25), batch[1]
+
+    graph = X[:50], X[:50, :1]
+    loss = F.mse_loss(*forward(model, graph))
+    expected = torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.parameters())])
+    optimizer, options = torch.optim.SGD(model.parameters()), {"batch_size": 50, "callbacks": []}
+    tracker = sgd.track(model, optimizer, F.mse_loss, graph, forward=forward, **options)
+    assert tracker.measure()["probe/gradient_norm"] == pytest.approx(expected.norm().item())
 
 
 def boxes(counts):

@@ -4,6 +4,7 @@ Both look at a few plain statistics of each tensor, and use the Kruskal–Wallis
 no distribution is assumed.
 """
 
+import math
 import warnings
 from collections.abc import Sequence
 
@@ -15,12 +16,14 @@ from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import tensors
 
 FALSE_ALARMS = 1e-3  # the chance that evenly mixed data fails a test
-STRETCHES = 4
+STRETCHES, DRIFT_PIECES = 4, 64  # With far fewer pieces, no drift would be significant.
 SLICES = 4
 
 
 def drifts(batches: Sequence[Batch]) -> bool:
     """Whether these batches, in the order of their stream, differ from one stretch to another."""
+    each = math.ceil(DRIFT_PIECES / len(batches))
+    batches = [piece for batch in batches for piece in batch.cut(min(each, batch.size))]
     columns = zip(*(_numeric(batch) for batch in batches), strict=False)
     parts = [torch.stack([_statistics(t[None].movedim(-1, 1))[0] for t in c]) for c in columns]
     if not parts or len(batches) < 2 * STRETCHES:

@@ -26,6 +26,7 @@ from sgd_dynamics.objective.data.batch import Batch, as_batches, merge
 from sgd_dynamics.objective.data.seeded_reads import Seeder, on_copy
 from sgd_dynamics.samplers import EpochSampler, Incremental, RandomReshuffle, WithReplacement
 from sgd_dynamics.samplers.nesting import nesting
+from sgd_dynamics.samplers.passes import Passes
 
 GIVEN_BATCHES = "given batches"
 STREAM = "stream"
@@ -106,9 +107,9 @@ def read_loader(data: Any, batch_size: int | None = None, sampler: Any = None) -
         reading = _of_loader(data)
     elif isinstance(data, tuple | list | Mapping | Tensor):
         reading = read_batches(as_batches(data), batch_size)
-    elif isinstance(data, IterableDataset):
+    elif isinstance(data, IterableDataset) and not _is_web_loader(data):
         reading = Reading(data, "example stream", default_collate, scheme=STREAM)
-    elif hasattr(data, "__getitem__"):
+    elif hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
         reading = Reading(data, "examples", default_collate, uniform=True)
     elif isinstance(data, Iterable) or callable(data):
         _require_no_arguments(data)
@@ -168,10 +169,16 @@ def _of_loader(loader: Any) -> Reading:
     own = next((layer for layer in layers if not _is_plain_batch_sampler(layer)), None)
     plain = layers[: next(i for i, layer in enumerate(layers) if layer is own)]
     if not plain or type(plain[-1]).__module__.startswith("accelerate."):
-        return replace(reading, batch_sampler=own, uniform=False)
+        return replace(reading, batch_sampler=own, uniform=False, ranks=ranks, stride=1)
     if not isinstance(own, DistributedSampler) and own is not sampler:
-        reading = replace(reading, sampler=own, uniform=False)  # It may filter what it wraps.
+        # It may filter what it wraps.
+        reading = replace(reading, sampler=own, uniform=False, ranks=ranks, stride=1)
     return replace(reading, batch_size=plain[-1].batch_size // parts, drop_last=plain[-1].drop_last)
+
+
+def _is_web_loader(data: Any) -> bool:
+    """WebDataset's loader is a data set by its class, but it gives batches."""
+    return any(kind.__name__ == "WebLoader" for kind in type(data).__mro__)
 
 
 def _is_plain_batch_sampler(layer: Any) -> bool:
@@ -215,10 +222,15 @@ def _shuffles(sampler: Any) -> bool:
 
 
 def _rehearsed(sampler: Any, dataset: object, seed: int) -> list[Any]:
-    """One pass over a copy of a sampler."""
+    """The first epoch of a copy of a sampler, wherever the sampler itself stands."""
 
     def run(twin: Any, seeder: Seeder) -> list[Any]:
         seeder(seed)
+        for layer in nesting(twin):
+            if isinstance(layer, EpochSampler):
+                layer.passes = Passes()
+            elif hasattr(layer, "set_epoch"):
+                layer.set_epoch(0)
         return [index for index, _ in zip(twin, range(len(sampler)), strict=False)]
 
     assert isinstance(sampler, Sized)

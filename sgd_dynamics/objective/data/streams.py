@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.objective.data.batch import Batch, collated, counted
-from sgd_dynamics.objective.data.evenness import drifts
+from sgd_dynamics.objective.data.evenness import DRIFT_PIECES, drifts
 from sgd_dynamics.objective.data.generators import set_up
 from sgd_dynamics.objective.data.loader import Reading
 from sgd_dynamics.objective.data.private import Copier
@@ -26,7 +26,6 @@ from sgd_dynamics.seeds import numpy_generator
 MOST_EXAMPLES, MOST_OF_UNKNOWN_LENGTH, MOST_BYTES = 1_000_000, 100_000, 2 * 2**30
 # A pass keeps up to this much more than was asked for, so that a larger sample needs no other.
 SPARE_EXAMPLES, SPARE_BYTES = 16_384, 2**28
-DRIFT_BATCHES = 64
 _CURE = (
     "Pass the DataLoader or Dataset behind it, a function that returns a new batch at each call, "
     "or a list of batches."
@@ -53,6 +52,7 @@ class Streamed:
         if isinstance(reading.dataset, GeneratorType):
             self._require_the_same_task()
         self.population, self.mixed, self.unread, self.drifting = 0, False, False, False
+        self._length: int | None = None  # items in an epoch of a stream that goes round for ever
         self._read = 0  # examples that a pass goes through
         self._kept: list[Batch] = []
         self._capacity = 0.0
@@ -81,28 +81,14 @@ class Streamed:
         dataset, collate = twins
         if not (first := self.trial(1)):
             return
-        each, size = first[0].nbytes / first[0].size or 1, self._reading.batch_size
-        capacity = max(wanted, min(SPARE_EXAMPLES, SPARE_BYTES / each))
-        sized = isinstance(dataset, Sized)
-        most = min(MOST_EXAMPLES if sized else MOST_OF_UNKNOWN_LENGTH, MOST_BYTES / each)
-        most = max(most, wanted if sized or wanted < math.inf else 0)
-        if self._kept and self.unread:  # A larger sample is one of the same stretch.
-            most = self._read
-        unit = 1 if self._single else first[0].size if size or self._ready else 1
-        rng = numpy_generator(self._seed)
-        heap: list[tuple[float, int, Any]] = []
-        start, count, seen, ended = rng.random(), 0, 0, True
-        for place, items in enumerate(self._units(dataset, seeder, unit)):
-            if count >= most:
-                ended = False
-                break
-            count += Batch.of(self._converted(items, collate)).size if self._ready else len(items)
-            priority = rng.random() if self._single else spread(place, start)
-            if len(heap) * unit < capacity:
-                heapq.heappush(heap, (-priority, place, cloned(items)))
-            elif -priority > heap[0][0]:
-                heapq.heapreplace(heap, (-priority, place, cloned(items)))
-            seen = place + 1
+        size, unit = self._reading.batch_size, 1 if self._single else first[0].size
+        length = len(dataset) * (unit if self._ready else 1) if isinstance(dataset, Sized) else None
+        capacity, most = self._limits(first[0], wanted, length)
+        heap, count, seen, ended = self._pass(twins, seeder, unit, capacity, most)
+        if not ended and length is not None and count >= length and self._length is None:
+            self._length = len(dataset)  # It goes round for ever, and its length is an epoch.
+            on_copy(self._start, partial(self._sample, wanted=wanted), self._device)
+            return
         if wanted == math.inf and not ended:
             raise ValueError(
                 f"The stream had not ended after {count:,} examples, so it cannot be measured "
@@ -111,19 +97,47 @@ class Streamed:
         by_place = [entry[2] for entry in sorted(heap, key=lambda entry: entry[1])]
         chosen = [entry[2] for entry in sorted(heap, reverse=True)]
         if not ended:
-            fine = max(1, len(by_place) // DRIFT_BATCHES) if self._single else size
-            self.drifting = drifts(self._batches(self._regrouped(by_place, fine), collate, seeder))
+            self.drifting = drifts(self._batches(self._regrouped(by_place, size), collate, seeder))
         # A stream that is wanted whole from the start keeps its own batches, in their order.
         whole = ended and wanted >= count and not self._kept
         units = self._regrouped(by_place if whole else chosen, size, full=not whole)
         self._kept, self.mixed = self._batches(units, collate, seeder), self._single and not whole
         self._capacity = math.inf if ended and len(heap) == seen else capacity
-        self.unread, self.population, self._read = not ended, count, count
-        if self._reading.drop_last and size and count > size:
-            self.population -= count % size
-        if sized and not ended:
-            total = len(dataset) * (count / seen if self._ready else 1)
-            self.population = max(count, round(total))
+        self.unread, self._read = not ended, count
+        dropped = count % size if self._reading.drop_last and size and count > size else 0
+        self.population = count - dropped if ended else max(count, length or 0)
+
+    def _limits(self, first: Batch, wanted: float, length: int | None) -> tuple[float, float]:
+        """How many examples a pass keeps, and how many it reads."""
+        each = first.nbytes / first.size or 1
+        needed = max(wanted, DRIFT_PIECES * (1 if first.divisible else first.size))
+        capacity = max(needed, min(SPARE_EXAMPLES, SPARE_BYTES / each))
+        if self._kept and self.unread:  # A larger sample is one of the same stretch.
+            return capacity, self._read
+        # A stream may be longer than it says, as when its length counts batches.
+        most = min(max(min(length or 0, MOST_EXAMPLES), MOST_OF_UNKNOWN_LENGTH), MOST_BYTES / each)
+        if self._length is not None:
+            most = max(most, length or 0)
+        return capacity, max(most, needed if needed < math.inf else length or 0)
+
+    def _pass(
+        self, twins: Any, seeder: Seeder, unit: int, capacity: float, most: float
+    ) -> tuple[list[tuple[float, int, Any]], int, int, bool]:
+        """The heap of kept units, the numbers of examples and units seen, and if it ended."""
+        (dataset, collate), rng = twins, numpy_generator(self._seed)
+        heap: list[tuple[float, int, Any]] = []
+        start, count, seen = rng.random(), 0, 0
+        for items in self._units(dataset, seeder, unit):
+            if count >= most:
+                return heap, count, seen, False
+            count += Batch.of(self._converted(items, collate)).size if self._ready else len(items)
+            priority = rng.random() if self._single else spread(seen, start)
+            if len(heap) * unit < capacity:
+                heapq.heappush(heap, (-priority, seen, cloned(items)))
+            elif -priority > heap[0][0]:
+                heapq.heapreplace(heap, (-priority, seen, cloned(items)))
+            seen += 1
+        return heap, count, seen, True
 
     @property
     def _ready(self) -> bool:
@@ -133,9 +147,7 @@ class Streamed:
         """Ready batches, or lists of `size` examples."""
         # Its own generators stay as they are, since their first draws may define the task.
         seeder(self._seed, 1, own=False)
-        items = _items(dataset)
-        if isinstance(dataset, Sized):  # With a length it may still go round for ever.
-            items = itertools.islice(items, len(dataset))
+        items = itertools.islice(_items(dataset), self._length)
         return items if self._ready else iter(lambda: list(itertools.islice(items, size)), [])
 
     def _regrouped(self, units: list[Any], size: int | None, full: bool = False) -> list[Any]:
