@@ -1,12 +1,12 @@
 """The training loss as a function of the parameters."""
 
 import functools
+import pickle
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-import cloudpickle
 import torch
 from torch import Tensor, nn
 
@@ -24,6 +24,7 @@ from sgd_dynamics.objective.forward_only import ForwardLoss
 from sgd_dynamics.objective.isolation import untouched
 from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.calling import Forward, LossFn
+from sgd_dynamics.objective.model.copying import dumps
 from sgd_dynamics.objective.model.parameters import Selection, select_parameters
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.model.survey import survey
@@ -105,8 +106,7 @@ class Objective:
                 require_same_on_all_ranks(self.examples, self._snapshot)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """By cloudpickle, since the copies of the user's functions have no names to be found by."""
-        return _unpickled, (cloudpickle.dumps(vars(self._with())),)
+        return _unpickled, (dumps(vars(self._with())),)
 
     # What it is
 
@@ -554,5 +554,5 @@ class Objective:
 
 def _unpickled(state: bytes) -> Objective:
     objective = object.__new__(Objective)
-    vars(objective).update(cloudpickle.loads(state))
+    vars(objective).update(pickle.loads(state))
     return objective

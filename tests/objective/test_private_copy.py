@@ -52,6 +52,28 @@ def test_a_helper_object_and_the_weights_end_as_without_us():
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
+class WarmUp(nn.Module):
+    calls = 0
+
+    def forward(self, f, y):
+        global STRENGTH
+        STRENGTH += 1
+        WarmUp.calls += 1
+        return self.weight() * F.cross_entropy(f, y)
+
+    def weight(self):
+        LOGGED.append(1)
+        return STRENGTH + self.calls
+
+
+def test_what_a_class_holds_or_names_is_frozen_too(data, monkeypatch):
+    model = mlp()
+    objective = sgd.Objective(model, WarmUp(), data, memory=2000)
+    monkeypatch.setitem(globals(), "STRENGTH", 9.0)
+    assert_hessian(objective, dense_hessian(model, 2.5 * F.cross_entropy(model(data[0]), data[1])))
+    assert (STRENGTH, WarmUp.calls, LOGGED) == (9.0, 0, [])
+
+
 def test_every_pass_sees_the_same_state(data):
     model = scheduled()
     objective = sgd.Objective(model, F.cross_entropy, data, memory=2000)

@@ -53,7 +53,7 @@ _CONSUMED = (
 class Copier(copying.Copier):
     """Copies libraries' objects too, since their data sets and collators keep a state.
 
-    `streams` are the copies' random generators, and `objects` all others that were copied.
+    `streams` are the copies' random generators.
     `consumed` are those that could not be and that reading would use up, such as a queue.
     The objects in `keep` are shared, and so are all arrays if `arrays` is False. If it is True,
     no NumPy array is.
@@ -62,7 +62,6 @@ class Copier(copying.Copier):
     def __init__(self, keep: Iterable[object] = (), arrays: bool | None = None) -> None:
         super().__init__(self._tensor, {id(item): item for item in keep})
         self.streams: list[Stream] = []
-        self.objects: list[object] = []
         self.consumed: list[object] = []
         self._arrays = arrays
 
@@ -92,7 +91,7 @@ class Copier(copying.Copier):
         return super()._copy(item)
 
     def _is_users(self, kind: type) -> bool:
-        runs = (base for base in kind.__mro__ if copying._is_library(base.__module__))
+        runs = (base for base in kind.__mro__ if copying.is_library(base.__module__))
         return kind.__dictoffset__ != 0 and not any(base.__name__ in _RUNNERS for base in runs)
 
     def _tensor(self, tensor: Tensor) -> Tensor:
@@ -117,7 +116,6 @@ class Copier(copying.Copier):
         return self.memo[id(item)]
 
     def _object(self, item: Any, state: dict[str, Any]) -> Any:
-        self.objects.append(item)
         if isinstance(item, DataLoader):
             state = {**state, "_iterator": None}  # Its workers are not ours to use.
         twin = super()._object(item, state)
@@ -133,7 +131,7 @@ class Copier(copying.Copier):
         twin, names = super()._function(function), function.__code__.co_names
         for name in names if twin.__globals__ is not function.__globals__ else ():
             module = function.__globals__.get(name)
-            if isinstance(module, ModuleType) and not copying._is_library(module.__name__):
+            if isinstance(module, ModuleType) and not copying.is_library(module.__name__):
                 used = {
                     member: self(vars(module)[member]) for member in vars(module).keys() & names
                 }

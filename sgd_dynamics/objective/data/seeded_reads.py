@@ -10,12 +10,10 @@ import torch
 from sgd_dynamics.objective.data.private import Copier
 from sgd_dynamics.objective.isolation import (
     Stream,
-    private_streams,
-    restored,
     seed_streams,
     untouched,
 )
-from sgd_dynamics.objective.model.copying import named_by_methods
+from sgd_dynamics.objective.model.class_state import copy_class_state, standing_in
 from sgd_dynamics.seeds import derive_seed
 
 R = TypeVar("R")
@@ -31,11 +29,9 @@ def on_copy(
 
     def attempt(copier: Copier) -> R:
         twin = copier(original)
-        # A method stays with its class, and so still sees the real variables of its module.
-        shared = private_streams(*named_by_methods(copier.objects))
-        with untouched(device), restored(shared), warnings.catch_warnings():
+        with standing_in(*copy_class_state(copier)), untouched(device), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            return use(twin, Seeder([*copier.streams, *shared], device))
+            return use(twin, Seeder(copier.streams, device))
 
     try:
         return attempt(Copier(keep))

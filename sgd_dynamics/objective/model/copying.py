@@ -8,13 +8,14 @@ Libraries' own objects, such as files, loggers, trainers and data sets, are shar
 import copy
 import dataclasses
 import dis
+import io
 import random
 import sys
 import sysconfig
 import weakref
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
@@ -29,6 +30,7 @@ from types import (
 )
 from typing import Any, TypeVar
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -67,6 +69,9 @@ class Copier:
         self.tensor, self.memo = tensor, memo or {}
         self.packages: set[str] = set()  # that define a module seen so far, and count as the user's
         self.modules: list[nn.Module] = []  # the copies
+        # The classes of the objects copied, and the classes and Python modules that code names.
+        self.kinds: set[type | ModuleType] = set()
+        self.attributes = {"forward"}  # that the functions copied may use
         self._globals: dict[int, dict[str, Any]] = {}
         self._alive: list[Any] = []  # so that no id is used twice
 
@@ -101,7 +106,11 @@ class Copier:
         if isinstance(item, FunctionType):
             return self._function(item)
         if isinstance(item, MethodType):
+            self.attributes.add(getattr(item, "__name__", ""))
             return MethodType(item.__func__, self(item.__self__))
+        if isinstance(item, type | ModuleType):
+            self.kinds.add(item)
+            return item
         if isinstance(item, partial):
             return partial(self(item.func), *self(item.args), **self(item.keywords))
         if isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom):
@@ -137,6 +146,7 @@ class Copier:
         return result
 
     def _object(self, item: Any, state: dict[str, Any]) -> Any:
+        self.kinds.add(type(item))
         base: Any = SimpleNamespace if isinstance(item, SimpleNamespace) else object
         try:
             self.memo[id(item)] = result = base.__new__(type(item))
@@ -160,8 +170,10 @@ class Copier:
 
     def _function(self, function: FunctionType) -> FunctionType:
         scope, names = function.__globals__, frozenset[str]()
-        if not _is_library(scope.get("__name__") or ""):
-            names = _names(function.__code__) & scope.keys()
+        if not is_library(scope.get("__name__") or ""):
+            used, named = code_names(function.__code__)
+            self.attributes |= used
+            names = named & scope.keys()
         elif not function.__closure__:
             return function
         if names:
@@ -187,15 +199,29 @@ class Copier:
         if kind in (SimpleNamespace, Namespace):
             return True
         # A copy's finalizer would close what the original still uses.
-        if issubclass(kind, type | ModuleType | Enum) or hasattr(kind, "__del__"):
+        if issubclass(kind, Enum) or hasattr(kind, "__del__"):
             return False
         if kind.__module__ == "builtins":
             return False
         ours = self.packages - {"torch", "lightning", "pytorch_lightning"}
         return dataclasses.is_dataclass(kind) or all(
-            _package(base) in _NEUTRAL | ours or not _is_library(base.__module__)
+            _package(base) in _NEUTRAL | ours or not is_library(base.__module__)
             for base in kind.__mro__
         )
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        """A script's class is stored by name: loading it by value would replace its methods."""
+        by_name = isinstance(item, type) and item.__module__ == "__main__"
+        found = by_name and getattr(sys.modules["__main__"], item.__qualname__, None) is item
+        return NotImplemented if found else super().reducer_override(item)
+
+
+def dumps(item: Any) -> bytes:
+    """A pickle that holds copied functions, which have no names to be found by."""
+    _Pickler(file := io.BytesIO()).dump(item)
+    return file.getvalue()
 
 
 def _state(item: Any) -> dict[str, Any]:
@@ -211,7 +237,7 @@ def _package(kind: type) -> str:
 
 
 @cache
-def _is_library(module: str) -> bool:
+def is_library(module: str) -> bool:
     package = module.partition(".")[0]
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     installed = file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file
@@ -219,24 +245,11 @@ def _is_library(module: str) -> bool:
 
 
 @cache
-def _names(code: CodeType) -> frozenset[str]:
-    """The global names that a function may use, in nested functions too."""
-    nested = (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    uses = (step.argval for step in dis.get_instructions(code) if "GLOBAL" in step.opname)
-    return frozenset(uses).union(*nested)
-
-
-def named_by_methods(owners: Iterable[object]) -> list[object]:
-    """The globals that these objects' classes use. No class is copied, so these are shared."""
-    kinds = {type(getattr(owner, "__self__", owner)) for owner in owners}
-    bases = {base for kind in kinds for base in kind.__mro__ if not _is_library(base.__module__)}
-    waiting, found = [item for base in bases for item in vars(base).values()], {}
-    while waiting:
-        function = waiting.pop()
-        if isinstance(function, FunctionType) and not _is_library(function.__module__ or ""):
-            for name in _names(function.__code__) & function.__globals__.keys():
-                value = function.__globals__[name]
-                if id(value) not in found and not isinstance(value, nn.Module | Tensor):
-                    found[id(value)] = value
-                    waiting.append(value)
-    return [value for value in found.values() if not isinstance(value, type | ModuleType)]
+def code_names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """All the names that a function uses, and the global ones, in nested functions too."""
+    nested = [code_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    named = (step.argval for step in dis.get_instructions(code) if "GLOBAL" in step.opname)
+    return (
+        frozenset(code.co_names).union(*(used for used, _ in nested)),
+        frozenset(named).union(*(inner for _, inner in nested)),
+    )

@@ -15,7 +15,8 @@ from sgd_dynamics.objective.autograd import Gradients, node_uses, or_zeros
 from sgd_dynamics.objective.data.trees import map_leaves
 from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.calling import Forward, LossFn, Program, eagerly, make_plain
-from sgd_dynamics.objective.model.copying import Copier, named_by_methods
+from sgd_dynamics.objective.model.class_state import copy_class_state, standing_in
+from sgd_dynamics.objective.model.copying import Copier
 from sgd_dynamics.objective.model.parameters import (
     Selection,
     module_modes,
@@ -78,11 +79,9 @@ class Snapshot:
                 self._own.append((tensor, frozen))
             return frozen
 
-        owners = (*source.model.modules(), source.loss_fn, source.forward)
-        self._shared = named_by_methods(owners)
-        memo = {id(item): item for item in self._shared} | {id(a): b for a, b in self._own}
-        copier = Copier(freeze, memo)
+        copier = Copier(freeze, {id(live): frozen for live, frozen in self._own})
         self._frozen: Program = copier(source)
+        self._slots, self._class_state = copy_class_state(copier)
         for module in copier.modules:
             make_plain(module)
 
@@ -156,6 +155,7 @@ class Snapshot:
         stand_ins = {id(live): copier(frozen) for live, frozen in self._own}
         with (
             eagerly(keep),
+            standing_in(self._slots, copier(self._class_state)),
             rules(stand_ins, self.promote, self.dropout) if rules else nullcontext() as mode,
         ):
             yield program, mode
@@ -164,7 +164,8 @@ class Snapshot:
         """The loss of outputs that no pass is behind."""
         copier = self._copier(self.unflatten(self.theta))
         program = self._frozen._replace(loss_fn=copier(self._frozen.loss_fn))
-        with Rewrites({}, self.promote, False) if self.promote else nullcontext():
+        rules = Rewrites({}, self.promote, False) if self.promote else nullcontext()
+        with standing_in(self._slots, copier(self._class_state)), rules:
             return program.loss(output, target)
 
     def _copier(self, weights: list[Tensor]) -> Copier:
@@ -175,8 +176,7 @@ class Snapshot:
             tensor = self.cast(frozen) if id(frozen) in own else frozen
             return tensor if id(frozen) in shared else tensor.clone()
 
-        memo = {id(item): item for item in self._shared}
-        return Copier(thaw, memo | dict(zip(map(id, self._places), weights, strict=True)))
+        return Copier(thaw, dict(zip(map(id, self._places), weights, strict=True)))
 
 
 def _depends_on(tensor: Tensor, weights: list[Tensor]) -> bool:
