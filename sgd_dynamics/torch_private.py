@@ -62,15 +62,15 @@ def add_each(targets: list[Tensor], terms: list[Tensor], alpha: float) -> None:
 
 def total_norm(tensors: list[Tensor]) -> Tensor:
     """The norm of all their entries, in at least single precision."""
-    plain = [t.coalesce().values() if t.is_sparse else t for t in tensors]
-    dtype = torch.float32 if plain[0].itemsize < 4 and plain[0].is_floating_point() else None
+    plain = [t.detach() if t.requires_grad else t for t in tensors]
+    plain = [t.coalesce().values() if t.is_sparse else t for t in plain]
+    dtype = torch.float32 if plain[0].itemsize < 4 else None
     if len(plain) == 1:
-        return torch.linalg.vector_norm(plain[0].detach(), dtype=dtype)
-    with torch.no_grad():
-        if together := _find("torch", "_foreach_norm"):
-            norms = together(plain, 2, dtype)
-        else:
-            norms = [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in plain]
+        return torch.linalg.vector_norm(plain[0], dtype=dtype)
+    if together := _find("torch", "_foreach_norm"):
+        norms = together(plain, 2, dtype)
+    else:
+        norms = [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in plain]
     return torch.linalg.vector_norm(torch.stack(norms))
 
 

@@ -20,9 +20,9 @@ from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.forward_only import ForwardLoss
 from sgd_dynamics.statistics import jackknife, on_host
 
+GAPS = ((64, 8), (512, 32), (2048, 64), (math.inf, 128))  # (up to this step, steps between probes)
 LONGEST = 4096.0  # in steps
 REFINEMENTS, TOLERANCE = 4, 0.02
-STEPS_OF_EXAMPLES = 2  # A probe's three forward passes over these cost about two training steps.
 MOST_EXAMPLES, SAMPLED_EXAMPLES = 2048, 1024  # beside a fixed subset, and beside drawn samples
 STATE = "step probe"
 OWN_BATCHES = "own batches"  # The key under which a context shares those of the latest step.
@@ -35,9 +35,9 @@ class StepProbe:
     """Logs update/ratio, update/critical_lr and update/batch_ratio, for any optimizer.
 
     At a measurement it follows the one latest step on the measured examples. Between measurements
-    the tracker probes every `every` steps on two steps' worth of those examples, taken in turn,
-    and pools the slopes and curvatures of the last `pooled` probes. With `every=None` that is each
-    8th step up to step 128, each 32nd up to 1,024 and then each 64th.
+    the tracker probes every `every` steps on a few of their batches, taken in turn,
+    and pools the slopes and curvatures of the last `pooled` probes. With `every=None` the gap
+    grows from 8 steps to 128.
     """
 
     every: int | None = None
@@ -74,7 +74,8 @@ class StepProbe:
         return values
 
     def due(self, step: int) -> bool:
-        return step % (self.every or (8 if step <= 128 else 32 if step <= 1024 else 64)) == 0
+        gap = self.every or next(gap for last, gap in GAPS if step <= last)
+        return step % gap == 0
 
     def probe(
         self,
@@ -92,7 +93,8 @@ class StepProbe:
         memory = state.get(STATE, {"turn": 0, "lr": lr, "others": [], "own": []})
         if not memory["lr"] / 2 <= lr <= 2 * memory["lr"]:  # Earlier steps were of another kind.
             memory = {**memory, "lr": lr, "others": [], "own": []}
-        turn, count = memory["turn"], min(STEPS_OF_EXAMPLES * batches, len(groups))
+        # Three forward passes over two steps' examples, its own included, cost about two steps.
+        turn, count = memory["turn"], min((1 if own else 2) * batches, len(groups))
         chosen = [groups[(turn + index) % len(groups)] for index in range(count)]
         memory = {**memory, "turn": (turn + count) % len(groups)}
         for name, examples in (("others", chosen), ("own", own)):

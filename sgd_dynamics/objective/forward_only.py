@@ -2,14 +2,25 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.isolation import untouched
+from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.model.trial import seed_noise
+
+
+class _Fused(Rewrites):
+    """PyTorch's own fused layers will do, since nothing is differentiated."""
+
+    RULES: ClassVar[dict[Any, str]] = {}
+
+    def recurrent(self, *_: Any) -> Any:
+        return NotImplemented
 
 
 @dataclass(frozen=True)
@@ -37,8 +48,9 @@ class ForwardLoss:
         return self.factor * torch.stack(rows)
 
     def _losses(self, weights: list[Tensor], batches: Sequence[Batch]) -> Tensor:
+        data = [self.snapshot.place(batch.copy().data) for batch in batches]
         # No weight requires a gradient, so there is no graph unless the loss itself builds one.
-        with self.snapshot.running(weights) as (program, _):
-            data = (self.snapshot.place(batch.copy().data) for batch in batches)
-            losses = [program.loss(*program.predict(one)).detach() for one in data]
-        return torch.stack(losses)
+        rules = _Fused if self.snapshot.dropout else Rewrites  # which can switch all dropout off
+        with self.snapshot.running(weights, rules) as (program, _):
+            losses = [program.loss(*program.predict(one)) for one in data]
+        return torch.stack(losses).detach()

@@ -198,7 +198,7 @@ class Follower:
             self.run.setting = self._loss.setting()
             self._grid = self._make_grid()
             self._next_step = max(self._grid(self.step), self.step + 1 + (not self._weights_before))
-        self.run.notes[:] = [note for note in self.run.notes if note not in self.check.withdrawn]
+        self.run.notes[:] = [note for note in self.run.notes if self.check.upholds(note)]
         self.run.note(*notes)
         return changed
 

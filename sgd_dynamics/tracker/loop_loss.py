@@ -37,6 +37,10 @@ class Habits:
     uniform: bool = True
 
 
+def factor_note(factor: float) -> str:
+    return f"A step descends {factor:.4g} times the loss, and that is what was measured."
+
+
 def is_independent(
     model: nn.Module, loss_fn: LossFn, forward: Forward | None, examples: Examples
 ) -> bool:

@@ -12,7 +12,7 @@ from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.measurement import Moment
 from sgd_dynamics.tracker.watch.staircase import FIXED_LOSS, wants_fixed_loss
 
-FIXED_BATCHES = 4
+FIXED_BATCHES = 8
 
 
 class Probing:
@@ -36,9 +36,13 @@ class Probing:
         values: dict[str, Any] = {}
         try:
             loss, groups = self._loss.forward_only(modes), self._loss.groups
-            if wants_fixed_loss(moment.step, run.setting.steps_per_epoch):
+            if wants_fixed_loss(moment.step, k := run.setting.steps_per_epoch):
+                # Each epoch's start has other examples, so that their errors average out.
+                first = round(moment.step / k) * FIXED_BATCHES
+                places = range(first, first + min(FIXED_BATCHES, len(groups)))
+                fixed = [groups[place % len(groups)] for place in places]
                 nowhere = torch.zeros_like(loss.snapshot.theta)
-                values[FIXED_LOSS] = loss.along(nowhere, [0], groups[:FIXED_BATCHES]).mean()
+                values[FIXED_LOSS] = loss.along(nowhere, [0], fixed).mean()
             if self._probe and self._probe.due(moment.step) and moment.weights_before:
                 update = loss.change_since(moment.weights_before)
                 batches, own = self._loss.data.accumulate, moment.batches

@@ -32,7 +32,7 @@ from sgd_dynamics.tracker.data import TrainingData
 from sgd_dynamics.tracker.follower import Follower
 from sgd_dynamics.tracker.grid import Every
 from sgd_dynamics.tracker.journal import Journal, Logger
-from sgd_dynamics.tracker.loop_loss import LoopLoss, is_independent
+from sgd_dynamics.tracker.loop_loss import LoopLoss, factor_note, is_independent
 from sgd_dynamics.tracker.steps import plain_optimizers
 
 
@@ -204,7 +204,7 @@ class Tracker:
     def scale_loss(self, factor: float) -> None:
         """Measure `factor` times the loss, for a loop whose steps descend that multiple of it."""
         self._loss.told_factor = positive("factor", factor)
-        self.note(f"A step descends {factor:g} times the loss, and that is what was measured.")
+        self.note(factor_note(factor))
 
     def scale_rate(self, factor: float) -> None:
         """For such a loop too: measure the loss as it is, and put `factor` into the criteria."""

@@ -2,7 +2,10 @@
 
 import gc
 import os
+import warnings
 import weakref
+from contextlib import nullcontext
+from datetime import timedelta
 
 import pytest
 import torch
@@ -60,3 +63,62 @@ def test_two_ranks_agree_with_one_process(tmp_path):
         for key in ("probe/loss", "covariance/trace", "stability/batch_sharpness"):
             assert records[-1][key] == pytest.approx(alone[-1][key], rel=1e-9)
         assert records == [pytest.approx(record, rel=1e-6) for record in alone]
+
+
+def failing_on_one_rank(rank):
+    """Each callback fails on the second rank alone: before, amid and after collective work."""
+    model = DistributedDataParallel(network())
+    optimizer = torch.optim.SGD(model.parameters(), 0.3)
+
+    def fail(context):
+        if rank and context.step == 3:
+            raise torch.OutOfMemoryError("no room")
+
+    def amid(context):
+        context.hessian.top(1)
+        fail(context)
+        return {"amid": context.fisher.trace()}
+
+    def after(context):
+        trace = context.trace("covariance")
+        fail(context)
+        return {"after": trace}
+
+    callbacks = [fail, amid, after, sgd.callbacks.HessianEigenvalues(k=1)]
+    batches = loader(dataset(96), batch_size=4)
+    with sgd.track(model, optimizer, F.cross_entropy, batches, every=3, callbacks=callbacks) as t:
+        for index, (x, y) in enumerate(batches, 1):
+            with nullcontext() if index % 2 == 0 else model.no_sync():
+                (F.cross_entropy(model(x), y) / 2).backward()
+            if index % 2 == 0:
+                norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1).item()
+                optimizer.step()
+                optimizer.zero_grad()
+    return {"run": t.run.state_dict() | {"seconds": None}, "norm": norm}
+
+
+def failing_main(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    store, timeout = f"file://{folder}/store", timedelta(seconds=60)
+    dist.init_process_group("gloo", store, timeout, rank=rank, world_size=2)
+    with warnings.catch_warnings(action="ignore"):
+        torch.save(failing_on_one_rank(rank), folder / f"rank-{rank}.pt")
+    gc.collect()
+    dist.destroy_process_group()
+
+
+@pytest.mark.skipif(not os.path.exists("/sys/class/net/lo"), reason="names Linux's loopback")
+def test_ranks_agree_on_a_failure_and_on_what_they_watched(tmp_path):
+    mp.spawn(failing_main, (tmp_path,), nprocs=2)
+    first, second = (torch.load(tmp_path / f"rank-{rank}.pt") for rank in range(2))
+    assert first == second
+    run = first["run"]
+    _, failed, last = run["records"]
+    for name in ("fail", "amid", "after"):
+        assert failed[f"error/{name}"] == "RankError: On rank 1, OutOfMemoryError: no room"
+        assert name not in failed and f"error/{name}" not in last
+    assert failed["hessian/converged"] and last["step"] == 6 and "amid" in last
+    assert run["setting"]["batch_size"] == 16 and not any("descends" in n for n in run["notes"])
+    (row,) = run["watched"]
+    assert row["steps/clipped"] == 1 and row["steps/gradient_norm_max"] >= first["norm"] * 0.999

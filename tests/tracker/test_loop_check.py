@@ -18,7 +18,6 @@ from tests.tracker.training import dataset, network, steps
 
 DATA = dataset(96)
 X, Y = DATA.tensors
-UNREPEATED = "could not be repeated"
 
 
 def plain(model, x, y):
@@ -196,6 +195,11 @@ PIXELS = TensorDataset((X + 3) * 40, Y)
         (lambda m, x, y: plain(m, x, y) + penalty(m), {"data": Jittered()}, "loss_fn lacks"),
         (lambda m, x, y: mixup(m, x, y) + penalty(m), {}, "loss_fn lacks"),
         (lambda *args: 30 * mixup(*args), {}, "scale_loss"),
+        (
+            lambda m, x, y: F.cross_entropy(m.forward(x / 255), y),  # No hook sees this call.
+            {"data": PIXELS, "model": nn.Linear(4, 3)},
+            "prepare=",
+        ),
     ],
 )
 def test_another_function_is_refused_and_leaves_no_run(step_loss, options, message, tmp_path):
@@ -258,6 +262,14 @@ def test_augmentation_raises_no_alarm(step_loss):
         assert not any("descends" in note for note in tracker.run.notes)
 
 
+def test_erasing_with_large_values_raises_no_alarm():
+    def erased(model, x, y):
+        return plain(model, torch.where(torch.arange(200) < 50, 3 * torch.randn_like(x), x), y)
+
+    data = TensorDataset(torch.rand(96, 200), Y)
+    assert run(erased, model=nn.Linear(200, 3), data=data, callbacks=[]).run.notes == []
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_the_loop_of_every_case_is_recognized(name):
     torch.manual_seed(0)
@@ -308,10 +320,9 @@ def test_a_closure_is_checked_on_its_first_call():
         loss.backward()
         return loss
 
-    twin = copy.deepcopy(optimizer)
     with sgd.track(model, optimizer, F.cross_entropy, (X, Y), callbacks=EIGENVALUE) as tracker:
         first = [optimizer.step(closure).item() for _ in range(4)]
-    assert sharpness(tracker) == pytest.approx(2 * TRUE, rel=2e-3) and twin.state == {}
+    assert sharpness(tracker) == pytest.approx(2 * TRUE, rel=2e-3)
     assert tracker.run.watched[0]["steps/loss"] == pytest.approx(sum(first) / 4, rel=1e-5)
 
 

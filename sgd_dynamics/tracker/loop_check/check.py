@@ -13,7 +13,7 @@ from sgd_dynamics.tracker.frames import stepping_scaler
 from sgd_dynamics.tracker.loop_check.examination import Examination
 from sgd_dynamics.tracker.loop_check.findings import Findings, Mismatch
 from sgd_dynamics.tracker.loop_check.witness import Witness
-from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss
+from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss, factor_note
 from sgd_dynamics.tracker.watch.sensor import unscaled_norm
 
 # A loop that steps when `i % 8 == 0` takes its first step after one batch, so two more are counted.
@@ -32,7 +32,7 @@ class LoopCheck:
         self._counts: list[int] = []
         self._notes: list[str] = []
         self.done = self._witness is None
-        self.withdrawn: list[str] = []  # The notes that a second look has replaced.
+        self._withdrawn: list[str] = []  # The notes that a second look has replaced.
 
     def stop(self) -> None:
         self.done = True
@@ -76,6 +76,11 @@ class LoopCheck:
         if len(counts) > 1 or counts <= {0, self._loss.passes}:
             return None
         return self._adopt(self._findings, counts.pop())
+
+    def upholds(self, note: str) -> bool:
+        """Whether an earlier note still holds."""
+        told = note == factor_note(self._loss.told_factor)
+        return note not in self._withdrawn and not (told and self._loss.habits.factor)
 
     def _examine(self, witness: Witness, optimizer: Optimizer) -> Findings:
         findings = Findings(witness.passes, accumulate=max(1, len(witness.portions)))
@@ -124,14 +129,11 @@ class LoopCheck:
             total, expected = findings.factor * findings.later * stretch, loss.expected(accumulate)
             if not math.isclose(total, expected, rel_tol=SAME_AS_TOLD if loss.is_told else SAME):
                 loss.adopt(replace(habits, factor=total))
-                notes.append(
-                    f"A step descends {total:.4g} times the loss of a batch, "
-                    "and that is what was measured."
-                )
+                notes.append(factor_note(total))
         if not findings.uniform and loss.ranks == 1:
             notes.append(
                 "After backward the loop changes the gradients by more than one common factor, as "
                 "clipping by value does. The criteria do not allow for that; update/ratio does."
             )
-        self.withdrawn, self._notes = self._notes, notes
+        self._withdrawn, self._notes = self._notes, notes
         return notes

@@ -6,7 +6,6 @@ differ. Where it is not found, as under mixup, only large differences are believ
 """
 
 import math
-import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -16,7 +15,7 @@ import torch
 from sgd_dynamics import torch_private
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import tensors, with_tensors
-from sgd_dynamics.tracker.loop_check import candidates, inputs
+from sgd_dynamics.tracker.loop_check import candidates, inputs, sizes
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Findings, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import Fit, norm, rounded, worst_layer
 from sgd_dynamics.tracker.loop_check.replay import Replay, Trial, as_layer, same_outputs
@@ -26,7 +25,6 @@ from sgd_dynamics.tracker.loop_loss import LoopLoss
 TOLERANCE, HALF_TOLERANCE = 0.02, 0.08
 # How many of our batches show the range of inputs, and that of losses and gradients.
 INPUT_BATCHES, GRADIENT_BATCHES = 64, 6
-MARGIN = 1.6  # by which a loss must lie outside that range
 LOOKUP = 16  # The loop's examples are looked for among this many times the measured ones.
 
 
@@ -70,7 +68,7 @@ class Examination:
             self._settle(fit)
         elif not self.findings.factor:
             self._require_no_other_term()
-            self._estimate_factor(batches)
+            self._compare_sizes(batches)
 
     @property
     def _times(self) -> int:
@@ -129,7 +127,8 @@ class Examination:
 
     def _fit_on_our_copy(self) -> Fit | None:
         """If the loop's inputs are examples as they stand, we know its targets and must agree."""
-        batch, tried = candidates.among(self.loss.data, self.last, LOOKUP), len(self.trials)
+        reach = 1 if self.loss.together else LOOKUP  # Reading more may need all ranks.
+        batch, tried = candidates.among(self.loss.data, self.last, reach), len(self.trials)
         if batch is None:
             return None
         fit = self._fit_on(batch)
@@ -191,35 +190,31 @@ class Examination:
                 f"that loss_fn lacks, such as a penalty on the weights. {WHOLE_LOSS}"
             )
 
-    def _estimate_factor(self, batches: int) -> None:
-        """A factor shows in the loss, beyond what any of our batches gives, and in the gradient."""
+    def _compare_sizes(self, batches: int) -> None:
         self.findings.notes.append(
             "The loop's first batch could not be repeated exactly, as under mixup, so only the "
             "sizes of its loss and gradient were compared with loss_fn's."
         )
         ours = [self.replay.trial(group.data) for group in self.groups[:GRADIENT_BATCHES]]
         *others, targets = tensors(self.groups[0].data)
-        losses, share = [trial.loss for trial in ours], self._share
         with suppress(Exception):  # Mixed or noisy targets take the loss towards wrong ones'.
             wrong = with_tensors(self.groups[0].data, [*others, targets.roll(1, 0)])
-            losses.append(self.replay.trial(wrong).loss)
-        seen, usual = self.last.loss / share, statistics.median(norm(t.gradient) for t in ours)
-        if not (0 < min(losses) <= max(losses) < 2 * min(losses) and usual > 0):
-            return
-        guessed = any(trial.loss / MARGIN < seen < trial.loss * MARGIN for trial in self.trials)
-        if guessed or min(losses) / MARGIN < seen < max(losses) * MARGIN:
-            return
-        by_loss, by_gradient = seen / statistics.median(losses), norm(self.gradient) / share / usual
-        if not 1 / 2.5 < by_gradient / by_loss < 2.5:
-            return
-        if 1 / MARGIN < by_loss / batches < MARGIN:  # It adds its batches up and never divides.
-            self.findings.factor = share * self._times * batches
-            return
-        raise Mismatch(
-            f"In its first step the loop's loss is about {by_loss:.2g} times loss_fn's, and its "
-            f"gradient {by_gradient:.2g} times. If it descends a multiple of the loss, call "
-            f"tracker.scale_loss(factor) before the first step. {PREPARE}"
-        )
+            ours.append(self.replay.trial(wrong))
+        theirs = Trial(self.last.loss / self._share, [g / self._share for g in self.gradient], [])
+        factor = sizes.factor(theirs, ours, self.trials)
+        if factor and 1 / sizes.MARGIN < factor / batches < sizes.MARGIN:  # It never divides.
+            self.findings.factor = self._share * self._times * batches
+        elif factor:
+            raise Mismatch(
+                f"In its first step the loop's loss and gradient are about {factor:.2g} times "
+                "loss_fn's. If it descends a multiple of the loss, call "
+                f"tracker.scale_loss(factor) before the first step. {PREPARE}"
+            )
+        elif odd := sizes.odd_layer(theirs, ours, self.trials):
+            raise Mismatch(
+                f"In its first step the loop's gradient in {self._name(odd[0])} is {odd[1]:.2g} "
+                f"times that of the data's batches, so its inputs or its loss differ. {PREPARE}"
+            )
 
     def _name(self, layer: int) -> str:
         return list(self.replay.weights)[layer]

@@ -10,7 +10,8 @@ from sgd_dynamics.objective.data.trees import tensors
 # Mixup shrinks inputs by up to √2, and added noise as strong as the signal widens them by as much.
 MARGIN = 1.5
 DRAWS = 2000
-MOST_VALUES = 2**18
+FEWEST_VALUES, MOST_VALUES = 200, 2**18
+KEPT = 0.55
 
 
 def difference(theirs: Tensor, ours: Sequence[Tensor], shuffled: bool) -> str | None:
@@ -33,7 +34,7 @@ def difference(theirs: Tensor, ours: Sequence[Tensor], shuffled: bool) -> str | 
             2
         )
     low, high = known.amin(1) / MARGIN**2, known.amax(1) * MARGIN**2
-    if not ((high > 0) & ((seen < low) | (seen > high))).any() or _same_values(theirs, ours):
+    if not ((high > 0) & ((seen < low) | (seen > high))).any() or _keeps_our_values(theirs, ours):
         return None
     return f"{_described(*their_moments)}, and those from the data {_described(first, second)}"
 
@@ -54,12 +55,32 @@ def _sizes(first: Tensor, second: Tensor, centre: Tensor) -> Tensor:
     return torch.stack([second, within + (first - centre) ** 2, within])
 
 
-def _same_values(theirs: Tensor, ours: Sequence[Tensor]) -> bool:
-    """Masking and cropping keep most values as they are, and a change of scale almost none."""
-    values = theirs.detach().cpu().reshape(-1)[:MOST_VALUES].float().unique()
-    share = MOST_VALUES // len(ours) + 1
-    known = torch.cat([tensor.detach().cpu().reshape(-1)[:share].float() for tensor in ours])
-    return len(values) > 2 and bool(torch.isin(values, known).float().mean() > 0.5)
+def _keeps_our_values(theirs: Tensor, ours: Sequence[Tensor]) -> bool:
+    """Masking and erasing leave most values as they are, and a change of scale does not.
+
+    Either their values are among ours, or each eighth of our range still holds most of its share.
+    Our commonest value, a background, says nothing.
+    """
+    seen, share = _values(theirs, MOST_VALUES), MOST_VALUES // len(ours) + 1
+    known = torch.cat([_values(tensor, share) for tensor in ours])
+    distinct = seen.unique()
+    if len(distinct) > 2 and torch.isin(distinct, known).float().mean() > 0.9:
+        return True
+    usual = known[known != known.mode().values]
+    if len(usual) < FEWEST_VALUES * len(known) / len(seen):
+        return False
+    edges = usual.quantile(torch.linspace(0, 1, 9, device="cpu")).unique()
+    shares = [
+        torch.histogram(values[values != known.mode().values], edges).hist / len(values)
+        for values in (seen, known)
+        if len(edges) > 2
+    ]
+    return bool(shares) and bool((shares[0] > KEPT * shares[1]).all())
+
+
+def _values(tensor: Tensor, most: int) -> Tensor:
+    flat = tensor.detach().cpu().reshape(-1)
+    return flat[:: len(flat) // most | 1].float()
 
 
 def _described(first: Tensor, second: Tensor) -> str:

@@ -14,9 +14,9 @@ from sgd_dynamics.tracker.watch.rows import Step
 
 SHORTEST_EPOCH = 20
 FIRST_EPOCHS = 4  # Their ends are all looked at, and later ones at least this many steps apart:
-GAP = 256
+GAP = 512
 CLEAR = 3.5  # standard errors, for a drop to be reported
-FIXED_LOSS = "staircase/fixed_loss"
+FIXED_LOSS = "fixed loss"
 _DROPS = ("running_drop", "fixed_drop", "memory")
 
 

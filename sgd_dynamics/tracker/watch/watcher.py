@@ -94,11 +94,12 @@ class Watcher:
         steps: list[Step] = []
         for known, raw in entries:
             steps.append(step := self._step(known, raw))
-            extra = known["extra"]
+            extra = dict(known["extra"])
+            fixed = extra.pop(FIXED_LOSS, None)
             self.has_loss |= not math.isnan(step.loss)
             self.spiked |= self.finder.see(step, run.spikes)
             k = run.setting.steps_per_epoch
-            self.window.extra |= extra | self.staircase.see(step, extra.get(FIXED_LOSS), k)
+            self.window.extra |= extra | self.staircase.see(step, fixed, k)
             self._clips.append(step.clip)
             if ends_window(step.step):
                 self.window.add(steps)
@@ -110,9 +111,12 @@ class Watcher:
         del self._clips[:-RECENT]
 
     def _alert(self, run: Run) -> None:
-        for topic, part in (("order", self.mixing), ("staircase", self.staircase)):
+        order = self.mixing.alert()
+        # In a poorly mixed order, an epoch's start also brings other kinds of examples.
+        staircase = self.staircase.alert() if run.setting.uniform and not order else None
+        for topic, sentence in (("order", order), ("staircase", staircase)):
             run.alerts.pop(topic, None)
-            if sentence := part.alert():
+            if sentence:
                 run.alerts[topic] = sentence
 
     def _step(self, known: Mapping[str, Any], raw: Raw) -> Step:

@@ -1,0 +1,205 @@
+"""Every step's rate, gradient norm, clipping and loss; spikes; the order; the staircase."""
+
+import io
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import sgd_dynamics as sgd
+from sgd_dynamics.tracker.watch.rows import Step, ends_window
+from sgd_dynamics.tracker.watch.spikes import SpikeFinder
+from tests.tracker.training import dataset, network, steps, train
+
+DATA = dataset(256)
+BATCHES = list(DataLoader(DATA, 32))
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_rows_hold_what_the_loop_did(scaled):
+    model, scaler = network(), torch.amp.GradScaler("cpu", enabled=scaled)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    seen = []
+    with sgd.track(model, optimizer, F.cross_entropy, BATCHES, callbacks=[]) as tracker:
+        for step in range(20):
+            optimizer.param_groups[0]["lr"] = lr = 0.1 + 0.01 * (step % 7)
+            optimizer.zero_grad()
+            losses = [F.cross_entropy(model(x), y) / 2 for x, y in BATCHES[step % 7 :][:2]]
+            for loss in losses:
+                scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.4).item()
+            scaler.step(optimizer)
+            scaler.update()
+            seen.append([lr, sum(losses).item(), norm, min(1, 0.4 / norm)])
+    assert 0 < sum(row[3] < 1 for row in seen) < 20
+    assert [row["step"] for row in tracker.run.watched] == [8, 16, 20]
+    for row, window in zip(tracker.run.watched, torch.tensor(seen).split(8), strict=True):
+        lr, loss, norm, clip = window.T
+        expected = {
+            "count": len(window),
+            "lr_min": lr.min(),
+            "lr_max": lr.max(),
+            "loss": loss.mean(),
+            "loss_max": loss.max(),
+            "gradient_norm": norm.mean(),
+            "gradient_norm_max": norm.max(),
+            "clip_factor": clip.mean(),
+            "clipped": (clip < 1).float().mean(),
+        }
+        found = {key: row[f"steps/{key}"] for key in expected}
+        assert found == pytest.approx({key: float(value) for key, value in expected.items()}, 1e-4)
+
+
+def test_the_criteria_allow_for_clipping():
+    x, model = DATA.tensors[0], nn.Linear(4, 1, bias=False)
+    y, optimizer, factors = 30 * x[:, :1], torch.optim.SGD(model.parameters(), 3.0), []
+    with sgd.track(model, optimizer, F.mse_loss, (x, y)) as tracker:
+        for _ in range(8):
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            factors.append(0.01 / nn.utils.clip_grad_norm_(model.parameters(), 0.01).item())
+            optimizer.step()
+    top = torch.linalg.eigvalsh(2 * x.double().T @ x.double() / len(x))[-1].item()
+    expected = [3.0 * factor * top / 2 for factor in (factors[0], sum(factors) / 8)]
+    assert tracker.run.series("stability/ratio")[1] == pytest.approx(expected, rel=5e-3)
+
+
+def test_a_loop_without_backward_can_hand_its_loss_over():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with sgd.track(model, optimizer, F.cross_entropy, BATCHES, callbacks=[]) as tracker:
+        loss = F.cross_entropy(model(BATCHES[0][0]), BATCHES[0][1])
+        weights = list(model.parameters())
+        for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+            weight.grad = gradient
+        tracker.observe(loss)
+        optimizer.step()
+    assert tracker.run.watched[0]["steps/loss"] == pytest.approx(loss.item())
+
+
+def test_rows_grow_with_the_logarithm_of_the_steps():
+    assert sum(map(ends_window, range(1, 2**17 + 1))) == 64 + 8 * 32
+
+
+class Spiking:
+    """Five steps at a rate that is far too high, from step 61."""
+
+    def __init__(self, **options):
+        self.model = network()
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.3)
+        callbacks = [sgd.callbacks.HessianEigenvalues(k=1), sgd.callbacks.StepProbe()]
+        options = {"callbacks": callbacks, **options}
+        self.tracker = sgd.track(self.model, self.optimizer, F.cross_entropy, BATCHES, **options)
+        self.parts, self.losses = (self.model, self.optimizer, self.tracker), {}
+
+    def train_to(self, last):
+        for step in range(self.tracker.step + 1, last + 1):
+            self.optimizer.param_groups[0]["lr"] = 5.0 if 61 <= step <= 65 else 0.3
+            x, y = BATCHES[step % 8]
+            self.losses[step] = F.cross_entropy(self.model(x), y).item()
+            train(self.model, self.optimizer, [(x, y)])
+        return self
+
+
+def test_a_spike_becomes_an_event_and_causes_a_measurement(tmp_path):
+    job = Spiking(every=1000, log_dir=tmp_path).train_to(160)
+    job.tracker.close()
+    run = sgd.load_run(tmp_path)
+    (spike,) = run.spikes
+    assert spike.quantity == "loss" and 62 <= spike.step <= 64
+    assert (spike.lr_before, spike.lr_peak, run.rates()) == (0.3, 5.0, (0.3, 5.0))
+    assert spike.peak == pytest.approx(max(job.losses.values()))
+    assert job.losses[spike.recovered] < 1.5 * spike.before < job.losses[66]
+    assert len(run.records) == 3 and 63 <= run.records[1]["step"] <= 73
+    assert "spike" in str(run.summary()).lower()
+    listed = Spiking(every=[100]).train_to(120).tracker
+    assert steps(listed) == [0, 100] and len(listed.run.spikes) == 1
+
+
+@pytest.mark.parametrize("saved_at", [25, 64, 67])
+def test_watching_resumes_exactly(saved_at):
+    unbroken, file = Spiking().train_to(100).tracker, io.BytesIO()
+    torch.save([part.state_dict() for part in Spiking().train_to(saved_at).parts], file)
+    resumed = Spiking()
+    states = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    for part, state in zip(resumed.parts, states, strict=True):
+        part.load_state_dict(state)
+    assert resumed.train_to(100).tracker.run == unbroken.run
+
+
+def spikes_in(losses):
+    finder, spikes = SpikeFinder(), []
+    for step, loss in enumerate(losses, 1):
+        finder.see(Step(step, 0.1, loss, math.nan, 1.0), spikes)
+    return spikes
+
+
+@given(st.integers(0, 1000), st.floats(0.01, 0.5))
+def test_the_scatter_of_a_falling_loss_is_no_spike(seed, scatter):
+    noise = torch.randn(300, generator=torch.Generator().manual_seed(seed))
+    losses = (0.2 + 2 * torch.linspace(0, -6, 300).exp()) * (scatter * noise).exp()
+    assert spikes_in(losses.tolist()) == []
+
+
+def test_a_rise_that_lasts_has_not_recovered_and_one_bad_batch_has():
+    wiggle = [1 + 0.01 * (step % 3) for step in range(400)]
+    (lasting,) = spikes_in([loss + 2 * (step >= 100) for step, loss in enumerate(wiggle, 1)])
+    assert (lasting.step, lasting.peak, lasting.recovered) == (100, 3.02, None)
+    (single,) = spikes_in([loss + 2 * (step == 100) for step, loss in enumerate(wiggle, 1)])
+    assert (single.step, single.recovered) == (100, 101)
+
+
+def clusters(n=1280):
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.arange(n) * 5 // n
+    centres = torch.randn(5, 12, generator=generator)
+    return TensorDataset(centres[labels] + 2 * torch.randn(n, 12, generator=generator), labels)
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "lr", "momentum"),
+    [(False, 0.05, 0), (False, 0.01, 0.9), (True, 0.01, 0), (True, 0.05, 0.9), (True, 3.0, 0)],
+)
+def test_only_a_sorted_order_is_called_badly_mixed(shuffle, lr, momentum):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(12, 16), nn.Tanh(), nn.Linear(16, 5))
+    batches = DataLoader(clusters(), 32, shuffle=shuffle)
+    optimizer = torch.optim.SGD(model.parameters(), lr, momentum)
+    with sgd.track(model, optimizer, F.cross_entropy, batches, callbacks=[]) as tracker:
+        train(model, optimizer, batches, epochs=4)
+    assert ("audit_order" in str(tracker.summary())) == (not shuffle)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "remembers"), [(sgd.RandomReshuffle, True), (sgd.SingleShuffle, False)]
+)
+def test_the_staircase_is_memory_under_reshuffling_only(scheme, remembers):
+    """Each example has a weight of its own, which a visit moves half way and the others decay."""
+    torch.manual_seed(0)
+    data = TensorDataset(torch.arange(800), torch.randn(800, 8).sign())
+    model, batches = nn.Embedding(800, 8), DataLoader(data, 8, sampler=scheme(data))
+    nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), 16.0, weight_decay=0.001)
+    running = []
+
+    def loss_fn(output, target):
+        running.append((loss := F.mse_loss(output, target)).item())
+        return loss
+
+    with sgd.track(model, optimizer, F.mse_loss, batches, callbacks=[]) as tracker:
+        train(model, optimizer, batches, epochs=5, loss_fn=loss_fn)
+    by_tenth = torch.tensor(running).view(5, 10, 10).mean(2)
+    expected = (by_tenth[:-1, -1] - by_tenth[1:, 0]).mean().item()
+    drop, memory = (
+        tracker.run.series(f"staircase/{key}")[1][-1] for key in ("running_drop", "memory")
+    )
+    assert drop == pytest.approx(expected, rel=1e-4)
+    # On all the examples the loss has no step, so the whole drop is memory.
+    assert abs(memory - drop) < 2 * tracker.run.series("staircase/memory_stderr")[1][-1]
+    assert ("memory of recently seen" in str(tracker.summary())) == remembers
