@@ -1,8 +1,9 @@
 """Schemes and criteria on full-size images, with a convolutional network.
 
-All of MNIST (b = 256, 6 epochs) and 10,000 CIFAR-10 images (b = 128, 12 epochs); the ReLU network
-`cnn`; cross-entropy; η = 0.02 with momentum 0.9. Each of five schemes has three seeds, beside GD,
-and all are measured at each epoch's end on the same 2,048 images. The tests, fixed in advance:
+10,000 CIFAR-10 images (η = 0.03, b = 128, 8 epochs) and all of MNIST (η = 0.05, b = 1,024, 5
+epochs); the ReLU network `cnn` with 4 and 8 channels; cross-entropy; momentum 0.9. Each of five
+schemes has three seeds, beside GD, whose cost sets these sizes. All are measured at each epoch's
+end on the same 512 images. The tests were fixed before the runs:
 
 1. The scheme matters less than the noise if, over the last quarter of the steps, every scheme's
    sharpness is nearer to random reshuffling's than half of that one's gap to GD. A gap under 5% of
@@ -46,7 +47,7 @@ def run(settings: Settings) -> list[Claim]:
         {"seeds": 1, "schemes": RandomReshuffle} if settings.quick else {"seeds": 3}
     )
     for name, config in _configs(settings).items():
-        config = replace(config, examples=2048, out=settings.out / "runs" / name, resume=True)
+        config = replace(config, examples=512, out=settings.out / "runs" / name, resume=True)
         comparison = compare_config(config, progress=not settings.quick, **few)
         plotting.save(comparison.plot(), settings.out / f"convolutional_{name}")
         shuffled = dict(comparison.runs)
@@ -60,12 +61,12 @@ def run(settings: Settings) -> list[Claim]:
 
 
 def _configs(settings: Settings) -> dict[str, TrainConfig]:
-    config = partial(base_config, settings, model="cnn", optimizer="momentum", lr=0.02)
+    config = partial(base_config, settings, model="cnn", optimizer="momentum", width=4)
     if settings.quick:
         return {"digits": config("digits", train_size=16, width=1, batch_size=8, epochs=1)}
     return {
-        "mnist": config("mnist", batch_size=256, epochs=6),
-        "cifar10": config("cifar10", train_size=10_000, batch_size=128, epochs=12),
+        "cifar10": config("cifar10", train_size=10_000, lr=0.03, batch_size=128, epochs=8),
+        "mnist": config("mnist", lr=0.05, batch_size=1024, epochs=5),
     }
 
 
