@@ -123,13 +123,13 @@ def _known_options(trainer: Trainer) -> dict[str, Any]:
     # Lightning has no public way to ask whether the module or the data module has a hook.
     selector: Any = trainer._data_connector._datahook_selector
     names = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
-    hooks = [getattr(selector.get_instance(name), name) for name in names]
+    before, transfer, after = (getattr(selector.get_instance(name), name) for name in names)
     convert, device = trainer.precision_plugin.convert_input, trainer.strategy.root_device
     return {
         "accumulate": accumulate,
         "averages_batches": trainer.lightning_module.automatic_optimization,
         "steps_per_epoch": math.ceil(batches / accumulate) if math.isfinite(batches) else None,
-        "prepare": partial(_prepared, convert, *hooks, device),
+        "prepare": partial(_prepared, convert, before, transfer, after, device),
         "config": dict(trainer.lightning_module.hparams),
     }
 

@@ -51,7 +51,8 @@ class ResumeSamplers(Callback):
             iter(loop._data_fetcher)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.fit_loop.epoch_loop.batch_progress.total.processed:
+        loop: Any = trainer.fit_loop.epoch_loop
+        if loop.batch_progress.total.processed:
             self._place(trainer)
 
     def on_train_batch_start(

@@ -161,7 +161,9 @@ def test_a_sorted_stream_is_sampled_over_its_whole_length(kind, size):
     assert (setting.n, setting.batch_size, setting.steps_per_epoch) == (4000, 20, 200)
     expected = torch.linalg.eigvalsh(2 * SORTED.T @ SORTED / len(X))[-1].item()
     error = record["hessian/lambda_1_stderr"]
-    assert abs(record["hessian/lambda_1"] - expected) < 3 * error < 0.6 * expected
+    assert abs(record["hessian/lambda_1"] - expected) < min(3 * error, 0.2 * expected)
+    # A whole batch of like examples may count for as little as one example.
+    assert 3 * error < 0.6 * expected * (size or 1) ** 0.5
 
 
 @pytest.mark.parametrize("size", [None, 20, 200])
@@ -173,7 +175,12 @@ def test_past_the_reading_limit_a_drifting_stream_gets_no_error(size, monkeypatc
     )
     assert (even.examples.design_effect, drifting.examples.design_effect) == (1, np.inf)
     assert even.setting("").n == 4000 and "does not drift" in even.notes[0]
-    assert "describe its beginning" in drifting.notes[0]
+    loader = DataLoader(
+        SizedStream(SORTED, size), None if size else 20, collate_fn=without_ids(size)
+    )
+    record, tracker = measured(loader, examples=200)
+    assert not np.isfinite(record.get("hessian/lambda_1_stderr", np.nan))
+    assert "describe its beginning" in " ".join(str(tracker.summary()).split())
 
 
 def test_a_length_that_is_too_short_cuts_only_a_stream_that_never_ends():
