@@ -42,4 +42,5 @@ def enough_buffer(gram: np.ndarray, cell: float, window: float, target: float) -
     if enough is None:
         return None
     unit = 10 ** max(0, math.floor(math.log10(enough)) - 1)
-    return math.ceil(enough / unit) * unit
+    rounded = math.ceil(enough / unit) * unit
+    return rounded if rounded < len(gram) * cell else None

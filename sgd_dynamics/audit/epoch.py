@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ def audit_epoch(
     if (batch := _next(epoch, ranks)) is None:
         raise ValueError("The loader gave no batches. Check the data set and its sampler.")
     objective = objective_of(batch.data)
-    gradients, census = Gradients(objective, ranks, seed), Census()
+    gradients, census = Gradients(objective, batch, ranks, seed), Census()
     tallies = {
         width: Windows(width, gradients.dim, _TIMELINE if width == 1 else _BLOCKS)
         for width in {*_default_windows(limit), *asked}
@@ -80,17 +81,20 @@ def audit_epoch(
         folding = gradients.folding_error * (found.value - 1)
         return Estimate(found.value, math.hypot(found.stderr, folding))
 
-    window = judged_window(doubling) * batch_size
-    return OrderAudit(
+    audit = OrderAudit(
         variance_ratio={width: ratio(width) for width in asked or doubling},
         curve={width: ratio(width) for width in doubling},
         batch_size=batch_size,
         batches=steps,
         examples=n,
         whole_epoch=batch is None,
-        buffer=enough_buffer(gram / trace.value, cell, window, BUFFER_TARGET),
+        buffer=0,
         repeats=find_repeats(census, reader, ids, steps, ranks),
     )
+    if audit.judged[1].value <= BUFFER_TARGET:
+        return audit
+    window = judged_window(doubling) * batch_size
+    return replace(audit, buffer=enough_buffer(gram / trace.value, cell, window, BUFFER_TARGET))
 
 
 def _next(epoch: Iterator[Batch], ranks: Ranks) -> Batch | None:

@@ -18,6 +18,7 @@ from sgd_dynamics.seeds import numpy_generator, torch_generator
 SKETCH = 4093
 _POOL_EXAMPLES, _POOL_BYTES, _POOL_BATCHES = 4096, 2**28, 8
 _REFERENCE_BATCHES = 512
+_ROUNDING = 1e-3
 
 
 class Gradients:
@@ -29,17 +30,34 @@ class Gradients:
     instead, from which uniformly shuffled batches are made at the end.
     """
 
-    def __init__(self, objective: Objective, ranks: Ranks, seed: int) -> None:
+    def __init__(self, objective: Objective, first: Batch, ranks: Ranks, seed: int) -> None:
         self._objective, self._ranks = objective, ranks
         self._rng = numpy_generator(seed, 1, ranks.rank)
-        self._is_sum = objective.reduction == "sum"
+        self._is_sum = False
         self.dim = min(objective.dim, SKETCH)
         self._signs = None
         if objective.dim > SKETCH:
             coins = torch.randint(2, (objective.dim,), generator=torch_generator(seed, 0))
             self._signs = (2 * coins - 1).to(objective.device, objective.dtype)
-        joint = objective.interacting or objective.noisy or not objective.separable
-        self.pool = Pool(self._rng, seed) if any(ranks.gather(joint)) else None
+        reduction = self._reduction(first)
+        self._is_sum = reduction == "sum"
+        self.pool = None if all(ranks.gather(reduction)) else Pool(self._rng, seed)
+
+    def _reduction(self, batch: Batch) -> str | None:
+        """Whether a batch's gradient is a "mean" or the "sum" of its halves', or else None."""
+        objective = self._objective
+        if objective.interacting or objective.noisy:
+            return None
+        if objective.separable or batch.size == 1:
+            return objective.reduction
+        # A model that returns its own loss shows this only in its gradients.
+        whole, left, right = map(self.of, (batch, *batch.cut(2)))
+        apart = left - right
+        weight = (whole - right) @ apart / (apart @ apart or 1)
+        for name, mix in (("sum", left + right), ("mean", right + weight * apart)):
+            if np.linalg.norm(whole - mix) <= _ROUNDING * np.linalg.norm(apart):
+                return name
+        return None
 
     @property
     def folding_error(self) -> float:

@@ -15,9 +15,9 @@ from sgd_dynamics.seeds import numpy_generator
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# `sgd-dynamics reproduce order-quality` sets this level on MNIST and tests it on CIFAR-10.
-WARNING_LEVEL = 4.0
-BUFFER_TARGET = WARNING_LEVEL / 2
+# Where harm begins on CIFAR-10 in `sgd-dynamics reproduce order-quality`. MNIST bears more.
+WARNING_LEVEL = 2.7
+BUFFER_TARGET = 2.0
 # No buffer changes R over windows far longer than itself, and SGD has moved on by then.
 JUDGED_BATCHES = 32
 # A ratio differs from 1 if it does so by this many standard errors, and by a tenth.
@@ -37,7 +37,7 @@ class OrderAudit:
 
     `curve` holds R at 1, 2, 4, … batches, whichever windows were asked for. `batch_size` and
     `examples` count all ranks. `buffer` is the size of a further shuffle buffer that would be
-    enough, and None if only a full shuffle would.
+    enough: 0 if none is needed, and None if only a full shuffle would do.
     """
 
     variance_ratio: dict[int, Estimate]
@@ -139,7 +139,7 @@ class OrderAudit:
         if self._copied(self.repeats.within_rank) or self._copied(self.repeats.across_ranks):
             return "Remove the copies described below first, and audit again."
         full = "Shuffle the examples once before storing them, or read them with shuffle=True."
-        if self.buffer is None or self.buffer >= self.examples:
+        if self.buffer is None:
             return f"{full} No buffer smaller than the data that was read would be enough."
         return (
             f"{full} Otherwise add a shuffle buffer of {self.buffer:,} examples, or enlarge yours "

@@ -57,6 +57,7 @@ def test_batches_agree_with_dense_gradients(name, width, reduction):
     assert agrees(audit.effective_batch_size, 10 / dense_ratio(gradients, order, 10))
     assert audit.poorly_mixed == (name in ("sorted", "buffer"))
     assert ("poorly mixed" in str(audit)) == audit.poorly_mixed
+    assert (audit.buffer == 0) != audit.poorly_mixed
     assert ("more balanced" in str(audit)) == (name == "stratified")
 
 
@@ -90,6 +91,25 @@ def test_batch_norm_is_set_against_shuffled_batches_of_the_same_size(name):
     expected = variance(order) / np.mean([variance(torch.randperm(1024)) for _ in range(4)])
     audit = sgd.audit_order(model, F.cross_entropy, loader(DATA, order.tolist()))
     assert agrees(audit.variance_ratio[1], expected, at_most=0.15)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_model_that_returns_its_loss_on_batches_of_different_shapes(reduction):
+    class Whole(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = network()
+
+        def forward(self, x, labels):
+            return F.cross_entropy(self.network(x[:, :6]), labels, reduction=reduction)
+
+    order = ORDERS["buffer"].order(0)
+    batches = [
+        {"x": F.pad(DATA[0][part], (0, index % 3)), "labels": DATA[1][part]}
+        for index, part in enumerate(order.split(8))
+    ]
+    expected = dense_ratio(example_gradients(network(), *DATA), order, 8)
+    assert agrees(sgd.audit_order(Whole(), None, batches).variance_ratio[1], expected, 0.1)
 
 
 def test_dropout_is_left_out():

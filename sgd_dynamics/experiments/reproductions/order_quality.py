@@ -7,7 +7,7 @@ each order and three seeds. Its accuracy is the mean at five moments of the last
 
 An order hurts if it costs more than one point of accuracy on average, and something in every seed.
 It is harmless if it costs at most one point. The warning level is the geometric mean of the ratios
-on either side of that line on MNIST, and is then tested on CIFAR-10.
+on either side of that line on one data set, and is then tested on the other.
 """
 
 import json
@@ -83,8 +83,7 @@ def run(settings: Settings) -> list[Claim]:
     (settings.out / "outcomes.json").write_text(json.dumps(saved, indent=1), encoding="utf-8")
     _plot(found, settings)
     _staircase.plot(stairs, settings)
-    titles = list(found)
-    claims = [_level_transfers(found, titles[0], titles[-1])]
+    claims = [_level_transfers(found, *pair) for pair in zip(found, reversed(found), strict=True)]
     for title, outcomes in found.items():
         own = [_small_buffer(outcomes), _advice(outcomes), _flatter(outcomes), _stratify(outcomes)]
         own += _staircase.claims(stairs[title])
@@ -160,7 +159,7 @@ def _small_buffer(outcomes: Outcomes) -> Claim:
 def _advice(outcomes: Outcomes) -> Claim:
     expected = "The buffer that the audit advises is enough."
     smallest = next(iter(outcomes.values()))
-    advised = [extra + (smallest.buffer or 0) for extra in smallest.advised if extra]
+    advised = [extra + (smallest.buffer or 0) for extra in smallest.advised if extra is not None]
     least = min(advised, default=math.inf)
     larger = [name for name, one in outcomes.items() if (one.buffer or 0) >= least]
     if not larger:
@@ -197,7 +196,6 @@ def _stratify(outcomes: Outcomes) -> Claim:
 
 def _plot(found: dict[str, Outcomes], settings: Settings) -> None:
     fig, axes = plotting.figure(len(found), 3, panel=(3.7, 2.7), squeeze=False, sharex=True)
-    level = warning_level(next(iter(found.values())))
     labels = {"accuracy": "test accuracy (%)", "ratio": "audit's ratio", "sharpness": "sharpness"}
     lines = {UNIFORM: (plotting.BLACK, "-"), STRATIFIED: (plotting.GREEN, ":")}
     for row, (title, outcomes) in zip(axes, found.items(), strict=True):
@@ -211,7 +209,7 @@ def _plot(found: dict[str, Outcomes], settings: Settings) -> None:
                 ax.axhline(fmean(getattr(outcomes[order], key)), c=colour, ls=style, label=order)
             ax.set(xscale="log", xlabel="buffer (examples)", ylabel=label, title=title)
         row[1].set_yscale("log")
-        if level:
-            row[1].axhline(level, color=plotting.VERMILION, linestyle="--", label="warning level")
-    plotting.legend(axes[0, 1])
+        if level := warning_level(outcomes):
+            row[1].axhline(level, color=plotting.VERMILION, linestyle="--", label="harm begins")
+    plotting.legend(axes[0, 1], loc="center left", bbox_to_anchor=(0, 0.4))
     plotting.save(fig, settings.out / "order_quality")
