@@ -24,7 +24,7 @@ JUDGED_BATCHES = 32
 _ERRORS, _MARGIN = 3.0, 0.1
 # Padding the ranks to one length copies a few examples.
 _COPIES = 0.05
-_LEVELLED = 0.8
+_LEVELLED, _RISING = 0.8, 1.25
 
 
 def judged_window(windows: Iterable[int]) -> int:
@@ -130,10 +130,11 @@ class OrderAudit:
             )
 
     def _lasting(self) -> str:
-        length, longest = self.correlation_length, max(self.curve)
-        if length.value > longest / 2:
-            return f"Batches stay alike over the longest window, {longest:,} batches, or more."
-        return f"Batches stay alike for about {length.value:,.0f} steps."
+        *shorter, longest = (ratio.value for ratio in self.curve.values())
+        steps = self.correlation_length.value
+        if steps > max(self.curve) / 2 or longest > _RISING * max(shorter, default=0):
+            return f"Batches stay alike for {steps:,.0f} steps or more."
+        return f"Batches stay alike for about {steps:,.0f} steps."
 
     def _cure(self) -> str:
         if self._copied(self.repeats.within_rank) or self._copied(self.repeats.across_ranks):
@@ -143,7 +144,7 @@ class OrderAudit:
             return f"{full} No buffer smaller than the data that was read would be enough."
         return (
             f"{full} Otherwise add a shuffle buffer of {self.buffer:,} examples, or enlarge yours "
-            "by that many, and audit again."
+            "by that many (in WebDataset, its initial= too), and audit again."
         )
 
     def _copied(self, share: Estimate) -> bool:

@@ -49,10 +49,11 @@ def run(options: Options) -> int:
     out = options.out or _free_folder()
     if (out / AUDIT_FILE).exists() or out.is_file():
         raise FileExistsError(f"{out} already holds results. Choose another --out.")
-    chosen = {"windows": options.windows, "batches": options.batches}
+    given = {"windows": options.windows, "batches": options.batches}
+    chosen: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     with distributed.process_group(options.device):
         subject = _users(options.setup) if options.setup else _built_in(options)
-        audit = audit_order(**subject | {key: v for key, v in chosen.items() if v is not None})
+        audit = audit_order(**subject | chosen)
         if distributed.rank() == 0:
             print(audit)
             plotting.save(audit.plot(), out / "audit")

@@ -133,7 +133,7 @@ def claims(stairs: dict[str, Stairs]) -> list[Claim]:
             "error of the predicted shape, as a share of the measured one: "
             + "; ".join(f"{name} {error:.2f}" for name, error in errors.items())
             + ".",
-            max(errors.values()) <= TOLERANCE,
+            float(max(errors.values())) <= TOLERANCE,
         ),
         Claim(
             "The running loss drops as a reshuffled epoch starts, and the fixed loss does not.",

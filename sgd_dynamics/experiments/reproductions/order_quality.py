@@ -75,7 +75,8 @@ def run(settings: Settings) -> list[Claim]:
         with progress_bar(title, len(orders)) as advance:
             for order, buffer in orders.items():
                 runs = [_train(replace(config, sampler=order), data) for config in configs]
-                found[title][order] = Outcome(*map(list, zip(*runs, strict=True)), buffer=buffer)
+                accuracy, ratio, sharpness, advised = map(list, zip(*runs, strict=True))
+                found[title][order] = Outcome(accuracy, ratio, sharpness, advised, buffer)
                 advance()
         stairs[title] = _staircase.measure(configs, data, settings.quick)
 
