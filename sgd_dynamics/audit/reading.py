@@ -36,7 +36,16 @@ def with_reader(loader: Any, use: Callable[["Reader"], R], device: torch.device)
             f"This stream reads from a {type(copier.consumed[0]).__name__}, so the audit would "
             "take examples from training. Build one for the audit alone, and pass iter(loader)."
         )
-    return on_copy(loader, lambda twin, _: use(Reader(twin)), device, keep)
+
+    def read(twin: Any, _: object) -> R:
+        try:
+            return use(Reader(twin))
+        finally:
+            # Persistent workers must end now: under the garbage collector each takes five seconds.
+            for inner in _data_loaders(twin):
+                vars(inner).clear()
+
+    return on_copy(loader, read, device, keep)
 
 
 class Reader:

@@ -76,7 +76,10 @@ def test_training_ends_on_the_same_bits(build):
 
 
 def test_workers_change_nothing_for_a_plain_loader():
-    alone, helped = (audit(loader(DATA, shuffle=True, num_workers=count)) for count in (0, 2))
+    before = set(mp.active_children())
+    alone = audit(loader(DATA, shuffle=True))
+    helped = audit(loader(DATA, shuffle=True, num_workers=2, persistent_workers=True))
+    assert set(mp.active_children()) <= before
     assert alone == helped
     assert "repeat" not in str(helped)
 
