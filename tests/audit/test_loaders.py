@@ -1,7 +1,9 @@
 import copy
+import gc
 import itertools
 import os
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -82,6 +84,18 @@ def test_workers_change_nothing_for_a_plain_loader():
     assert set(mp.active_children()) <= before
     assert alone == helped
     assert "repeat" not in str(helped)
+
+
+def test_the_users_loader_is_not_kept_alive():
+    audit(loader(DATA))  # What a first call imports may hold on to its frames.
+    gc.disable()
+    try:
+        audit(batches := loader(DATA, sgd.ShuffleBuffer(256, 9)))
+        reference = weakref.ref(batches)
+        del batches
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_a_stream_that_each_worker_reads_whole_is_noticed():

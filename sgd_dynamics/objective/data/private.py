@@ -17,6 +17,7 @@ import random
 import socket
 import threading
 from collections.abc import Iterable, Iterator
+from functools import partial
 from types import (
     BuiltinMethodType,
     FunctionType,
@@ -60,7 +61,9 @@ class Copier(copying.Copier):
     """
 
     def __init__(self, keep: Iterable[object] = (), arrays: bool | None = None) -> None:
-        super().__init__(self._tensor, {id(item): item for item in keep})
+        # A bound method would make a cycle, which keeps the user's loader and its workers alive.
+        tensor = partial(self._tensor, shared=arrays is False)
+        super().__init__(tensor, {id(item): item for item in keep})
         self.streams: list[Stream] = []
         self.consumed: list[object] = []
         self._arrays = arrays
@@ -94,10 +97,11 @@ class Copier(copying.Copier):
         runs = (base for base in kind.__mro__ if copying.is_library(base.__module__))
         return kind.__dictoffset__ != 0 and not any(base.__name__ in _RUNNERS for base in runs)
 
-    def _tensor(self, tensor: Tensor) -> Tensor:
+    @staticmethod
+    def _tensor(tensor: Tensor, shared: bool) -> Tensor:
         size = tensor.numel() * tensor.element_size()
         large = size > (FLAT_BYTES if tensor.dim() == 1 else SMALL_BYTES)
-        return tensor if large or self._arrays is False else copying.clone(tensor)
+        return tensor if large or shared else copying.clone(tensor)
 
     def _array(self, array: np.ndarray) -> np.ndarray:
         if self._arrays is False or isinstance(array, np.memmap):
