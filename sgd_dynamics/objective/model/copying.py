@@ -14,7 +14,7 @@ import sys
 import sysconfig
 import weakref
 from argparse import Namespace
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
@@ -39,6 +39,7 @@ T = TypeVar("T")
 # A longer container holds data, and its items are shared.
 LONGEST = 10_000
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_TABLES, _CONTAINERS = frozenset({dict, OrderedDict, list, set}), (dict, list, set, deque)
 _GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
 _NEUTRAL = {"abc", "builtins", "collections", "typing"}
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -81,9 +82,11 @@ class Copier:
             return item
         if id(item) in self.memo:
             return self.memo[id(item)]
-        if isinstance(item, dict | list | set | deque):
-            return self._container(item)
         self._alive.append(item)
+        if kind in _TABLES and not item:  # Most of a module's state is empty tables of hooks.
+            return self.memo.setdefault(id(item), kind())
+        if isinstance(item, _CONTAINERS):
+            return self._container(item)
         self.memo[id(item)] = result = self._copy(item)
         return result
 
@@ -122,12 +125,7 @@ class Copier:
         return self._object(item, _state(item)) if self._is_users(type(item)) else item
 
     def _container(self, item: Any) -> Any:
-        self._alive.append(item)
-        if not item and type(item).__module__ in _NEUTRAL and not hasattr(item, "default_factory"):
-            result = deque(maxlen=item.maxlen) if isinstance(item, deque) else type(item)()
-            self.memo[id(item)] = result
-            return result
-        self.memo[id(item)] = result = copy.copy(item)
+        self.memo[id(item)] = result = item.copy() if type(item) in _TABLES else copy.copy(item)
         if len(item) > LONGEST:
             return result
         if isinstance(item, set):
