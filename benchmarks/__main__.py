@@ -8,30 +8,35 @@ from collections.abc import Iterator
 import torch
 import tyro
 
-from benchmarks import eigenvalues, scale, spectra, timing, traces, tracking
+from benchmarks import defaults, eigenvalues, scale, sharpness, spectra, timing, traces, tracking
+from benchmarks.runs import COURSES, Trained
 from benchmarks.timing import Row
-from benchmarks.workloads import RECIPES, Sources, workloads
+from benchmarks.workloads import RECIPES, Sources, workload
 
-FOR_EACH_MODEL = {
+AT_A_CHECKPOINT = {
     "hessian": eigenvalues.hessian_rows,
-    "pyhessian": eigenvalues.equal_accuracy_rows,
-    "covariance": eigenvalues.covariance_rows,
     "traces": traces.rows,
-    "callbacks": tracking.measurement_rows,
-    "spectra": spectra.rows,
+    "hessian-trace": spectra.trace_rows,
+    "covariance": eigenvalues.covariance_rows,
+    "pyhessian": eigenvalues.equal_accuracy_rows,
+    "density": spectra.density_rows,
 }
-ONCE = {"tracking": tracking.run_rows, "scale": scale.rows}
+USUAL = ("defaults", "sharpness", "tracking", "hessian", "traces", "hessian-trace")
 
 
-def measure(sources: Sources, parts: tuple[str, ...], models: tuple[str, ...]) -> Iterator[Row]:
-    for part in parts:
-        if part in ONCE:
-            yield from ONCE[part](sources)
-            continue
-        for kind in models:
-            # The spectra's references take a thousand products, so they keep to the small size.
-            for workload in workloads(kind, sources)[: 1 if part == "spectra" else None]:
-                yield from FOR_EACH_MODEL[part](workload)
+def measure(sources: Sources, part: str, models: tuple[str, ...]) -> Iterator[Row | str]:
+    runs = (Trained(name, sources) for name in models)
+    if part == "defaults":
+        yield from defaults.lines(runs)
+    elif part == "sharpness":
+        yield from (row for run in runs for row in sharpness.rows(run))
+    elif part == "tracking":
+        yield from tracking.lines(sources)
+    elif part == "scale":
+        yield from scale.rows(sources)
+    else:
+        for kind in filter(RECIPES.__contains__, models):
+            yield from AT_A_CHECKPOINT[part](workload(kind, sources))
 
 
 def means(rows: list[Row]) -> Iterator[str]:
@@ -52,21 +57,24 @@ def means(rows: list[Row]) -> Iterator[str]:
 
 def main(
     sources: tyro.conf.OmitArgPrefixes[Sources],
-    parts: tuple[str, ...] = (*FOR_EACH_MODEL, *ONCE),
-    models: tuple[str, ...] = tuple(RECIPES),
+    parts: tuple[str, ...] = USUAL,
+    models: tuple[str, ...] = tuple(COURSES),
     seconds: float = timing.SECONDS,
 ) -> None:
-    """Each entrant of a comparison is repeated until it has had `seconds`."""
+    """Further parts are covariance, pyhessian, density and scale.
+
+    Each entrant of a comparison is repeated until it has had `seconds`.
+    """
     warnings.simplefilter("ignore")
     timing.SECONDS = seconds
     device = "cpu" if sources.device == "cpu" else torch.cuda.get_device_name(sources.device)
     print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads\n")
-    print("| Work | On | Ours | Others | Relative errors | |\n|---|---|---|---|---|---|")
-    rows = []
-    for row in measure(sources, parts, models):
-        print(row, flush=True)
-        rows.append(row)
-    print("", *means(rows), sep="\n")
+    for part in parts:
+        rows = []
+        for row in measure(sources, part, models):
+            print(row, flush=True)
+            rows.append(row)
+        print("", *means([row for row in rows if isinstance(row, Row)]), "", sep="\n")
 
 
 if __name__ == "__main__":

@@ -119,8 +119,10 @@ def _row(work: str, workload: Workload, entrants: dict, tasks: list[Problem]) ->
 
 
 def hessian_rows(workload: Workload) -> Iterator[Row]:
-    cold, *warm = problems(workload, sgd.Hessian, warm=True)
-    size = fastest(workload.batch_sizes(), lambda s: with_eigenthings(workload, s, 2, cold.start))
+    _, *warm = problems(workload, sgd.Hessian, warm=True)
+    size = fastest(
+        workload.batch_sizes(), lambda s: with_eigenthings(workload, s, 2, warm[0].start)
+    )
     products = []
 
     def ours(start: Tensor | None) -> Tensor:
@@ -128,28 +130,11 @@ def hessian_rows(workload: Workload) -> Iterator[Row]:
         products.append(pairs.products)
         return pairs.values
 
-    def note(tasks: list[Problem]) -> str:
-        mean, theirs = sum(products) / len(products), references.fewest_lanczos_steps(tasks)
-        products.clear()
-        return f"{mean:.0f} products to eigenthings' {theirs}"
-
-    choices = {size, workload.batch_sizes()[-1]}
-    power_size = fastest(choices, lambda size: with_pyhessian(workload, size, maxIter=1))
-    entrants = {
-        "ours": lambda _: ours(None),
-        **_hessian_entrants(workload, size, [cold]),
-        "PyHessian": lambda _: with_pyhessian(workload, power_size),
-    }
-    from_cold = _row("Hessian top 5, cold", workload, entrants, [cold])
-    from_cold.note = note([cold])
-    entrants = {
-        "ours": ours,
-        **_hessian_entrants(workload, size, warm),
-    }
-    along = _row("Hessian top 5, along a run", workload, entrants, warm)
-    along.note = note(warm)
-    along.others["PyHessian"] = from_cold.others["PyHessian"]  # it has no warm start
-    yield from (along, from_cold)
+    ours(warm[0].start)  # A run's first measurement also checks the model.
+    entrants = {"ours": ours, **_hessian_entrants(workload, size, warm)}
+    row = _row("Hessian top 5 to 1e-3", workload, entrants, warm)
+    row.note = f"{products[-1]} products to eigenthings' {references.fewest_lanczos_steps(warm)}"
+    yield row
 
 
 def covariance_rows(workload: Workload) -> Iterator[Row]:

@@ -6,6 +6,7 @@ that a user would not have.
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -27,13 +28,8 @@ class Problem(NamedTuple):
         return float((found / self.truth.cpu() - 1).abs().max())
 
 
-def lanczos(
-    matrix: object, start: Tensor, residual: float | None = None, k: int = K
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The tridiagonal matrix, and its top values and vectors.
-
-    It takes STEPS steps, or stops once the residuals are that share of the values.
-    """
+def lanczos_steps(matrix: object, start: Tensor) -> Iterator[tuple[Tensor, float, Tensor]]:
+    """After each product: the tridiagonal matrix, the residual's length and the basis as rows."""
     basis = [start / start.norm()]
     tridiagonal = torch.zeros(STEPS + 1, STEPS + 1, dtype=torch.float64)
     for step in range(STEPS):
@@ -44,11 +40,17 @@ def lanczos(
         length = float(product.square().sum().sqrt())
         tridiagonal[step, step + 1] = tridiagonal[step + 1, step] = length
         basis.append(product / length)
-        found = tridiagonal[: step + 1, : step + 1]
-        values, vectors = (part[..., -k:].flip(-1) for part in torch.linalg.eigh(found))
-        done = (length * vectors[-1].abs() <= (residual or 1e-4) * values).all()
-        if done and step >= (k + 4 if residual else STEPS - 1):
-            return found, values, rows.T @ vectors.to(rows)
+        yield tridiagonal[: step + 1, : step + 1].clone(), length, rows
+
+
+def lanczos(
+    matrix: object, start: Tensor, residual: float = 1e-4, k: int = K
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The tridiagonal matrix and its top pairs, once residuals are that share of the values."""
+    for tridiagonal, length, rows in lanczos_steps(matrix, start):
+        values, vectors = (part[..., -k:].flip(-1) for part in torch.linalg.eigh(tridiagonal))
+        if len(rows) >= k + 5 and (length * vectors[-1].abs() <= residual * values).all():
+            return tridiagonal, values, rows.T @ vectors.to(rows)
     raise RuntimeError(f"The reference has not converged in {STEPS} steps. Raise STEPS.")
 
 
@@ -66,16 +68,18 @@ def best_arpack_settings(problems: list[Problem]) -> dict:
                 calls.append(v)
                 return problem.tridiagonal.cpu().numpy() @ v
 
-            operator = LinearOperator((STEPS, STEPS), multiply, dtype=float)
+            size = len(problem.tridiagonal)
+            operator = LinearOperator((size, size), multiply, dtype=float)
             try:
-                if problem.error(arpack(operator, np.eye(STEPS)[0], settings)) > TOLERANCE:
+                if problem.error(arpack(operator, np.eye(size)[0], settings)) > TOLERANCE:
                     return np.inf
             except ArpackNoConvergence:
                 return np.inf
             total += len(calls)
         return total
 
-    grid = itertools.product((1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1), range(8, 32, 2))
+    sizes = min(len(problem.tridiagonal) for problem in problems)
+    grid = itertools.product((1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1), range(8, sizes, 2))
     return min(({"tol": tol, "ncv": ncv} for tol, ncv in grid), key=products)
 
 

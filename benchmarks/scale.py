@@ -11,7 +11,8 @@ import torch.nn.functional as F
 
 import sgd_dynamics as sgd
 from benchmarks.timing import Row, once
-from benchmarks.workloads import Sources, workloads
+from benchmarks.workloads import Sources
+from benchmarks.workloads import workload as make_workload
 
 GIB = 2**30
 BUDGET = GIB
@@ -28,7 +29,7 @@ def _peak() -> int:
 
 
 def _solve(sources: Sources, kind: str, n: int, memory: int | None) -> tuple[float, int, float]:
-    workload = workloads(kind, sources)[0]
+    workload = make_workload(kind, sources)
     data = tuple(tensor[:n] for tensor in workload.population)
     sgd.Hessian(workload.objective()).top(1)  # so that the libraries are loaded
     before = psutil.Process().memory_info().rss

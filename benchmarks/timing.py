@@ -62,6 +62,6 @@ class Row:
             f"{name} {seconds:.3g} s ({seconds / self.ours:.2f}x)"
             for name, seconds in self.others.items()
         )
-        errors = ", ".join(f"{name} {error:.0e}" for name, error in self.errors.items())
+        errors = ", ".join(f"{name} {error:.2g}" for name, error in self.errors.items())
         cells = [self.work, self.workload, f"{self.ours:.3g} s", others, errors, self.note]
         return f"| {' | '.join(cells)} |"

@@ -120,6 +120,7 @@ def rows(workload: Workload) -> Iterator[Row]:
         allowed = [64] if name == "vmap" else sizes  # it holds every example's gradient
         peers[name] = norms, fastest(allowed, partial(_empirical, workload, norms))
     plain = partial(workload.gradient, fastest(sizes, workload.gradient))
+    sgd.EmpiricalFisher(workload.objective()).trace()  # A run's first also checks the model.
     times = race(
         {
             "ours": lambda: sgd.EmpiricalFisher(workload.objective()).trace(),

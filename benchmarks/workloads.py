@@ -18,7 +18,7 @@ from sgd_dynamics.experiments.models import build_model
 
 BATCH_SIZE = 64
 TRAIN_SIZE = 8192
-CHECKPOINTS = (200, 220, 240)  # the first only supplies a warm start
+CHECKPOINTS = (220, 240)  # the first only supplies a warm start
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Recipe:
     data: str
     build: Callable[[], nn.Module]
     lr: float
-    sizes: tuple[int, ...]
+    size: int
 
 
 def _built_in(name: str) -> Callable[[], nn.Module]:
@@ -34,15 +34,14 @@ def _built_in(name: str) -> Callable[[], nn.Module]:
 
 
 RECIPES = {
-    "mlp": Recipe("cifar10", _built_in("mlp"), 0.02, (512, 5120)),
-    "cnn": Recipe("cifar10", _built_in("cnn"), 0.05, (128, 1280)),
-    "resnet20": Recipe("cifar10", _built_in("resnet20"), 0.05, (64, 256)),
-    "transformer": Recipe("mnist", networks.Transformer, 0.05, (64, 640)),
-    "vgg": Recipe("cifar10", networks.vgg, 0.02, (256,)),
-    "lstm": Recipe("mnist", networks.RowReader, 0.5, (512,)),
-    # Held out: nothing was tuned to these.
-    "mixer": Recipe("cifar10", networks.Mixer, 0.05, (128,)),
-    "mobile": Recipe("cifar10", networks.mobile, 0.05, (256,)),
+    "mlp": Recipe("cifar10", _built_in("mlp"), 0.02, 512),
+    "cnn": Recipe("cifar10", _built_in("cnn"), 0.05, 128),
+    "resnet20": Recipe("cifar10", _built_in("resnet20"), 0.05, 64),
+    "transformer": Recipe("mnist", networks.Transformer, 0.05, 64),
+    "vgg": Recipe("cifar10", networks.vgg, 0.02, 256),
+    "lstm": Recipe("mnist", networks.RowReader, 0.5, 512),
+    "mixer": Recipe("cifar10", networks.Mixer, 0.05, 128),
+    "mobile": Recipe("cifar10", networks.mobile, 0.05, 256),
 }
 
 
@@ -84,6 +83,7 @@ class Workload:
     y: Tensor
     checkpoints: list[dict[str, Tensor]]
     sources: Sources
+    latest: sgd.Objective | None = None
 
     @property
     def name(self) -> str:
@@ -102,7 +102,11 @@ class Workload:
         self.model.load_state_dict(self.checkpoints[checkpoint])
 
     def objective(self) -> sgd.Objective:
-        return sgd.Objective(self.model, F.cross_entropy, (self.x, self.y), batch_size=BATCH_SIZE)
+        """As along a run, it keeps the checks of the one before."""
+        data, options = (self.x, self.y), {"batch_size": BATCH_SIZE, "like": self.latest}
+        objective = sgd.Objective(self.model, F.cross_entropy, data, **options)
+        self.latest = objective.rescaled(1.0)  # without its graphs
+        return objective
 
     def batches(self, size: int) -> list[tuple[Tensor, Tensor]]:
         return list(zip(self.x.split(size), self.y.split(size), strict=True))
@@ -120,8 +124,7 @@ class Workload:
         self.model.zero_grad()
 
 
-def workloads(kind: str, sources: Sources) -> list[Workload]:
-    """One for each of the recipe's numbers of examples."""
+def workload(kind: str, sources: Sources) -> Workload:
     recipe = RECIPES[kind]
     x, y = sources.examples(recipe.data)
     torch.manual_seed(0)
@@ -142,4 +145,4 @@ def workloads(kind: str, sources: Sources) -> list[Workload]:
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.track_running_stats = False  # curvlinops fails on a layer that updates them
-    return [Workload(kind, model, x[:n], y[:n], checkpoints, sources) for n in recipe.sizes]
+    return Workload(kind, model, x[: recipe.size], y[: recipe.size], checkpoints, sources)
