@@ -24,7 +24,7 @@ from sgd_dynamics.stability import Setting, Update
 
 T = TypeVar("T")
 VectorTol = float | Sequence[float] | None
-START = "start/"  # With a matrix's name, the key of its last eigenvectors in the state.
+START = "start/"  # With a matrix's name, the key of the sum of its last eigenvectors in the state.
 
 
 class _Demand(NamedTuple):
@@ -209,7 +209,7 @@ class Context:
             if start is not None and len(start) != self.objective.dim:
                 start = None  # Layers were frozen or thawed.
             spectrum = self.estimator.spectrum(subject, demand.k, start, demand.angles)
-            self.state[START + name] = spectrum.pairs.vectors
+            self.state[START + name] = spectrum.pairs.vectors.sum(1, keepdim=True)
             self._solved[name] = demand, spectrum
         return self._solved[name][1]
 

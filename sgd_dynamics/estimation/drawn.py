@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sgd_dynamics.estimation.estimator import Spectrum, Subject, covariance_terms, floored_norm
@@ -86,9 +87,9 @@ class DrawnSamples:
             pairs = solve(whole, found[-1].pairs.vectors)
             found[0].pairs = replace(found[0].pairs, converged=pairs.converged)
             value = float(pairs.values[0])
-            # Other noise, or other batches, would give every example another term.
+            # Other batches would give every example another term.
             design, terms = found[-1].leading
-            redrawn = design.variance(terms) / whole.n * (whole.noisy or whole.interacting)
+            redrawn = design.variance(terms) / whole.n * whole.interacting
             return [Reading(value, redrawn + (VALUE_TOL * self.accuracy * value) ** 2)]
 
         if subject.name.endswith("hessian"):
@@ -123,7 +124,7 @@ class DrawnSamples:
         self.report("batch sharpness")
         self._pool.grow((first + count) * size)
         chosen = self._pool.batches(size, first, count, torch_generator(self.seed))
-        return self.objective.part(chosen, first) if chosen.batches else None
+        return self.objective.part(chosen, self.seed + first) if chosen.batches else None
 
     @cached_property
     def _pool(self) -> Pool:
@@ -137,8 +138,8 @@ class DrawnSamples:
     def _start(self, subject: Subject, sample: Sample, last: Tensor | None) -> Tensor:
         """The last vectors, and a random one in which any eigenvalue that rose since has a part."""
         noise = subject.directions(sample.noise_direction(torch_generator(self.seed, 0))[:, None])
-        noise = (noise[:, 0] / noise.norm()).nan_to_num(0, 0, 0)
-        return noise if last is None else noise + last.to(noise).sum(1) / last.shape[1] ** 0.5
+        parts = [noise[:, 0]] if last is None else [noise[:, 0], last.to(noise).sum(1)]
+        return torch.stack([(part / part.norm()).nan_to_num(0, 0, 0) for part in parts]).sum(0)
 
     def _fisher_trace(self, *pair: Sample) -> list[Reading]:
         self.report(f"Fisher trace on {2 * pair[0].objective.n:,} examples")

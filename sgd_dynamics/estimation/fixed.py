@@ -36,6 +36,9 @@ class FixedSubset:
 
     def basics(self) -> dict[str, Any]:
         norm = self.objective.gradient().norm()  # First, since it keeps the graphs for the loss.
+        if self.objective.noisy and norm.isfinite():
+            loss = Estimate(self.loss, self.design.stderr(self._sample.losses()))
+            return {"probe/loss": loss, "probe/gradient_norm": self.gradient_norm(None, None)}
         return {"probe/loss": self.loss, "probe/gradient_norm": norm}
 
     @cached_property
@@ -75,7 +78,9 @@ class FixedSubset:
         square = float(gradient.square().sum())
         if not self.design.factor:
             return Estimate(math.sqrt(square))
-        if scale is None:
+        if not self.objective.separable:
+            trace = Estimate(0.0)  # It is not known, and the error below is as large as its part.
+        elif scale is None:
             trace = self.trace(Subject("covariance"))
         else:
             trace = Subject("covariance", scale).matrix(self.objective).trace(TRACE_TOL)
@@ -88,7 +93,8 @@ class FixedSubset:
         objective, examples = self.objective, self.objective.examples
         groups = [group for group in examples.groups(size) if group.size == size or examples.given]
         chosen = groups[first : first + count]
-        return objective.part(replace(examples, batches=chosen)) if chosen else None
+        draw = self._sample.seed + first
+        return objective.part(replace(examples, batches=chosen), draw) if chosen else None
 
     @cached_property
     def _moments(self) -> Terms:

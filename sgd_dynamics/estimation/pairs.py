@@ -27,8 +27,8 @@ Measure = Callable[[Sample, Sample], list[Reading]]
 
 
 def worth_drawing(objective: Objective, population: int, accuracy: float) -> bool:
-    """Not if the objective holds all the data, and samples would save little work on it."""
-    if objective.n < population:
+    """Not if the objective is exact, and samples would save little work on it."""
+    if objective.n < population or objective.noisy:
         return True
     few = objective.n <= 4 * FIRST_SIZE * (USUAL_ACCURACY / accuracy) ** 2
     return not few and objective.n * objective.dim + objective.chunks.graph_bytes > SMALL_WORK

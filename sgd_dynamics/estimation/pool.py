@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import cycle, islice
 
 import torch
 from torch import Tensor
@@ -61,7 +62,9 @@ class Pool:
             self._exhausted = self.size >= self.population or self.size < 0.9 * size
 
     def whole(self) -> Objective | None:
-        """The objective of all the data, if the pool can hold that."""
+        """The objective of all the data, if the pool can hold that and it has no noise."""
+        if self._objective.noisy:
+            return None
         self.grow(self.population)
         return self._objective.part(self.examples) if self.size >= self.population else None
 
@@ -79,10 +82,13 @@ class Pool:
             return self._draw_batches(size, generator)
         objective, scores = self._objective, self._all_scores()
         batch_size = objective.examples.batch_size or objective.n
-        size = min(self.size, max(size, batch_size) if objective.interacting else size)
+        size = max(size, batch_size) if objective.interacting else size
         by_curvature, by_noise = INTERACTING_SHARES if objective.interacting else SHARES
         wishes = by_curvature * _shares(scores.curvature) + by_noise * _shares(scores.noise)
-        chances = _capped(wishes + (1 - by_curvature - by_noise) / self.size, size)
+        wishes += (1 - by_curvature - by_noise) / self.size
+        # Under noise an example may be drawn again, each time with other noise.
+        size = size if objective.noisy else min(size, self.size)
+        chances = size * wishes if objective.noisy else _capped(wishes, size)
         noise = torch.rand(self.size + 1, generator=generator, dtype=torch.float64)
         order = (scores.kind + noise[1:]).argsort()
         steps = torch.arange(size) + noise[0]
@@ -113,6 +119,8 @@ class Pool:
         count = max(math.ceil(size / batch_size), 1 if mixed else DRAWN_BATCHES)
         self.grow(4 * count * batch_size)
         examples = self.batches(batch_size, 0, count, generator)
+        if objective.noisy:
+            examples = replace(examples, batches=list(islice(cycle(examples.batches), count)))
         ones = torch.ones(len(examples), dtype=torch.float64, device="cpu")
         chances = ones * (0 if objective.noisy else len(examples) / self.size)
         cells = None if mixed else batch_numbers(examples)
@@ -129,11 +137,7 @@ class Pool:
             losses, cells = objective.factor * table[:, 0], table[:, 1].cumsum(0).long()
             self._scores = table[:, 2:]
         else:
-            groups = objective.examples.groups()
-            cells = batch_numbers(objective.examples)
-            scales = [objective.chunks.step(group)[0][1] for group in groups]
-            values = on_host(objective.forward_only().along(objective.theta, [0.0], groups)[0])
-            losses = (values * values.new_tensor(scales))[cells]
+            losses, cells, _ = Sample(objective, self._design).losses()
         return skewed(self._design.read(Terms(losses, cells)).estimate)
 
     def _all_scores(self) -> Scores:

@@ -54,6 +54,14 @@ class Sample:
             self.objective.store_gradients()
         return self.objective.gradient()
 
+    def losses(self) -> Terms:
+        """Known by batch, from forward passes."""
+        objective, groups = self.objective, self.objective.examples.groups()
+        scales = [objective.chunks.step(group)[0][1] for group in groups]
+        values = on_host(objective.forward_only().along(objective.theta, [0.0], groups)[0])
+        cells = batch_numbers(objective.examples)
+        return Terms((values * values.new_tensor(scales))[cells], cells)
+
     def slopes(self, v: Tensor) -> Terms:
         """g_z·v."""
         if self.objective.separable:

@@ -5,19 +5,28 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.isolation import untouched
+from sgd_dynamics.objective.layers.kernels import inner_products
 from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.model.trial import seed_noise
 
 
 class _Fused(Rewrites):
-    """PyTorch's own fused layers will do, since nothing is differentiated."""
+    """PyTorch's own fused layers will do, since nothing is differentiated. Ours multiply faster."""
 
-    RULES: ClassVar[dict[Any, str]] = {}
+    RULES: ClassVar[dict[Any, str]] = {F.linear: "linear"}
+
+    def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        plain = weight.dim() == 2 and (bias is None or bias.dim() == 1) and not input.is_sparse
+        if not plain or any(t is not None and t.requires_grad for t in (input, weight, bias)):
+            return NotImplemented
+        rows = inner_products(input.reshape(-1, input.shape[-1]), weight, bias)
+        return rows.view(*input.shape[:-1], len(weight))
 
     def recurrent(self, *_: Any) -> Any:
         return NotImplemented
@@ -42,7 +51,7 @@ class ForwardLoss:
         snapshot, rows = self.snapshot, []
         with untouched(snapshot.device):
             for t in lengths:
-                seed_noise(0, snapshot.device)
+                seed_noise(snapshot.first_draw, snapshot.device)
                 weights = snapshot.unflatten(snapshot.theta.add(direction, alpha=t))
                 rows.append(self._losses(weights, batches))
         return self.factor * torch.stack(rows)

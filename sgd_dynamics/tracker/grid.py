@@ -2,7 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Collection
-from math import inf
+from dataclasses import replace
+from math import ceil, inf
 from numbers import Integral
 
 from torch import nn
@@ -14,14 +15,14 @@ Every = int | str | Collection[int] | None
 
 # What the default callbacks cost: in plain gradients on a fixed subset, and in the gradients of
 # single examples for a sample that is drawn to an accuracy of 5%.
-SUBSET_COST, SAMPLE_COST = 50, 15_000
+SUBSET_COST, SAMPLE_COST = 50, 22_000
 # Batch norm ties the examples together, so that per-example quantities lose their shortcuts.
 # A recurrent layer is measured step by step, while training has a fused kernel for it.
 SLOW_LAYERS = (_BatchNorm, nn.RNNBase)
-SLOW_SUBSET_COST, SLOW_SAMPLE_COST = 200, 35_000
-# The share that the widest gap adds. With a sample it leaves room for the close early steps.
-SUBSET_OVERHEAD, SAMPLE_OVERHEAD = 0.25, 0.1
-FIRST_GAP = 8
+SLOW_SUBSET_COST, SLOW_SAMPLE_COST = 200, 50_000
+# The share that the widest gap adds, the first gap, and its growth. Drawn samples go with long
+# runs, whose early measurements must be few to keep the whole within a quarter.
+SUBSET_GAPS, SAMPLE_GAPS = (0.25, 8, 2), (0.1, 16, 3)
 
 
 def measurement_cost(setting: Setting, model: nn.Module, accuracy: float | None = None) -> float:
@@ -39,9 +40,14 @@ def make_grid(
 ) -> Callable[[int], float]:
     """A function from a step to the next measured step after it, or infinity."""
     if every is None:
-        overhead = SUBSET_OVERHEAD if accuracy is None else SAMPLE_OVERHEAD
-        affordable = measurement_cost(setting, model, accuracy) / (overhead * setting.batch_size)
-        return lambda step: _next_doubling(step, affordable)
+        cost = measurement_cost(setting, model, accuracy)
+        drawn = cost < measurement_cost(replace(setting, examples=setting.n), model) and accuracy
+        overhead, first, growth = SAMPLE_GAPS if drawn else SUBSET_GAPS
+        affordable = cost / (overhead * setting.batch_size)
+        gaps = [first]
+        while gaps[-1] < affordable:
+            gaps.append(min(gaps[-1] * growth, ceil(affordable)) if drawn else gaps[-1] * growth)
+        return lambda step: _after(step, gaps)
     gap = setting.steps_per_epoch if isinstance(every, str) and every == "epoch" else every
     if _is_step(gap) and isinstance(gap, Integral) and gap:
         return lambda step: (step // int(gap) + 1) * int(gap)
@@ -57,9 +63,10 @@ def _is_step(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
 
 
-def _next_doubling(step: int, affordable: float) -> int:
-    """Gaps of 8, 16, 32, … steps, which stop growing at the first affordable one."""
-    last, gap = 0, FIRST_GAP
-    while gap < affordable and last + gap <= step:
-        last, gap = last + gap, 2 * gap
-    return last + ((step - last) // gap + 1) * gap
+def _after(step: int, gaps: list[int]) -> int:
+    """Each gap is taken once, and the last one ever after."""
+    last = 0
+    for gap in gaps[:-1]:
+        if (last := last + gap) > step:
+            return last
+    return last + ((step - last) // gaps[-1] + 1) * gaps[-1]

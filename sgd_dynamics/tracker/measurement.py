@@ -22,6 +22,7 @@ from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.progress import progress_bar
 from sgd_dynamics.run import Record, Run
 from sgd_dynamics.run.history import ERROR
+from sgd_dynamics.seeds import derive_seed
 from sgd_dynamics.stability import Update, read_update
 from sgd_dynamics.tracker.caveats import caveats, doubts
 
@@ -97,8 +98,12 @@ def measure(
     work = _Work(Measurement(dict(place)), not earlier, device if together else None)
     title, shown = f"Measuring step {moment.step:,}", not (together and dist.get_rank())
 
+    def redrawn(*limit: int) -> Objective:
+        """Each step has noise of its own, so that one draw's error does not look like a trend."""
+        return objective_on(*limit).redrawn(derive_seed(seed, moment.step))
+
     def new_context() -> Context:
-        objective = objective_on()
+        objective = redrawn()
         update = moment.update(objective)
         kind, formula = (update.kind, update.formula) if update else ("unknown", "")
         if moment.optimizers:
@@ -114,7 +119,7 @@ def measure(
             state=state,
             draws=run.path is not None,
             weights_before=moment.weights_before,
-            objective_on=objective_on,
+            objective_on=redrawn,
             accuracy=accuracy,
             seed=seed,
             advance=advance,

@@ -105,7 +105,7 @@ def _predict(chunks: Chunks, batch: Batch, draw: int) -> Any:
     snapshot, survey = chunks.snapshot, chunks.survey
     data = snapshot.place((batch.copy() if survey.changes_input else batch).data)
     if survey.noisy:
-        seed_noise(draw, snapshot.device)
+        seed_noise(snapshot.first_draw + draw, snapshot.device)
     with (
         torch.set_grad_enabled(survey.differentiates),
         snapshot.running(chunks.weights, survey.rules) as (program, mode),
