@@ -20,8 +20,7 @@ from sgd_dynamics.checkpoints.weights import fingerprint, load_weights
 from sgd_dynamics.objective import untouched
 from sgd_dynamics.progress import progress_bar
 from sgd_dynamics.run import Run, hold_folder
-from sgd_dynamics.tracker import Tracker
-from sgd_dynamics.tracker.tracker import outcome_of
+from sgd_dynamics.tracker import Tracker, check_options, outcome_of
 
 # Hidden, so that it is never taken for a checkpoint.
 MEMORY = ".measured.pt"
@@ -55,6 +54,7 @@ def measure_checkpoints(
     """
     if "every" in options:
         raise TypeError("every= does not apply: each checkpoint is measured. Pass a list of them.")
+    check_options(options, Tracker)
     if not follow >= 0:
         raise ValueError(f"follow must be True, False or a number of seconds, not {follow!r}.")
     if not isinstance(folder_or_paths, str | PathLike | Mapping):

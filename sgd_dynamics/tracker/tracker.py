@@ -43,7 +43,10 @@ class Tracker:
             ...  # your loop
         print(tracker.summary())
 
+    Most runs need no option but `every` and `log_dir`.
+
     Args:
+        model: the network, which may be compiled or wrapped for several processes.
         optimizer: one, or a list of those that train the model. With None, call `measure()`.
         loss_fn: (output, target) -> loss, or None if the model returns its loss.
         loader: the training `DataLoader` or list of batches, or a `Dataset` or tensors (x, y) with
@@ -51,24 +54,26 @@ class Tracker:
         every: steps between measurements, "epoch", or a list of steps. With None the gap doubles
             from 8 until measuring adds about a quarter to training. The first step and the last
             are always measured.
-        log_dir: a folder for records.jsonl, run.json and TensorBoard's events.
+        log_dir: a folder for the records and TensorBoard's events.
+        config: your hyperparameters (a dict, dataclass or argparse namespace), stored with the run.
+        loggers: functions that are each called with every finished record, such as `wandb.log`.
         callbacks: functions from a `Context` to a dict of values; None is `callbacks.defaults()`.
         examples: "auto" for as many as `accuracy` needs, a fixed subset's size, or None for all.
         accuracy: the relative error that "auto" aims at, for sharpness and the traces.
+        forward: (model, batch) -> (output, target), if a batch is not a pair for model(x) and y.
+        prepare: what the loop does to each batch before the model sees it; applied once.
+        batch_size: examples in one batch on one rank, where the loader does not tell.
+        sampler: the sampler of a loop that cuts its own batches, to name the scheme.
+        steps_per_epoch: how many steps make an epoch, if the loop does not take the whole loader.
+        parameters: the weights to measure, as for `Objective`.
         dropout: whether dropout stays on, with one draw of its masks for each measurement.
-        check_loop: whether to compare all this with the loop's first steps. The check corrects the
+        memory: bytes for graphs and per-example gradients, as for `Objective`.
+        seed: picks the examples that are measured.
+        distributed: whether all ranks measure together; by default they do, if there are several.
+        check_loop: whether to compare all this with the loop's first steps. The check infers the
             accumulation and a factor on the loss, and raises if the inputs or the loss differ.
         accumulate: batches whose gradients make one step, if the check is not to count them.
-        batch_size: examples in one batch on one rank, where the loader does not tell.
-        parameters, forward, memory: as for `Objective`.
-        steps_per_epoch: k, where the loop does not take the whole loader.
-        sampler: the sampler of a loop that cuts its own batches, to name the scheme.
-        prepare: what the loop does to each batch before the model sees it; applied once.
-        config: your hyperparameters (a dict, dataclass or argparse namespace), stored with the run.
-        seed: picks the subset.
-        distributed: whether all ranks measure together; by default they do, if there are several.
         averages_batches: whether the loop divides by `accumulate` a loss that is a sum.
-        loggers: functions that are each called with every finished record, such as `wandb.log`.
     """
 
     def __init__(
@@ -78,26 +83,30 @@ class Tracker:
         loss_fn: LossFn,
         loader: Any,
         *,
+        # The common options
         every: Every = None,
         log_dir: str | os.PathLike[str] | None = None,
+        config: Any = None,
+        loggers: Iterable[Logger] = (),
         callbacks: Iterable[Callback] | None = None,
         examples: int | Literal["auto"] | None = "auto",
         accuracy: float = 0.05,
-        dropout: bool = True,
-        check_loop: bool = True,
-        accumulate: int | None = None,
-        batch_size: int | None = None,
-        parameters: Selection = None,
+        # Where the loop does more than loss_fn(model(x), y) on a loader's batches
         forward: Forward | None = None,
-        memory: int | None = None,
-        steps_per_epoch: int | None = None,
-        sampler: Any = None,
         prepare: Callable[[Any], Any] | None = None,
-        config: Any = None,
+        batch_size: int | None = None,
+        sampler: Any = None,
+        steps_per_epoch: int | None = None,
+        # Seldom needed
+        parameters: Selection = None,
+        dropout: bool = True,
+        memory: int | None = None,
         seed: int = 0,
         distributed: bool | None = None,
+        check_loop: bool = True,
+        # Inferred, unless the loop is not checked
+        accumulate: int | None = None,
         averages_batches: bool = False,
-        loggers: Iterable[Logger] = (),
     ) -> None:
         check_model_and_loss(model, loss_fn)
         optimizers = plain_optimizers(optimizer)
