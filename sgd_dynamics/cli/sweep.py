@@ -61,6 +61,7 @@ Options = make_dataclass(
 
 def run(options: Launch) -> int:
     flags = {name: values for name in AXES if (values := getattr(options, name)) is not None}
+    flags |= {name: (True,) for name, values in flags.items() if AXES[name] is bool and not values}
     grid = {**(read_grid(options.file) if options.file else {}), **flags}
     if not grid:
         raise ValueError("There is nothing to sweep. Give a TOML file, or values: --lr 0.1 0.2")

@@ -109,7 +109,8 @@ def expected_cost(config: TrainConfig, loop: Loop, setting: Setting) -> str:
     share = measuring / (measuring + (last - loop.step) * max(loop.batch_size, _SMALLEST_BATCH))
     cure = " A larger --every or --accuracy lowers that." if share > 0.5 else ""
     percent = min(max(5 * round(20 * share), 5), 95)
-    return f"Expect {count:,} measurements, which take roughly {percent}% of the time.{cure}"
+    times = f"{count:,} measurement{'s' * (count > 1)}"
+    return f"Expect {times}, for roughly {percent}% of the time.{cure}"
 
 
 def _every(config: TrainConfig, loop: Loop) -> Every:

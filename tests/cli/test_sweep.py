@@ -96,7 +96,7 @@ def test_a_run_is_reused_only_if_it_is_whole(swept, capsys, tmp_path):
 
 
 def test_a_kill_during_the_last_checkpoint_is_made_up_for(tmp_path, monkeypatch, capsys):
-    command = ["sweep", *TINY, "--width", "2", "--jobs", "1"]
+    command = ["sweep", *TINY, "--width", "2", "--jobs", "1", "--sort-by-class"]
     with monkeypatch.context() as patch:
         patch.setattr(
             "sgd_dynamics.experiments.train.save_checkpoint",
@@ -106,7 +106,7 @@ def test_a_kill_during_the_last_checkpoint_is_made_up_for(tmp_path, monkeypatch,
     capsys.readouterr()
     assert main(command) == 0
     assert "1 finished, 0 skipped" in capsys.readouterr().out
-    assert load_checkpoint(next(tmp_path.glob("grid/*")))["status"] == "finished"
+    assert load_checkpoint(next(tmp_path.glob("grid/*by_class=True*")))["status"] == "finished"
 
 
 def test_a_killed_worker_loses_no_other_run(tmp_path, capsys, monkeypatch):

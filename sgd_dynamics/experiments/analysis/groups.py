@@ -4,13 +4,13 @@ import json
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from sgd_dynamics.experiments.config import PLACES
-from sgd_dynamics.run import Run, Summary, load_run
+from sgd_dynamics.run import Run, Summary, holds_run, load_run
 from sgd_dynamics.run.folder import HEADER
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Group:
 def find_runs(folder: Path) -> list[Run]:
     """Every run in or under `folder` that has a record. A damaged one is named and left out.
 
-    Hidden folders are not read.
+    Hidden folders are not read, nor is what `measure` found again inside a run.
     """
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder. Name a run, comparison or sweep.")
@@ -70,8 +70,11 @@ def find_runs(folder: Path) -> list[Run]:
     for header in sorted(folder.rglob(HEADER)):
         if any(part.startswith(".") for part in header.relative_to(folder).parts):
             continue
+        path = header.parent
+        if path != folder and path.name == "measured" and holds_run(path.parent):
+            continue
         try:
-            runs.append(load_run(header.parent))
+            runs.append(load_run(path))
         except (ValueError, OSError) as error:
             log.warning("Left out: %s", error)
     runs = [run for run in runs if run.records]
@@ -126,9 +129,11 @@ def descent_twin(group: Group, groups: Sequence[Group]) -> Group | None:
 
 def _identity(run: Run) -> str:
     config = {key: value for key, value in run.config.items() if key not in _IGNORED}
-    # Each seed chooses for itself how many examples to measure on.
-    setting = asdict(run.setting) | {"examples": None}
-    return json.dumps([config, setting, run.records[0]["lr"]], sort_keys=True)
+    own = run.setting
+    # A fresh sample's size differs from seed to seed.
+    sizes = own.n, own.batch_size, own.steps_per_epoch, None if own.fresh else own.examples
+    training = own.scheme, own.optimizer, own.update, run.records[0]["lr"]
+    return json.dumps([config, sizes, training], sort_keys=True)
 
 
 def _is_new_seed(run: Run, pool: Sequence[Run]) -> bool:

@@ -183,3 +183,16 @@ def test_a_folder_without_runs_is_refused(name, message, tmp_path, capsys):
     assert main(["report", str(tmp_path / name)]) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_a_seed_that_is_added_to_an_older_run_is_pooled_with_it():
+    old, new = (made_up(RISE, seed=seed) for seed in (0, 1))
+    old.setting = replace(old.setting, edition=1)
+    new.setting = replace(new.setting, formula="2/η")
+    assert len(group_runs([old, new])) == 1
+
+
+def test_a_run_that_was_measured_again_is_still_one_run(tmp_path):
+    first = saved(made_up(RISE), tmp_path / "run")
+    again = saved(made_up(RISE), first / "measured")
+    assert [[run.path for run in find_runs(path)] for path in (first, again)] == [[first], [again]]
