@@ -2,7 +2,8 @@
 
     python examples/nanogpt_muon.py [--steps 300] [--spike-at 200] [--out runs/nanogpt]
 
-Three lines attach the tracker, and each is marked. The text is the source of Python's argparse.
+Three lines attach the tracker: `options`, `sgd.track` and the summary. The text that it learns is
+the source of Python's argparse.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import sgd_dynamics as sgd  # 1
+import sgd_dynamics as sgd
 
 WIDTH, HEADS, LAYERS, BLOCK, BATCH = 32, 2, 2, 32, 16
 
@@ -64,7 +65,8 @@ def main(steps, spike_at, out):
 
     schedulers = [torch.optim.lr_scheduler.LambdaLR(one, factor) for one in (muon, adamw)]
 
-    with sgd.track(model, [muon, adamw], None, get_batch, examples=32, log_dir=out) as tracker:  # 2
+    options = {"forward": lambda model, batch: (model(*batch)[0].mT, batch[1]), "examples": 32}
+    with sgd.track(model, [muon, adamw], F.cross_entropy, get_batch, log_dir=out, **options) as t:
         for _ in range(steps):
             _, loss = model(*get_batch())
             loss.backward()
@@ -72,7 +74,7 @@ def main(steps, spike_at, out):
             for part in (muon, adamw, *schedulers):
                 part.step()
             model.zero_grad()
-    print(tracker.summary())  # 3
+    print(t.summary())
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ from sgd_dynamics.tracker.watch import Watcher
 # Spikes may cause this many measurements, and one more for every two on the grid.
 FREE_SPIKES = 3
 UNEVEN_STEPS = 16
+MARKED = "The records of such steps are marked by loop/differs, and no event rests on them."
 
 
 class Follower:
@@ -98,6 +99,9 @@ class Follower:
             )
         self.run.note(*self._loss.data.notes)
         self._look_for_untracked_weights()
+        if self.check.doubt:
+            self._put_first(f"{self.check.doubt} {MARKED}")
+            measurement.distrust()
         self._journal.add(measurement, final)
         return measurement.record
 
@@ -107,6 +111,7 @@ class Follower:
             "callbacks": self.callback_state,
             "latest_step": self.hooks.state_dict(),
             "watch": self.watcher.state_dict(),
+            "check": self.check.state_dict(),
             "spikes_measured": self._spikes_measured,
         }
 
@@ -117,7 +122,8 @@ class Follower:
             self.watcher.load_state_dict(state["watch"])
             self._spikes_measured = state["spikes_measured"]
         if self.step and self.run.records:  # Its loop was checked when it began.
-            self.check.remove()
+            self.check.resume(state.get("check"))
+            self.check.expect(self.step + 1, self.step + 1 >= self._make_grid()(self.step))
 
     # One step
 
@@ -129,7 +135,7 @@ class Follower:
             self._answer_spike()
         step = self.step + 1
         # A closure may be called at other weights, and so may the first step's check move the grid.
-        first = not self._started and (has_closure or not self.check.done)
+        first = not self._started and (has_closure or not self.check.settled)
         if first or step >= self._next_step or self._probing.needs_weights_before(step):
             trained = {*self._loss.trained, *self._loss.model.parameters()}
             self._weights_before = {p: p.detach().clone() for p in trained if p.requires_grad}
@@ -140,8 +146,10 @@ class Follower:
             return
         if not self._started:
             self._begin(optimizer)
-        elif not self.check.done:
-            self._count_again()
+        elif not self.check.settled:
+            self._settle(optimizer)
+        else:
+            self._check_again(optimizer)
         self.watcher.see_gradient(optimizer)
 
     def _after(self) -> None:
@@ -161,32 +169,49 @@ class Follower:
             self.run.doubt("Not every optimizer takes every step, but the criteria assume so.")
         if self.step >= self._next_step:
             self._next_step = self._grid(self.step)
-            self.measure(moment, final=self.check.done)
+            self.measure(moment, final=self.check.settled)
         elif len(self.run.watched) > rows:
             self._journal.write_if_due()
+        self.check.expect(self.step + 1, self.step + 1 >= self._next_step)
 
     def _begin(self, optimizer: Optimizer) -> None:
-        try:
-            with self._timed():
-                notes = self.check.examine(optimizer) if self._at_rest() else self.check.stop()
-        except Mismatch:
-            self._journal.retract()
-            self._on_refusal()
-            raise
+        notes = None
+        if self.check.settled:  # The run is resumed, or not checked.
+            self._check_again(optimizer)
+        elif self._at_rest():
+            notes = self._checked(self.check.begin, optimizer)
+        else:
+            self.check.remove()
         if self._take_over(notes or []) or self.step == 0 or not self.run.records:
-            self.measure(self._moment(), final=self.check.done)
+            self.measure(self._moment(), final=self.check.settled)
         else:
             self._journal.write()
         self._started = True
 
-    def _count_again(self) -> None:
-        notes = self.check.count()
+    def _settle(self, optimizer: Optimizer) -> None:
+        notes = self._checked(self.check.settle, optimizer)
         if notes is not None and self._take_over(notes):
             self.run.note("The first step had another number of batches, so its records are gone.")
             self.measure(self._moment())
-        if self.check.done:
+        if self.check.settled:
             self._look_for_untracked_weights()
             self._journal.send()
+
+    def _check_again(self, optimizer: Optimizer) -> None:
+        if self.check.due:
+            with self._timed():
+                self.check.repeat(self.step + 1, optimizer)
+
+    def _checked(
+        self, check: Callable[[Optimizer], list[str] | None], optimizer: Optimizer
+    ) -> list[str] | None:
+        try:
+            with self._timed():
+                return check(optimizer)
+        except Mismatch:
+            self._journal.retract()
+            self._on_refusal()
+            raise
 
     def _take_over(self, notes: list[str]) -> bool:
         """Follow the check's changes to the loss, and return whether there were any."""
@@ -234,9 +259,12 @@ class Follower:
 
     def _look_for_untracked_weights(self) -> None:
         for doubt in self._untracked.look(self._loss.weights):
-            if doubt not in self.run.doubts:
-                warnings.warn(doubt, RuntimeWarning, stacklevel=2)
-                self.run.doubts.insert(0, doubt)
+            self._put_first(doubt)
+
+    def _put_first(self, doubt: str) -> None:
+        if doubt not in self.run.doubts:
+            warnings.warn(doubt, RuntimeWarning, stacklevel=2)
+            self.run.doubts.insert(0, doubt)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ from sgd_dynamics.objective import Examples, Objective, plain_module, untouched
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.forward_only import ForwardLoss
 from sgd_dynamics.objective.model.calling import Forward, LossFn
+from sgd_dynamics.objective.model.parameters import Selection
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.samplers import RandomReshuffle, SingleShuffle, WithReplacement
 from sgd_dynamics.stability import Setting
@@ -170,7 +171,7 @@ class LoopLoss:
 
     def forward_only(self, modes: tuple[bool, ...] | None) -> ForwardLoss:
         given = {key: self.options[key] for key in ("forward", "dropout")}
-        selection = self.options["parameters"]
+        selection = self._selection
         snapshot = Snapshot(
             self.model,
             self.loss_fn,
@@ -199,6 +200,14 @@ class LoopLoss:
         own, weights = set(plain_module(self.model).parameters()), self.weights
         return [] if own.isdisjoint(weights) else [p for p in weights if p not in own]
 
+    @property
+    def _selection(self) -> Selection:
+        """By default the weights that are trained, which may not be all that ask for a gradient."""
+        if self.options["parameters"] is not None:
+            return self.options["parameters"]
+        own, trained = {p for p in self.model.parameters() if p.requires_grad}, self.trained
+        return None if own.isdisjoint(trained) or own.issubset(trained) else trained
+
     def _objective(
         self, modes: tuple[bool, ...] | None, limit: int | None, **changes: Any
     ) -> Objective:
@@ -210,5 +219,5 @@ class LoopLoss:
             per_batch=True,
             outside=self.outside,
             like=self._like,
-            **{**self.options, **changes},
+            **{**self.options, "parameters": self._selection, **changes},
         )

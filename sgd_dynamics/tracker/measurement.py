@@ -73,6 +73,11 @@ class Measurement:
     examples: float = math.inf  # of a uniform sample whose gradient is as noisy
     failed: bool = False
 
+    def distrust(self) -> None:
+        """Mark a record of another function than the steps descend, so that no event follows."""
+        flags = [key for key in self.record if key.endswith("converged")]
+        self.record |= dict.fromkeys(flags, 0.0) | {"loop/differs": 1.0}
+
 
 def measure(
     objective_on: Callable[..., Objective],

@@ -201,7 +201,7 @@ class Tracker:
         self._loss.described |= changes
 
     def observe(self, loss: Tensor | float | None = None, batch: Any = None) -> None:
-        """Hand over each batch before its step, for update/batch_ratio, as `forward` takes it.
+        """Hand over each batch before the model sees it, for update/batch_ratio and the check.
 
         Its loss is needed only where the loop does not call `backward()` on it.
         """
@@ -209,6 +209,7 @@ class Tracker:
             self._follower.watcher.sensor.tell(loss)
         if self._closed_state is None and batch is not None:
             self._follower.batches.append(batch)
+            self._follower.check.tell(batch)
 
     def scale_loss(self, factor: float) -> None:
         """Measure `factor` times the loss, for a loop whose steps descend that multiple of it."""

@@ -25,5 +25,5 @@ class Untracked:
         which = moved[0] + (f" and {len(moved) - 1} more" if moved[1:] else "")
         return [
             f"Some weights ({which}) are trained by no optimizer that the tracker was given, so "
-            "the criteria leave them out. Pass all: track(model, [first, second], ...)."
+            "nothing measured includes them. Pass all: track(model, [first, second], ...)."
         ]

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import pickle
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -39,11 +40,12 @@ def run(step_loss, every_batches=1, after=None, model=None, data=DATA, loss_fn=N
     model = network() if model is None else model
     batches = DataLoader(data, 8, shuffle=True)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    count = options.pop("count", 4)
     source, loss_fn = options.pop("source", batches), loss_fn or F.cross_entropy
     options = {"callbacks": EIGENVALUE, "examples": None, **options}
     with sgd.track(model, optimizer, loss_fn, source, **options) as tracker:
         stream = (batch for _ in range(4) for batch in batches)
-        for index, (x, y) in enumerate(itertools.islice(stream, 4 * every_batches), 1):
+        for index, (x, y) in enumerate(itertools.islice(stream, count * every_batches), 1):
             step_loss(model, x, y).backward()
             if index % every_batches == 0:
                 if after:
@@ -91,7 +93,7 @@ def after_an_evaluation(model, x, y):
         (plain, 4, {"after": divided}, 1),
         (mixup, 4, {}, 4),
         (lambda *args: mixup(*args) / 4, 4, {}, 1),
-        (lambda m, x, y: 5 * plain(m, x.flip(0).clone() + 0.05, y.flip(0)) * 0.2, 1, {}, 1),
+        (lambda m, x, y: 5 * plain(m, x.flip(0), y.flip(0)) * 0.2, 1, {}, 1),
         (lambda m, x, y: 3 * plain(m, x + 0.2 * torch.randn_like(x), y), 1, {}, 3),
         (lambda *args: plain(*args) + plain(*args), 1, {}, 2),
         (twice, 1, {}, 2),
@@ -190,7 +192,7 @@ PIXELS = TensorDataset((X + 3) * 40, Y)
         ),
         (lambda m, x, y: plain(m, x, y) + penalty(m), {}, "another loss term"),
         (lambda m, x, y: F.cross_entropy(m(x), y, label_smoothing=0.1), {}, "another loss term"),
-        (lambda m, x, y: F.cross_entropy(m(x), (y + 1) % 3), {}, "prepares its targets"),
+        (lambda m, x, y: F.cross_entropy(m(x), (y + 1) % 3), {}, "prepares its batches"),
         (lambda m, x, y: plain(m, x, y) + penalty(m), {"examples": 32}, "loss term|loss_fn lacks"),
         (lambda m, x, y: plain(m, x, y) + penalty(m), {"data": Jittered()}, "loss_fn lacks"),
         (lambda m, x, y: mixup(m, x, y) + penalty(m), {}, "loss_fn lacks"),
@@ -207,6 +209,74 @@ def test_another_function_is_refused_and_leaves_no_run(step_loss, options, messa
     with pytest.raises(ValueError, match=message):
         run(step_loss, log_dir=tmp_path, **options)
     assert not (tmp_path / "records.jsonl").exists()
+
+
+@pytest.mark.parametrize("scale", [1.2, torch.tensor([1.0, 0.8, 1.3, 1.1])])
+@pytest.mark.parametrize("rebound", [False, True])
+def test_a_mild_but_fixed_change_of_the_inputs_is_refused(scale, rebound, tmp_path):
+    def normalized(model, x, y):
+        if rebound and isinstance(scale, float):  # The raw batch is then nowhere to be seen.
+            return plain(model, x.sub_(0.1).div_(scale), y)
+        return plain(model, (x - 0.1) / scale, y)
+
+    logged = []
+    with pytest.raises(ValueError, match=r"multiplies the data's inputs.*prepare="):
+        run(normalized, log_dir=tmp_path, loggers=[logged.append])
+    assert sgd.load_run(tmp_path).records == logged == []
+
+
+@pytest.mark.parametrize("extra", [None, penalty, mixup])
+def test_a_batch_that_is_handed_over_decides_where_no_hook_sees_the_model(extra):
+    model, (x, y) = network(nn.Dropout(0.3)), DATA[:8]
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    tracker = sgd.track(model, optimizer, F.cross_entropy, DataLoader(DATA, 8), callbacks=[])
+    tracker.observe(batch=(x, y))
+    loss = (mixup if extra is mixup else plain)(model.forward, x, y)
+    (loss + (penalty(model) if extra is penalty else 0)).backward()
+    with pytest.raises(ValueError, match="another loss") if extra is penalty else nullcontext():
+        optimizer.step()
+    assert any("could not be" in note for note in tracker.run.notes) == (extra is mixup)
+
+
+def longer_run(step_loss, model, after=None, **options):
+    optimizer, batches = torch.optim.SGD(model.parameters(), 0.1), DataLoader(DATA, 8)
+    with sgd.track(
+        model, optimizer, F.cross_entropy, batches, every=[12, 24, 36, 48], **options
+    ) as tracker:
+        for epoch in range(4):
+            for x, y in batches:
+                optimizer.zero_grad()
+                step_loss(model, x, y, epoch).backward()
+                if after:
+                    after()
+                optimizer.step()
+    return tracker
+
+
+@pytest.mark.parametrize(
+    "step_loss",
+    [
+        lambda m, x, y, e: F.cross_entropy(f := m(x), y) + (0 < e < 3) * f.square().mean(),
+        lambda m, x, y, e: plain(m, x, y) * (3 if 0 < e < 3 else 1),
+    ],
+)
+def test_a_loss_that_changes_later_marks_the_records_while_it_lasts(step_loss):
+    with pytest.warns(RuntimeWarning, match="the loop has changed"):
+        tracker = longer_run(step_loss, network(), callbacks=EIGENVALUE)
+    assert tracker.run.series("loop/differs")[0] == [24, 36]
+    assert tracker.run.series("hessian/converged")[1] == [1, 1, 0, 0, 1]
+    assert len(tracker.run.doubts) == 1
+
+
+@pytest.mark.parametrize("by_hook", [False, True])
+def test_a_mask_on_the_gradient_is_a_doubt_and_gives_no_event(by_hook):
+    model, mask = network(), torch.arange(4) % 2
+    if by_hook:
+        model[0].weight.register_hook(lambda gradient: gradient * mask)
+    after = None if by_hook else lambda: model[0].weight.grad.mul_(mask)
+    with pytest.warns(RuntimeWarning, match="mask"):
+        tracker = longer_run(lambda m, x, y, _: plain(m, x, y), model, after)
+    assert tracker.run.series("stability/converged")[1] == [0] * 5
 
 
 def test_the_cures_work():
@@ -247,18 +317,18 @@ def masked(model, x, y):
 
 
 def in_place(model, x, y):
-    output = model(x.mul_(1.2))
+    output = model(x.mul_(0.8 + 0.4 * torch.rand(())))
     output *= 1.0
     return F.cross_entropy(output, y)
 
 
 @pytest.mark.parametrize("step_loss", [mixup, adversarial, masked, in_place])
 def test_augmentation_raises_no_alarm(step_loss):
-    for seed in range(4):
+    for seed in range(2):
         model = network(nn.Dropout(0.2), nn.BatchNorm1d(5))
         torch.manual_seed(seed)
-        tracker = run(step_loss, model=model, callbacks=[])
-        assert tracker.run.setting.batch_size == 8
+        tracker = longer_run(lambda m, x, y, _: step_loss(m, x, y), model, callbacks=[])
+        assert (tracker.run.setting.batch_size, tracker.run.doubts) == (8, [])
         assert not any("descends" in note for note in tracker.run.notes)
 
 
@@ -332,7 +402,7 @@ def test_a_compiled_model_is_checked_and_compiled_once(given):
     torch.compiler.reset()
     compiled = torch.compile(inner, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     model = compiled if given == "wrapper" else inner
-    tracker = run(lambda _, x, y: plain(compiled, x, y) / 4, 2, model=model)
+    tracker = run(lambda _, x, y: plain(compiled, x, y) / 4, 2, model=model, count=18)
     assert sharpness(tracker) == pytest.approx(TRUE / 2, rel=2e-3)
     assert tracker.run.setting.batch_size == 16 and len(graphs) == 1
 

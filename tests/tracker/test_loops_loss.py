@@ -158,6 +158,7 @@ def test_the_nodes_of_one_graph_keep_their_order():
     assert record["hessian/lambda_1"] == pytest.approx(expected, rel=2e-3)
 
 
+@pytest.mark.filterwarnings("ignore:The model or loss stops")
 def test_a_stop_gradient_is_marked_and_gives_no_event():
     model = Net(lambda m, x: m.a(x).tanh() - 0.9 * m.a(x.roll(1, 1)).detach(), a=nn.Linear(4, 3))
     optimizer = torch.optim.SGD(model.parameters(), 3.0)
@@ -207,6 +208,17 @@ def test_weights_of_an_optimizer_that_was_left_out_are_named_first():
     with pytest.warns(RuntimeWarning, match="no optimizer that the tracker was given"):
         _, tracker = two_optimizers(1)
     assert "2.weight and 1 more" in tracker.run.doubts[0]
+
+
+def test_weights_that_no_optimizer_trains_are_not_measured():
+    model = network()
+    optimizer = torch.optim.SGD(model[0].parameters(), 0.1)
+    with sgd.track(model, optimizer, F.cross_entropy, (X, Y), callbacks=EIGENVALUE) as tracker:
+        train(model, optimizer, [(X, Y)], epochs=4)
+    model[2].requires_grad_(False)
+    expected = top_eigenvalue(model, lambda m, b: F.cross_entropy(m(b[0]), b[1]), [(X, Y)])
+    assert tracker.records[-1]["hessian/lambda_1"] == pytest.approx(expected, rel=2e-3)
+    assert tracker.run.doubts == tracker.run.notes == []
 
 
 def test_loggers_get_every_record_and_cannot_stop_training():

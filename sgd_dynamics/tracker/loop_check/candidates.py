@@ -91,15 +91,15 @@ def _places_in(examples: Examples, inputs: Tensor) -> list[int | None]:
         for column in tensors(runs[0].data):
             if column.dtype != inputs.dtype or column.shape[1:] != inputs.shape[1:]:
                 continue
-            index = {key: place for place, key in enumerate(_row_keys(column))}
-            places = [index.get(key) for key in _row_keys(inputs)]
+            index = {key: place for place, key in enumerate(row_keys(column))}
+            places = [index.get(key) for key in row_keys(inputs)]
             # Where inputs repeat, they do not tell their targets.
             if len(index) == len(column) and any(place is not None for place in places):
                 return places
     return [None] * len(inputs)
 
 
-def _row_keys(tensor: Tensor) -> Iterator[int]:
+def row_keys(tensor: Tensor) -> Iterator[int]:
     data = as_bytes(tensor)
     width = max(1, len(data) // len(tensor))
     return (hash(data[start : start + width]) for start in range(0, len(data), width))

@@ -1,8 +1,10 @@
-"""Runs the check over a loop's first steps, and corrects the tracker's loss by what it finds."""
+"""Runs the check on a loop's first steps, and again now and then."""
 
 import math
 import warnings
+from collections.abc import Mapping
 from dataclasses import asdict, replace
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -10,51 +12,80 @@ from torch.optim import Optimizer
 from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.tracker.frames import stepping_scaler
+from sgd_dynamics.tracker.loop_check import preparation
 from sgd_dynamics.tracker.loop_check.examination import Examination
-from sgd_dynamics.tracker.loop_check.findings import Findings, Mismatch
+from sgd_dynamics.tracker.loop_check.findings import PREPARE, Findings, Mismatch
 from sgd_dynamics.tracker.loop_check.witness import Witness
 from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss, factor_note
 from sgd_dynamics.tracker.watch.sensor import unscaled_norm
 
 # A loop that steps when `i % 8 == 0` takes its first step after one batch, so two more are counted.
 COUNTED_STEPS = 2
+# Later checks come at measurements, at steps 8, 16, 32, … and then at the longest gap.
+SHORTEST_GAP, LONGEST_GAP = 8, 512
 SAME, SAME_AS_TOLD = 0.02, 0.25
+ROUNDING = 1e-3  # A gradient that has shrunk to this share of the first may be mostly rounding.
 
 
 class LoopCheck:
-    """Unless `enabled` it sees nothing. Until it is `done`, it may change `loss` once more."""
+    """Unless `enabled` it sees nothing. Until it has `settled`, it may change `loss` or raise.
+
+    After that it only sets `doubt`, which says why the latest step it saw was not on `loss`.
+    """
 
     def __init__(self, loss: LoopLoss, enabled: bool) -> None:
         self._loss, self._told = loss, loss.data
         trained = loss.trained if enabled else []
         self._witness = Witness(loss.model, trained) if trained else None
-        self._findings: Findings | None = None
+        self.settled = self._witness is None
+        self.doubt: str | None = None
+        self._first: Findings | None = None
         self._counts: list[int] = []
+        self._checked_at, self.due = 0, False
         self._notes: list[str] = []
-        self.done = self._witness is None
         self._withdrawn: list[str] = []  # The notes that a second look has replaced.
 
-    def stop(self) -> None:
-        self.done = True
-        if self._witness:
-            self._witness.leave_weights()
-
     def remove(self) -> None:
-        self.done = True
         if self._witness:
             self._witness.remove()
+        self.settled, self._witness = True, None
 
-    def examine(self, optimizer: Optimizer) -> list[str]:
+    def tell(self, batch: Any) -> None:
+        if self._witness:
+            self._witness.tell(batch)
+
+    def upholds(self, note: str) -> bool:
+        """Whether an earlier note still holds."""
+        told = note == factor_note(self._loss.told_factor)
+        return note not in self._withdrawn and not (told and self._loss.habits.factor)
+
+    def state_dict(self) -> dict[str, Any]:
+        first = self._first and asdict(self._first)
+        return {"first": first, "doubt": self.doubt, "checked_at": self._checked_at}
+
+    def resume(self, state: Mapping[str, Any] | None) -> None:
+        """Go on with a run whose first steps are past."""
+        if state and state["first"] and self._witness:
+            self._first, self.settled = Findings(**state["first"]), True
+            self.doubt, self._checked_at = state["doubt"], state["checked_at"]
+            self._witness.rest()
+        else:
+            self.remove()
+
+    # The first steps
+
+    def begin(self, optimizer: Optimizer) -> list[str]:
         """Call it when the first step has its gradient. It returns notes, or raises `Mismatch`."""
-        if self.done or self._witness is None:
+        if self._witness is None:
             return []
-        findings = self._findings = self._agreed(self._examine(self._witness, optimizer))
-        self._witness.only_count()
+        findings = self._first = self._examine(self._witness, optimizer)
         if findings.refusal:
             raise Mismatch(findings.refusal)
         if not findings.passes:  # The loop makes its gradient without backward().
-            self.stop()
+            self.remove()
             return []
+        self.doubt = findings.doubt
+        self._witness.watch(self._loss.trained, detailed=findings.preparation is not None)
         stretch = max(1, min(self._told.accumulate, self._loss.batches) / findings.accumulate)
         if findings.factor and stretch > 1:
             planned = self._loss.expected(self._told.accumulate)
@@ -62,55 +93,102 @@ class LoopCheck:
             stretch = stretch if fits else 1
         return self._adopt(findings, round(findings.passes * stretch))
 
-    def count(self) -> list[str] | None:
-        """Call it when a later step has its gradient. Notes mean that `loss` has changed."""
-        if self.done or self._witness is None or self._findings is None:
+    def settle(self, optimizer: Optimizer) -> list[str] | None:
+        """The same for the next steps, until it has settled. Notes mean that `loss` has changed."""
+        if self._witness is None or self._first is None:
             return None
         self._counts.append(self._witness.passes)
-        self._witness.only_count()
+        if suspected := self._first.preparation:
+            seen = self._examine(self._witness, optimizer).preparation
+            if seen and preparation.same(seen, suspected):
+                raise Mismatch(
+                    f"The loop multiplies the data's inputs by {seen[0]:.3g} and adds "
+                    f"{seen[1]:.3g} before the model sees them. {PREPARE}"
+                )
         if len(self._counts) < COUNTED_STEPS:
+            self._witness.watch(self._loss.trained, detailed=bool(suspected))
             return None
-        self.stop()
-        counts = {*self._counts}
+        self._witness.rest()
+        self.settled, counts = True, {*self._counts}
         counts = set().union(*gather(counts)) if self._loss.together else counts
         if len(counts) > 1 or counts <= {0, self._loss.passes}:
             return None
-        return self._adopt(self._findings, counts.pop())
+        return self._adopt(self._first, counts.pop())
 
-    def upholds(self, note: str) -> bool:
-        """Whether an earlier note still holds."""
-        told = note == factor_note(self._loss.told_factor)
-        return note not in self._withdrawn and not (told and self._loss.habits.factor)
+    # Later steps
 
-    def _examine(self, witness: Witness, optimizer: Optimizer) -> Findings:
+    def expect(self, step: int, measured: bool) -> None:
+        """Call it before the batches of each step, which is `measured` if a record follows it."""
+        if not self.settled or self._witness is None or step < self._checked_at + SHORTEST_GAP:
+            return
+        if measured or step % min(LONGEST_GAP, 2 ** (step.bit_length() - 1)) == 0:
+            self._witness.watch(self._loss.trained, detailed=True)
+            self.due = True
+
+    def repeat(self, step: int, optimizer: Optimizer) -> None:
+        """Call it when the step has its gradient. Only what is certain counts now."""
+        if not (self.due and self._witness and self._first):
+            return
+        findings = self._examine(self._witness, optimizer, ROUNDING * self._first.norm)
+        self._witness.rest()
+        self.due, self._checked_at = False, step
+        doubt = findings.refusal or findings.doubt
+        if findings.factor and not doubt:
+            ratio = (
+                findings.factor * self._first.later / (self._loss.factor * self._loss.rate_factor)
+            )
+            # An epoch's last step may have fewer batches.
+            ratios = (ratio, ratio * self._loss.passes / findings.passes)
+            if not any(math.isclose(one, 1, rel_tol=SAME_AS_TOLD) for one in ratios):
+                doubt = f"A step now descends {ratio:.3g} times the loss that is measured."
+        if doubt:
+            self.doubt = self.doubt or f"By step {step:,} the loop has changed. {doubt}"
+        elif findings.factor:
+            self.doubt = None
+
+    # Helpers
+
+    def _examine(
+        self, witness: Witness, optimizer: Optimizer, floor: float | None = None
+    ) -> Findings:
+        """The most telling of the ranks' findings. `floor` is given in a later check."""
         findings = Findings(witness.passes, accumulate=max(1, len(witness.portions)))
-        if not witness.portions:
+        if witness.portions:
+            scaler = stepping_scaler()
+            self._fill_in(
+                findings, witness, optimizer, scaler.get_scale() if scaler else 1.0, floor
+            )
+        if not self._loss.together:
             return findings
-        scaler, weights = stepping_scaler(), witness.trained
-        scale = scaler.get_scale() if scaler else 1.0
+        found = [Findings(**fields) for fields in gather(asdict(findings))]
+        return max(found, key=lambda one: (bool(one.refusal), bool(one.doubt), bool(one.factor)))
+
+    def _fill_in(
+        self,
+        findings: Findings,
+        witness: Witness,
+        optimizer: Optimizer,
+        scale: float,
+        floor: float | None,
+    ) -> None:
         stepping = (p for group in optimizer.param_groups for p in group["params"])
         used: dict[Tensor, float] = {
             p: float(unscaled_norm(optimizer, [p.grad])) for p in stepping if p.grad is not None
         }
-        findings.compare_norms({p: float(n) / scale for p, n in witness.norms.items()}, used)
+        left = {p: float(norm) / scale for p, norm in witness.norms.items()}
+        findings.compare_norms(left, used, self._loss.ranks)
         witness.leave_model()
+        if floor is not None and findings.norm < floor:
+            return
         try:
             # A wrong guess at the batch may make the loss warn.
-            with untouched(weights[0].device), warnings.catch_warnings(action="ignore"):
-                Examination(witness, self._loss, scale, findings).run()
+            with untouched(witness.trained[0].device), warnings.catch_warnings(action="ignore"):
+                Examination(witness, self._loss, scale, findings, first=floor is None).run()
         except Mismatch as mismatch:
             findings.refusal = str(mismatch)
         except Exception as error:  # If the set-up is at fault, the first measurement says how.
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             findings.notes.append(f"The loss could not be checked against the loop's ({cause}).")
-        return findings
-
-    def _agreed(self, findings: Findings) -> Findings:
-        """The most telling of the ranks' findings."""
-        if not self._loss.together:
-            return findings
-        found = [Findings(**fields) for fields in gather(asdict(findings))]
-        return max(found, key=lambda one: (one.refusal is not None, one.factor is not None))
 
     def _adopt(self, findings: Findings, passes: int) -> list[str]:
         """Take every step to be like the first, but with so many backward passes."""
@@ -130,10 +208,5 @@ class LoopCheck:
             if not math.isclose(total, expected, rel_tol=SAME_AS_TOLD if loss.is_told else SAME):
                 loss.adopt(replace(habits, factor=total))
                 notes.append(factor_note(total))
-        if not findings.uniform and loss.ranks == 1:
-            notes.append(
-                "After backward the loop changes the gradients by more than one common factor, as "
-                "clipping by value does. The criteria do not allow for that; update/ratio does."
-            )
         self._withdrawn, self._notes = self._notes, notes
         return notes

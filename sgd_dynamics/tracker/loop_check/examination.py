@@ -15,7 +15,8 @@ import torch
 from sgd_dynamics import torch_private
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import tensors, with_tensors
-from sgd_dynamics.tracker.loop_check import candidates, inputs, sizes
+from sgd_dynamics.objective.random_streams import stream_states
+from sgd_dynamics.tracker.loop_check import candidates, inputs, preparation, sizes
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Findings, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import Fit, norm, rounded, worst_layer
 from sgd_dynamics.tracker.loop_check.replay import Replay, Trial, as_layer, same_outputs
@@ -25,13 +26,20 @@ from sgd_dynamics.tracker.loop_loss import LoopLoss
 TOLERANCE, HALF_TOLERANCE = 0.02, 0.08
 # How many of our batches show the range of inputs, and that of losses and gradients.
 INPUT_BATCHES, GRADIENT_BATCHES = 64, 6
+MOST_BATCHES = 512
 LOOKUP = 16  # The loop's examples are looked for among this many times the measured ones.
 
 
 class Examination:
-    """Fills in `findings`, or raises `Mismatch`. `scale` is the gradient scaler's."""
+    """Fills in `findings`, or raises `Mismatch`. `scale` is the gradient scaler's.
 
-    def __init__(self, witness: Witness, loss: LoopLoss, scale: float, findings: Findings) -> None:
+    Only at the `first` steps, where augmentation's effect is small, are sizes compared.
+    """
+
+    def __init__(
+        self, witness: Witness, loss: LoopLoss, scale: float, findings: Findings, first: bool
+    ) -> None:
+        self.first = first
         self.portions = witness.portions
         self.loss, self.findings, self.last = loss, findings, witness.portions[-1]
         self.calls = self.last.calls
@@ -63,12 +71,14 @@ class Examination:
         fit = None
         if batches <= len(self.portions):
             guesses = candidates.from_variables(self.last, self.groups[0], self.size, self.by_rows)
-            fit = next(filter(None, map(self._fit_on, guesses)), None) or self._fit_on_our_copy()
+            fit = self._fit_on_told() or next(filter(None, map(self._fit_on, guesses)), None)
+            fit = fit or self._fit_on_our_copy()
         if fit:
             self._settle(fit)
         elif not self.findings.factor:
             self._require_no_other_term()
-            self._compare_sizes(batches)
+            if self.first:
+                self._compare_sizes(batches)
 
     @property
     def _times(self) -> int:
@@ -86,9 +96,15 @@ class Examination:
     # What goes into the model
 
     def _first_trial(self) -> Trial:
-        ours = self.replay.first_calls([g.data for g in self.groups]) if self.calls else []
-        if ours:
-            self._require_alike(self.calls[0].inputs, [call.inputs for call in ours])
+        compared = self.loss.groups[:MOST_BATCHES] if self.calls and self.first else []
+        if ours := self.replay.first_calls([group.data for group in compared]):
+            self._require_alike(
+                self.calls[0].inputs, [call.inputs for call in ours[:INPUT_BATCHES]]
+            )
+            firsts = [tensors(call.inputs)[:1] for call in (self.calls[0], *ours)]
+            if all(firsts):
+                theirs, *known = (tensor for (tensor,) in firsts)
+                self.findings.preparation = preparation.find(theirs, known, self.calls[0].variables)
         try:
             return self.replay.trial(self.groups[0].data)
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
@@ -108,21 +124,36 @@ class Examination:
 
     # Where the loop's own batch is found
 
-    def _fit_on(self, batch: Any) -> Fit | None:
+    def _fit_on(self, batch: Any, streams: Any = None) -> Fit | None:
         try:
-            self.trials.append(self.replay.trial(batch))
+            self.trials.append(self.replay.trial(batch, streams=streams))
         except Exception:  # The guess was no batch at all.
             return None
         fit = Fit.of(self.last.loss, self.gradient, self.trials[-1])
         if not fit.holds(self.tolerance):
             return None
-        self._require_alike(batch, [group.data for group in self.groups])
+        if self.first:
+            self._require_alike(batch, [group.data for group in self.groups])
         if self.groups[0].divisible:
             rows, n = Batch.of(batch).size, self.loss.data.examples.population
             if rows > self.size:
                 self.findings.batch_size = rows
             elif not self.calls:
                 self.findings.count_rows([rows] * len(self.portions), self.size, n)
+        return fit
+
+    def _fit_on_told(self) -> Fit | None:
+        """Where no hook sees the model's calls, a loop that draws only what we do is no mixup."""
+        if self.calls or not (told := self.last.told):
+            return None
+        tried, device = len(self.trials), self.weights[0].device
+        fit = self._fit_on(told.batch, told.streams)
+        *_, on_host, on_device = stream_states(device)
+        for trial in () if fit else self.trials[tried:]:
+            if told.after == (*told.before[:-2], on_host, on_device):
+                repeated = self.replay.trial(told.batch, again=True, streams=told.streams)
+                if math.isclose(repeated.loss, trial.loss, rel_tol=1e-5):
+                    self._refuse(Fit.of(self.last.loss, self.gradient, trial), trial)
         return fit
 
     def _fit_on_our_copy(self) -> Fit | None:
@@ -142,17 +173,14 @@ class Examination:
     def _refuse(self, fit: Fit, trial: Trial) -> None:
         if math.isclose(fit.loss_factor, self._share, rel_tol=1e-5):
             self.findings.factor = self._share * self._times
-            self.findings.notes.append(
-                f"The loop's loss is loss_fn's, but its gradient in {self._name(fit.layer)} is "
-                "not. The criteria do not allow for hooks that change gradients."
-            )
+            self._doubt_hooks(fit.layer)
         elif math.isfinite(fit.distance):
             scale = self.replay.scale
             raise Mismatch(
-                f"On the loop's first batch, loss_fn gives {trial.loss / scale:.6g} where the loop "
+                f"On the loop's own batch, loss_fn gives {trial.loss / scale:.6g} where the loop "
                 f"descends {self.last.loss / scale:.6g}, and no constant factor explains it: the "
                 f"gradients of {self._name(fit.layer)} differ by {fit.distance:.1%}. So the loop "
-                f"has another loss term, or prepares its targets (prepare=). {WHOLE_LOSS}"
+                f"has another loss term, or prepares its batches (prepare=). {WHOLE_LOSS}"
             )
 
     def _settle(self, fit: Fit) -> None:
@@ -182,9 +210,11 @@ class Examination:
         if not seen or (through := self.replay.through_outputs()) is None:
             return
         distance, layer = worst_layer(self.gradient, through)
-        if distance < self.tolerance or any(torch_private.hook_count(p) > 1 for p in self.weights):
+        if distance < self.tolerance:
             return
-        if not norm(self.replay.trial(self.groups[0].data, detached=True).gradient):
+        if torch_private.hook_count(self.weights[layer]) > 1:
+            self._doubt_hooks(layer)
+        elif not norm(self.replay.trial(self.groups[0].data, detached=True).gradient):
             raise Mismatch(
                 f"{distance:.0%} of the loop's gradient in {self._name(layer)} comes from a term "
                 f"that loss_fn lacks, such as a penalty on the weights. {WHOLE_LOSS}"
@@ -215,6 +245,11 @@ class Examination:
                 f"In its first step the loop's gradient in {self._name(odd[0])} is {odd[1]:.2g} "
                 f"times that of the data's batches, so its inputs or its loss differ. {PREPARE}"
             )
+
+    def _doubt_hooks(self, layer: int) -> None:
+        self.findings.doubt = (
+            f"A hook, such as a mask, changes the gradient of {self._name(layer)}."
+        )
 
     def _name(self, layer: int) -> str:
         return list(self.replay.weights)[layer]

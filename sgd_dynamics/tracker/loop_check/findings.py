@@ -24,7 +24,8 @@ class Findings:
 
     Backward gave the gradient of `factor` times our loss, if that could be told. Afterwards the
     loop multiplied it by the constant `later`, and did nothing else but clip it if `uniform`.
-    `refusal` says why nothing should be measured.
+    `norm` is that gradient's, and `preparation` a change of the inputs that may be a fixed one.
+    `refusal` says why nothing should be measured, and `doubt` why the criteria do not hold.
     """
 
     passes: int = 0
@@ -33,18 +34,28 @@ class Findings:
     factor: float | None = None
     later: float = 1.0
     uniform: bool = True
+    norm: float = 0.0
+    preparation: list[float] | None = None
     refusal: str | None = None
+    doubt: str | None = None
     notes: list[str] = field(default_factory=list)
 
-    def compare_norms(self, left: Mapping[Tensor, float], used: Mapping[Tensor, float]) -> None:
+    def compare_norms(
+        self, left: Mapping[Tensor, float], used: Mapping[Tensor, float], ranks: int
+    ) -> None:
         """From each weight's gradient norm as backward left it and as the optimizer got it."""
         pairs = [(left[weight], norm) for weight, norm in used.items() if weight in left]
         before, after = (math.hypot(*(pair[side] for pair in pairs)) for side in range(2))
         if not (0 < before < math.inf and after > 0):
             return
-        ratio = after / before
+        self.norm, ratio = before, after / before
         if any(abs(b - ratio * a) > 0.02 * max(b, 0.01 * after) for a, b in pairs):
             self.uniform = False
+            if ranks == 1:  # Several may average their gradients by hand.
+                self.doubt = (
+                    "After backward the loop changes the gradients by more than one common factor, "
+                    "as a mask or clipping by value does."
+                )
         elif ratio > 1:
             self.later = rounded(ratio, 1e-4)
         else:  # Clipping's factor is no 1/k but by chance.

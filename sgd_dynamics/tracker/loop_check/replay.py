@@ -58,10 +58,13 @@ class Replay:
         self._chosen = [p in given for p in self._snapshot.parameters.values()]
         self.weights = {name: p for name, p in self._snapshot.parameters.items() if p in given}
 
-    def trial(self, batch: Any, detached: bool = False, again: bool = False) -> Trial:
+    def trial(
+        self, batch: Any, detached: bool = False, again: bool = False, streams: Any = None
+    ) -> Trial:
         """If `detached`, no gradient passes the model's outputs.
 
         With `again` it is the second pass on one copy, and the loss draws other random numbers.
+        `streams` are where PyTorch's stand at its start.
         """
         calls: list[Call] = []
 
@@ -79,6 +82,7 @@ class Replay:
         with self._running(before, after) as (program, weights):
             for _ in range(1 + again):
                 calls.clear()
+                set_torch_states(streams or {})
                 loss = self.scale * program.loss(*program.predict(self._placed(batch)))
         return Trial(float(loss.detach()), _gradient([loss], weights), calls)
 

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from sgd_dynamics import torch_private
 from sgd_dynamics.objective.data.trees import map_tensors, tensors
-from sgd_dynamics.objective.random_streams import torch_states
+from sgd_dynamics.objective.random_streams import stream_states, torch_states
 from sgd_dynamics.tracker.frames import running_loss, variables
 
 # Only so many of the latest calls are kept whole, and on the host, so that memory stays small.
@@ -49,12 +50,23 @@ class Call:
         self.inputs, self.variables, self.outputs, self.cotangents = ((), {}), [], [], {}
 
 
+@dataclass
+class Told:
+    """A batch that the loop handed over, with the random streams then and at its backward pass."""
+
+    batch: Any
+    streams: Any
+    before: tuple[Any, ...]
+    after: tuple[Any, ...] = ()
+
+
 @dataclass(eq=False)
 class Portion:
     """The backward passes of one batch: their summed loss and gradient, and the calls reached."""
 
     batch: int
     variables: list[Any]
+    told: Told | None = None
     loss: float = 0.0
     passes: int = 0
     calls: list[Call] = field(default_factory=list)
@@ -80,8 +92,8 @@ def _after_call(module: nn.Module, args: Any, output: Any) -> None:
 class Witness:
     """`portions` are the batches behind the gradient that the `trained` weights now hold.
 
-    `norms` are each weight's gradient norm as backward left it. After `only_count` nothing but the
-    passes is taken down. A compiled model is not seen into: its portions have no calls.
+    `norms` are each weight's gradient norm as backward left it.
+    A compiled model is not seen into: its portions have no calls.
     """
 
     def __init__(self, model: nn.Module, trained: Sequence[Tensor]) -> None:
@@ -93,27 +105,31 @@ class Witness:
         self._open: list[Call | None] = []
         self._detailed, self._called = True, False
         self._batch, self._digest = 0, 0
+        self._told: Told | None = None
         self._held: list[weakref.ref[Tensor]] = []
         self._loss: Any = lambda: None
-        self._on_weights = [p.register_hook(_WeightHook(self, p)) for p in self.trained]
-        self._on_model = []
-        if not isinstance(model, torch.jit.ScriptModule):
-            _WITNESSES.setdefault(model, []).append(self)
-            if len(_WITNESSES[model]) == 1:
-                self._on_model = [
-                    model.register_forward_pre_hook(_before_call, prepend=True, with_kwargs=True),
-                    model.register_forward_hook(_after_call, always_call=True),
-                ]
+        self._on_weights: list[RemovableHandle] = []
+        self._on_model: list[RemovableHandle] = []
+        self.watch(trained, detailed=True)
 
     @property
     def passes(self) -> int:
         return sum(portion.passes for portion in self.portions)
 
-    def only_count(self) -> None:
-        """Let go of what was taken down, and begin the next step's count."""
-        self._detailed, self.portions, self.norms = False, [], {}
-        self._calls.clear()
-        self.leave_model()
+    def watch(self, trained: Sequence[Tensor], detailed: bool) -> None:
+        """Begin anew with the next step. Unless `detailed`, only its passes are counted."""
+        self.rest()
+        self.trained, self._detailed = list(trained), detailed
+        self._on_weights = [p.register_hook(_WeightHook(self, p)) for p in self.trained]
+        if not detailed or isinstance(self._model, torch.jit.ScriptModule):
+            return
+        self._called = False
+        _WITNESSES.setdefault(self._model, []).append(self)
+        if not any(witness._on_model for witness in _WITNESSES[self._model]):
+            self._on_model = [
+                self._model.register_forward_pre_hook(_before_call, prepend=True, with_kwargs=True),
+                self._model.register_forward_hook(_after_call, always_call=True),
+            ]
 
     def leave_model(self) -> None:
         if self in _WITNESSES.get(self._model, ()):
@@ -122,14 +138,25 @@ class Witness:
         while self._called and self._on_model:
             self._on_model.pop().remove()
 
-    def leave_weights(self) -> None:
-        self.only_count()
+    def rest(self) -> None:
+        """Let go of what was taken down, and see nothing more."""
+        self._detailed, self.portions, self.norms = False, [], {}
+        self._calls.clear()
+        self._told = None
+        self.leave_model()
         while self._on_weights:
             self._on_weights.pop().remove()
 
     def remove(self) -> None:
         self._called = True
-        self.leave_weights()
+        self.rest()
+
+    def tell(self, batch: Any) -> None:
+        if self._detailed:
+            device = self.trained[0].device
+            self._told = Told(
+                map_tensors(host_copy, batch), torch_states(device), stream_states(device)
+            )
 
     def before_call(self, args: Any, kwargs: Any) -> None:
         self._open.append(None)
@@ -147,7 +174,7 @@ class Witness:
         call.streams, call.variables = torch_states(device), variables()
         if torch.is_autocast_enabled(device.type):
             call.autocast = torch.get_autocast_dtype(device.type)
-        if call.digest != self._digest:
+        if call.digest != self._digest or not self._calls:
             self._notice_batch(call.variables, call.rows)
         call.batch, self._digest, self._open[-1] = self._batch, call.digest, call
         call.number = self._calls[-1].number + 1 if self._calls else 0
@@ -200,7 +227,10 @@ class Witness:
         if not self._called:
             self._notice_batch(held, None)
         if not self.portions or self.portions[-1].batch != self._batch:
-            self.portions.append(Portion(self._batch, held))
+            told, self._told = self._told, None
+            if told:
+                told.after = stream_states(self.trained[0].device)
+            self.portions.append(Portion(self._batch, held, told))
             for earlier in self.portions[-2:-1]:
                 earlier.gradient = {}
             for earlier in self.portions[-3:-2]:

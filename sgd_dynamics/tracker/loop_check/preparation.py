@@ -1,0 +1,66 @@
+"""Finds a change of scale or a shift between our inputs and the loop's, however mild.
+
+Augmentation may scale a batch too, but not twice by the same numbers.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sgd_dynamics.tracker.loop_check.candidates import row_keys
+
+MILDEST = 0.02  # A change that is smaller than this share of the inputs' spread does no harm.
+MOST_ROWS, MOST_VALUES = 64, 2**24
+
+
+def find(theirs: Tensor, ours: Sequence[Tensor], variables: Sequence[Any]) -> list[float] | None:
+    """Some of the factors and shifts that make rows of `theirs` from ours, if there are any."""
+    alike = [t for t in ours if t.shape[1:] == theirs.shape[1:] and t.dtype == theirs.dtype]
+    if not (alike and theirs.is_floating_point() and theirs.dim() > 1):
+        return None
+    known = torch.cat(alike[: max(1, MOST_VALUES // alike[0].numel())])
+    keys = set(row_keys(known))
+    if not keys.isdisjoint(row_keys(theirs)):
+        return None
+    for raw in variables:
+        like = isinstance(raw, Tensor) and raw.shape == theirs.shape and raw.dtype == theirs.dtype
+        if like and not keys.isdisjoint(row_keys(raw)):  # Each feature may have its own scale.
+            columns = (t.cpu().flatten(1).T.double() for t in (raw, theirs))
+            if found := _affine(*columns, summed=True):
+                return found
+    return _by_likeness(known, theirs[:MOST_ROWS])
+
+
+def same(first: Sequence[float], second: Sequence[float]) -> bool:
+    a, b = (torch.tensor(values, device="cpu") for values in (first, second))
+    return a.shape == b.shape and torch.allclose(a, b, rtol=1e-3, atol=1e-3 * float(a.abs().max()))
+
+
+def _by_likeness(known: Tensor, theirs: Tensor) -> list[float] | None:
+    """A row keeps its pattern within each channel, which finds it among ours."""
+    channels = known.shape[1] if known.dim() > 3 else 1
+    known, theirs = (t.reshape(len(t), channels, -1).float() for t in (known, theirs))
+    ours, seen = (F.normalize(t - t.mean(2, True), dim=2).flatten(1) for t in (known, theirs))
+    likeness, places = (seen @ ours.T).max(1)
+    for row in likeness.argsort(descending=True)[:4].tolist():
+        if found := _affine(known[places[row]].double(), theirs[row].double()):
+            return found
+    return None
+
+
+def _affine(raw: Tensor, changed: Tensor, summed: bool = False) -> list[float] | None:
+    """a and b with changed = a·raw + b along each row. If `summed`, their medians."""
+    x, y = raw - raw.mean(1, True), changed - changed.mean(1, True)
+    varied = x.abs().amax(1) > 0
+    if raw.shape[1] < 4 or not varied.any() or (changed - raw).norm() < MILDEST * x.norm():
+        return None
+    slope = (x * y).sum(1) / x.square().sum(1).clamp(min=1e-300)
+    if (y - slope[:, None] * x).norm() > 1e-4 * y.norm():
+        return None
+    pairs = torch.stack([slope, changed.mean(1) - slope * raw.mean(1)], dim=1)
+    if summed:  # Which features vary differs between batches, but their usual map does not.
+        return pairs[varied].median(0).values.tolist()
+    return pairs.flatten().tolist()
