@@ -1,6 +1,6 @@
 """The loss of given batches at other weights, by forward passes alone."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -39,7 +39,7 @@ class ForwardLoss:
     snapshot: Snapshot
     factor: float = 1.0
 
-    def change_since(self, before: dict[Tensor, Tensor]) -> Tensor:
+    def change_since(self, before: Mapping[Tensor, Tensor]) -> Tensor:
         """The measured weights minus their values in `before`, (d,)."""
         theta, weights = self.snapshot.theta, self.snapshot.parameters.values()
         return theta - torch.cat([before.get(p, p).detach().reshape(-1) for p in weights]).to(theta)

@@ -14,7 +14,8 @@ class Untracked:
 
     def look(self, tracked: list[Tensor]) -> list[str]:
         """A doubt, if such weights have changed since the last look."""
-        given, moved, norms = set(tracked), [], {}
+        given, moved = set(tracked), []
+        norms: dict[Tensor, float] = {}
         for name, weight in self._model.named_parameters():
             if weight.requires_grad and weight not in given:
                 norms[weight] = norm = float(torch_private.total_norm([weight.detach()]))

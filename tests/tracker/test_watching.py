@@ -155,6 +155,15 @@ def test_a_rise_that_lasts_has_not_recovered_and_one_bad_batch_has():
     assert (single.step, single.recovered) == (100, 101)
 
 
+@pytest.mark.parametrize(("loss", "rise", "found"), [(1, 5, 0), (1, 20, 1), (math.nan, 5, 1)])
+def test_the_gradient_norm_alone_must_rise_further_if_the_loss_is_calm(loss, rise, found):
+    finder, spikes = SpikeFinder(), []
+    for step in range(1, 80):
+        norm = (1 + 0.1 * (step % 3)) * (rise if step in (50, 51) else 1)
+        finder.see(Step(step, 0.1, loss, norm, 1.0), spikes)
+    assert [(spike.step, spike.quantity) for spike in spikes] == [(50, "gradient norm")] * found
+
+
 def clusters(n=1280):
     generator = torch.Generator().manual_seed(0)
     labels = torch.arange(n) * 5 // n

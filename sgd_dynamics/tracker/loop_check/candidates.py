@@ -53,7 +53,7 @@ def _unpacked(item: Any, template: Any) -> list[Any] | None:
         return None
     pairs: list[tuple[Any, Any]] = []
     try:
-        map_leaves(lambda *pair: pairs.append(pair), template, item)  # type: ignore[arg-type]
+        map_leaves(lambda *pair: pairs.append(pair), template, item)
     except (LookupError, TypeError, ValueError, AttributeError):
         return None
     return [theirs for ours, theirs in pairs if isinstance(ours, Tensor)]

@@ -144,7 +144,8 @@ class Examination:
 
     def _fit_on_told(self) -> Fit | None:
         """Where no hook sees the model's calls, a loop that draws only what we do is no mixup."""
-        if self.calls or not (told := self.last.told):
+        # A loop that hands a batch over after its backward pass leaves the first without one.
+        if self.calls or not self.portions[0].told or not (told := self.last.told):
             return None
         tried, device = len(self.trials), self.weights[0].device
         fit = self._fit_on(told.batch, told.streams)

@@ -25,8 +25,8 @@ def difference(theirs: Tensor, ours: Sequence[Tensor], shuffled: bool) -> str | 
     if not (all(alike) and theirs.dim() and theirs.numel() and ours):
         return None
     first, second = torch.cat([_moments(tensor) for tensor in ours], dim=1)
-    centre, their_moments = first.mean(), _moments(theirs)
-    known, seen = _sizes(first, second, centre), _sizes(*their_moments, centre).mean(1)
+    centre, (their_first, their_second) = first.mean(), _moments(theirs)
+    known, seen = _sizes(first, second, centre), _sizes(their_first, their_second, centre).mean(1)
     if shuffled:
         generator = torch.Generator().manual_seed(0)
         shape = (DRAWS, min(len(theirs), 256))
@@ -36,7 +36,8 @@ def difference(theirs: Tensor, ours: Sequence[Tensor], shuffled: bool) -> str | 
     low, high = known.amin(1) / MARGIN**2, known.amax(1) * MARGIN**2
     if not ((high > 0) & ((seen < low) | (seen > high))).any() or _keeps_our_values(theirs, ours):
         return None
-    return f"{_described(*their_moments)}, and those from the data {_described(first, second)}"
+    their = _described(their_first, their_second)
+    return f"{their}, and those from the data {_described(first, second)}"
 
 
 def kinds(tree: object) -> tuple[str, ...]:

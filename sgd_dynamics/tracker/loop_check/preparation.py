@@ -28,8 +28,8 @@ def find(theirs: Tensor, ours: Sequence[Tensor], variables: Sequence[Any]) -> li
     for raw in variables:
         like = isinstance(raw, Tensor) and raw.shape == theirs.shape and raw.dtype == theirs.dtype
         if like and not keys.isdisjoint(row_keys(raw)):  # Each feature may have its own scale.
-            columns = (t.cpu().flatten(1).T.double() for t in (raw, theirs))
-            if found := _affine(*columns, summed=True):
+            before, after = (t.cpu().flatten(1).T.double() for t in (raw, theirs))
+            if found := _affine(before, after, summed=True):
                 return found
     return _by_likeness(known, theirs[:MOST_ROWS])
 

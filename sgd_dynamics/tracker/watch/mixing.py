@@ -24,8 +24,8 @@ from sgd_dynamics.stability import Setting
 
 COORDINATES = 512  # of each weight
 STEPS, GAP = 4, 8  # Gradients after a measurement, and the least steps between two such looks.
-FEWEST = 3
-# The ratios' geometric mean is a finding if it is above LEVEL by this much over √(their number).
+FEWEST = 2
+# The ratios' geometric mean is a finding if it is above LEVEL by this much over about √count.
 LEVEL, MARGIN = 1.5, 1.0
 
 
@@ -96,7 +96,7 @@ class Mixing:
         if self.count < FEWEST:
             return None
         mean = self.total / self.count
-        if mean < math.log(LEVEL) + MARGIN / math.sqrt(self.count):
+        if mean < math.log(LEVEL) + MARGIN / math.sqrt(self.count - 1.5):
             return None
         return (
             "The data looks badly mixed: neighbouring batches err in the same direction, with "

@@ -51,6 +51,16 @@ class Sensor:
         self._sentinel = self._weights[0]
         self._choose(candidates)
 
+    def _clear(self) -> None:
+        self._norm: Any = None
+        self._left: Tensor | None = None
+        self._used: Tensor | None = None
+        self._scale: Tensor | None = None
+        self._gradient: Tensor | None = None
+        self._losses: list[Tensor] = []
+        self._told: list[Any] = []
+        self._latest: Any = lambda: None
+
     def remove(self) -> None:
         if self._handle is not None:
             self._handle.remove()
@@ -117,16 +127,6 @@ class Sensor:
             self._sentinel = min(reversed(weights), key=lambda p: max(p.numel(), 1024))
             hook = torch.utils.hooks.unserializable_hook(lambda weight: self._on_backward())
             self._handle = self._sentinel.register_post_accumulate_grad_hook(hook)
-
-    def _clear(self) -> None:
-        self._norm: Any = None
-        self._left: Tensor | None = None
-        self._used: Tensor | None = None
-        self._scale: Tensor | None = None
-        self._gradient: Tensor | None = None
-        self._losses: list[Tensor] = []
-        self._told: list[Any] = []
-        self._latest: Any = lambda: None
 
     def _on_backward(self) -> None:
         if self._norm is not None:  # A line search goes on after the step's gradient was read.

@@ -15,6 +15,7 @@ LEVEL, HISTORY, LAG = 9, 64, 8
 FEWEST = 12
 # A spike is this many scatters above the level for two steps, or for one.
 LASTING, SINGLE = 2.0, 12.0
+ALONE = 9.0  # The gradient norm's rise that counts where the loss is known and stays calm.
 CALM = 4  # Steps in a row at the old level that make a recovery.
 PATIENCE = 128  # Steps after which the new level counts as the usual one.
 MOST_SPIKES = 100
@@ -84,6 +85,8 @@ class SpikeFinder:
     def _leap(self, name: str, step: Step) -> tuple[int, float, float, float] | None:
         """The step at which it began, the level before, the peak and the level to return to."""
         column, rise, floor = _QUANTITIES[name]
+        if name != "loss" and math.isfinite(step.loss):
+            rise = ALONE
         value, before = step[column], (self.previous or step)[column]
         recent = [past[column] for past in self.history[-LAG - LEVEL : -LAG]]
         level = sorted(recent)[LEVEL // 2]
