@@ -133,6 +133,17 @@ def test_watching_resumes_exactly(saved_at):
     assert resumed.train_to(100).tracker.run == unbroken.run
 
 
+@pytest.mark.parametrize(("n", "found"), [(241, 0), (248, 1)])
+def test_an_odd_example_is_no_spike_in_an_epochs_short_last_batch(n, found):
+    x, y = DATA.tensors[0][:n], torch.ones(n, 1)
+    y[240:] = 30
+    model, batches = nn.Linear(4, 1), DataLoader(TensorDataset(x, y), 8)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    with sgd.track(model, optimizer, F.mse_loss, batches, callbacks=[]) as tracker:
+        train(model, optimizer, batches, loss_fn=F.mse_loss)
+    assert len(tracker.run.spikes) == found
+
+
 def spikes_in(losses):
     finder, spikes = SpikeFinder(), []
     for step, loss in enumerate(losses, 1):

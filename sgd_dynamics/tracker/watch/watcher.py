@@ -92,13 +92,16 @@ class Watcher:
 
     def _digest(self, run: Run, entries: list[Entry]) -> None:
         steps: list[Step] = []
+        k, size = run.setting.steps_per_epoch, run.setting.batch_size
+        # An epoch may end on a few examples, whose loss and gradient scatter far more.
+        short = k > 1 and 0 < run.setting.n - (k - 1) * size <= size // 2
         for known, raw in entries:
             steps.append(step := self._step(known, raw))
             extra = dict(known["extra"])
             fixed = extra.pop(FIXED_LOSS, None)
             self.has_loss |= not math.isnan(step.loss)
-            self.spiked |= self.finder.see(step, run.spikes)
-            k = run.setting.steps_per_epoch
+            if not (short and step.step % k == 0):
+                self.spiked |= self.finder.see(step, run.spikes)
             self.window.extra |= extra | self.staircase.see(step, fixed, k)
             self._clips.append(step.clip)
             if ends_window(step.step):
