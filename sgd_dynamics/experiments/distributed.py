@@ -7,7 +7,7 @@ also when the ranks do not divide the last batch of an epoch.
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -103,12 +103,26 @@ def backpropagate_in_parts(loop: Loop, indices: Tensor, *, chunk: int) -> Tensor
         term = loop.batch_loss(part) * (len(part) / len(indices))
         term.backward()
         loss += term.detach()
-    return _sum_over_ranks(loop, loss) if world_size() > 1 else loss
-
-
-def _sum_over_ranks(loop: Loop, loss: Tensor) -> Tensor:
-    """Sum the loss and all gradients in one message. A parameter that no rank used keeps None."""
     parameters = [p for group in loop.optimizer.param_groups for p in group["params"]]
+    if world_size() > 1:
+        loss = _sum_over_ranks(parameters, loss)
+    _as_one_pass([p for p in parameters if p.grad is not None], loss)
+    return loss
+
+
+def _as_one_pass(parameters: list[Tensor], loss: Tensor) -> None:
+    """Deliver the gradients again, by one backward pass from the whole batch's loss.
+
+    A tracker reads the step's loss and its clipping from that pass, and the parts would mislead it.
+    """
+    zero = sum(((p - p.detach()) * cast(Tensor, p.grad)).sum() for p in parameters)
+    for parameter in parameters:
+        parameter.grad = None
+    (loss + zero).backward()
+
+
+def _sum_over_ranks(parameters: list[Tensor], loss: Tensor) -> Tensor:
+    """Sum the loss and all gradients in one message. A parameter that no rank used keeps None."""
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
     uses = loss.new_tensor([p.grad is not None for p in parameters])
     pieces = [loss, uses, *gradients]

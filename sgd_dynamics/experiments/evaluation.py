@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sgd_dynamics.experiments.data import Data
 from sgd_dynamics.linalg import Estimate
 
+SCORES = ("train/loss", "train/accuracy", "test/loss", "test/accuracy")
 _CHUNK_VALUES = 2**19
 
 

@@ -49,6 +49,8 @@ def attach(
     stored: dict[str, Any] | None,
 ) -> Tracker:
     """A tracker on `loop`, which continues from the state `stored` if there is one."""
+    # A batch that is cut into parts, or shared between ranks, is never there whole to be compared.
+    whole = loop.backward is backpropagate
     tracker = sgd.track(
         loop.model,
         loop.optimizer,
@@ -56,13 +58,13 @@ def attach(
         measured_examples(config, data),
         every=_every(config, loop),
         log_dir=out,
+        check_loop=whole,
         **tracker_options(config, data, loop, callbacks),
     )
     tracker.note(*caveats(config))
     if stored is not None:
         tracker.load_state_dict(stored)
-    # A batch that is cut into parts, or shared between ranks, is never there whole.
-    own = loop.batch_loss if loop.backward is backpropagate else None
+    own = loop.batch_loss if whole else None
     loop.watch = lambda loss: tracker.observe(loss, getattr(own, "batch", None))
     return tracker
 

@@ -18,7 +18,7 @@ from sgd_dynamics.experiments.assembly import build_loop
 from sgd_dynamics.experiments.checkpoint import CHECKPOINT_FILE, keep_checkpoint, save_checkpoint
 from sgd_dynamics.experiments.config import TrainConfig
 from sgd_dynamics.experiments.data import Data, load_data
-from sgd_dynamics.experiments.evaluation import evaluate
+from sgd_dynamics.experiments.evaluation import SCORES, evaluate
 from sgd_dynamics.experiments.folder import (
     check_same_data,
     checkpoint_to_resume,
@@ -168,14 +168,22 @@ class _Training:
 
     def _judge(self, last_loss: float) -> str:
         """With bounded gradients, as under cross-entropy, a loss can blow up and stay finite."""
-        metrics = evaluate(self.loop.model, loss_function(self.config), self.data)
-        loss = metrics["train/loss"].value
+        metrics = self._scores()
+        loss = metrics["train/loss"]
         # One hard batch, or batch norm's lagging statistics, can raise one of the two alone.
         blown_up = blew_up(self.first_loss, min(loss, last_loss) if math.isfinite(loss) else loss)
         if distributed.from_first_rank(blown_up):
             return "diverged"
-        self.metrics = {key: estimate.value for key, estimate in metrics.items()}
+        self.metrics = metrics
         return "finished"
+
+    def _scores(self) -> dict[str, float]:
+        """On all examples. A measurement at the last step has already found them."""
+        record = self.tracker.records[-1] if self.tracker else {}
+        if record.get("step") == self.loop.step and "train/loss" in record:
+            return {key: record[key] for key in SCORES if key in record}
+        found = evaluate(self.loop.model, loss_function(self.config), self.data)
+        return {key: estimate.value for key, estimate in found.items()}
 
     def _close(self, status: Any) -> None:
         if self.tracker is not None:

@@ -119,5 +119,6 @@ def test_torchrun_gives_the_numbers_of_one_process(tmp_path):
     one, two = sgd.load_run(tmp_path / "one"), sgd.load_run(tmp_path / "two")
     assert two.setting == one.setting
     assert steps_in_tensorboard(two.path) == [0, 5, 10]
-    for key in ("hessian/lambda_1", "covariance/trace", "stability/break_even", "test/loss"):
+    measured = ("hessian/lambda_1", "covariance/trace", "stability/break_even", "test/loss")
+    for key in (*measured, "steps/loss", "steps/clip_factor"):
         assert two.series(key)[1] == pytest.approx(one.series(key)[1], rel=2e-3)

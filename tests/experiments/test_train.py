@@ -132,3 +132,16 @@ def test_a_short_run_is_measured_as_often_as_it_announces(config, caplog):
     assert len(steps) >= 25
     assert set(range(0, 61, 6)) <= set(steps)
     assert f"Expect {len(steps)} measurements" in caplog.text
+
+
+@pytest.mark.parametrize("batch_size", [8, "full"])
+def test_a_batch_in_parts_is_watched_and_measured_as_a_whole_one(config, batch_size, monkeypatch):
+    config = replace(config, batch_size=batch_size, clip=0.1)
+    callbacks = [sgd.callbacks.HessianEigenvalues(k=1), sgd.callbacks.BreakEvenDetector()]
+    whole = sgd.load_run(train(config, callbacks=callbacks).out)
+    monkeypatch.setattr("sgd_dynamics.experiments.train._CHUNK_VALUES", 3 * 64)
+    cut = sgd.load_run(train(replace(config, out=config.out / "cut"), callbacks=callbacks).out)
+    assert (cut.setting, cut.notes) == (whole.setting, whole.notes)
+    assert max(whole.series("steps/clip_factor")[1]) < 1
+    for key in ("steps/loss", "steps/clip_factor", "hessian/lambda_1", "stability/threshold"):
+        assert cut.series(key)[1] == pytest.approx(whole.series(key)[1], rel=2e-3)

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from sgd_dynamics.experiments.analysis.groups import GD_TWIN, Group
 from sgd_dynamics.experiments.analysis.parting import SHARPNESS
-from sgd_dynamics.experiments.analysis.seeds import late_means, number
+from sgd_dynamics.experiments.analysis.seeds import late_means, number, over_seeds
 from sgd_dynamics.samplers import RandomReshuffle
 from sgd_dynamics.stability import EVENTS, Finding
 
@@ -61,8 +61,8 @@ def of_sweep(groups: Sequence[Group]) -> Iterator[str]:
     yield f"{outcomes.total()} runs of {len(groups)} setting{'s' * (len(groups) > 1)}: {counts}."
     yield from _unfinished(groups)
     finished = [group for group in groups if group.finished]
-    scores = {g.label: [run.records[-1].get("test/accuracy") for run in g.runs] for g in finished}
-    accuracy = {label: fmean(values) for label, values in scores.items() if None not in values}
+    scores = {group.label: over_seeds(group.runs, "test/accuracy").mean for group in finished}
+    accuracy = {label: values[-1] for label, values in scores.items() if len(values)}
     if len(accuracy) > 1:
         low, *_, high = sorted(accuracy, key=accuracy.__getitem__)
         yield (

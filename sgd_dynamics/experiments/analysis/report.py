@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,7 +38,7 @@ def report(
     folder: str | Path,
     out: str | Path | None = None,
     margin: float = MARGIN,
-    panels: Iterable[str] | None = None,
+    panels: Sequence[str] | None = None,
     size: tuple[float, float] | None = None,
 ) -> Report:
     """Write report.html, figures (PNG and PDF) and CSV tables to `out`, by default `folder`/report.
