@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint docs benchmark
 
 demo: .venv/installed
 	$(BIN)/sgd-dynamics train --train-size 1536 --subset first --loss mse --lr 0.3 \
@@ -15,6 +15,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-docs
+	PATH=$(BIN):$$PATH zensical build --clean --strict
 
 benchmark: .venv/installed-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -42,7 +42,8 @@ def audit_order(
         loader: a DataLoader, or any other iterable of batches.
         windows: numbers of batches. Default: 1, 2, 4, … up to a quarter of what is read.
         batches: the most to read. Default: an epoch, or 10,000 of a stream.
-        forward, parameters: as for `Objective`.
+        forward: as for `Objective`.
+        parameters: as for `Objective`.
         ids: batch -> one identifier for each example, to find repeats in an augmented stream.
         distributed: in a process group, audit the steps that the ranks' batches make together.
             All ranks must then make this call.

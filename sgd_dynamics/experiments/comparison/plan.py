@@ -73,8 +73,9 @@ def compare(
     and the random streams are left as they were. Print the result for the verdict.
 
     Args:
-        loss_fn, data, forward: as for `Objective`. The examples are read once and kept on the
-            device. A `loss_fn` that is a module is copied, and its weights are trained too.
+        loss_fn: as for `Objective`. If it is a module, it is copied and its weights are trained.
+        data: as for `Objective`. The examples are read once and kept on the device.
+        forward: as for `Objective`.
         seeds: how many, or which. They change the order of examples, not the start.
         schemes: samplers, their classes or their names. Default: the four shuffles and sampling
             with replacement.
