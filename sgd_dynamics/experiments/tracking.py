@@ -94,7 +94,10 @@ def tracker_options(
 
 def caveats(config: TrainConfig) -> Iterator[str]:
     if config.augment != "none":
-        yield "Each measured example has one random augmentation, the same at every step."
+        yield (
+            "Each measured example has one random augmentation, the same at every step. Where all "
+            "examples are measured, the errors leave out the luck of that draw."
+        )
     if config.precision != "float32":
         yield f"Training ran in {config.precision}, and the measurements in float32."
 

@@ -20,7 +20,7 @@ _PANELS = {
     "sharpness": (
         SHARPNESS,
         "Sharpness",
-        "top Hessian eigenvalue λ₁",
+        "top eigenvalue λ₁",
         "How steeply the loss curves in its sharpest direction. A mark is an event that most "
         "seeds saw, at its median step.",
     ),
@@ -119,7 +119,7 @@ def _gap(chart: Chart, groups: Sequence[Group], key: str) -> Chart | None:
         "standard deviation over seeds) stays clear of zero has taken another path."
     )
     limits = chart.y_range and (1.2 * min(sound) - 5, 1.2 * max(sound) + 5)
-    title, unit = f"{chart.title} against GD", "difference from GD (%)"
+    title, unit = f"{chart.title} against GD", "difference (%)"
     return Chart(title, reading, lines, unit, log_y=False, level=0, y_range=limits)
 
 
