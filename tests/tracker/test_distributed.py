@@ -97,13 +97,29 @@ def failing_on_one_rank(rank):
     return {"run": t.run.state_dict() | {"seconds": None}, "norm": norm}
 
 
+def summed_by_hand(divisor):
+    """The first loss that is measured in a loop without DDP, which adds up the ranks' gradients."""
+    model, batches = network(), loader(dataset(96), batch_size=4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.3)
+    with sgd.track(model, optimizer, F.cross_entropy, batches, callbacks=[]) as tracker:
+        for x, y in batches:
+            optimizer.zero_grad()
+            (F.cross_entropy(model(x), y) / divisor).backward()
+            for weight in model.parameters():
+                dist.all_reduce(weight.grad)
+            optimizer.step()
+    assert tracker.run.doubts == []
+    return tracker.records[0]["probe/loss"]
+
+
 def failing_main(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     store, timeout = f"file://{folder}/store", timedelta(seconds=60)
     dist.init_process_group("gloo", store, timeout, rank=rank, world_size=2)
     with warnings.catch_warnings(action="ignore"):
-        torch.save(failing_on_one_rank(rank), folder / f"rank-{rank}.pt")
+        results = failing_on_one_rank(rank) | {"by hand": [summed_by_hand(2), summed_by_hand(1)]}
+    torch.save(results, folder / f"rank-{rank}.pt")
     gc.collect()
     dist.destroy_process_group()
 
@@ -113,6 +129,9 @@ def test_ranks_agree_on_a_failure_and_on_what_they_watched(tmp_path):
     mp.spawn(failing_main, (tmp_path,), nprocs=2)
     first, second = (torch.load(tmp_path / f"rank-{rank}.pt") for rank in range(2))
     assert first == second
+    x, y = dataset(96).tensors
+    loss = F.cross_entropy(network()(x), y).item()
+    assert first["by hand"] == pytest.approx([loss, 2 * loss], rel=1e-5)
     run = first["run"]
     _, failed, last = run["records"]
     for name in ("fail", "amid", "after"):

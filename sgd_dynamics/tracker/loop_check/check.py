@@ -6,18 +6,16 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.tracker.frames import stepping_scaler
-from sgd_dynamics.tracker.loop_check import preparation
+from sgd_dynamics.tracker.loop_check import afterwards, preparation
 from sgd_dynamics.tracker.loop_check.examination import Examination
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, Findings, Mismatch
 from sgd_dynamics.tracker.loop_check.witness import Witness
 from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss, factor_note
-from sgd_dynamics.tracker.watch.sensor import unscaled_norm
 
 # A loop that steps when `i % 8 == 0` takes its first step after one batch, so two more are counted.
 COUNTED_STEPS = 2
@@ -153,37 +151,22 @@ class LoopCheck:
     ) -> Findings:
         """The most telling of the ranks' findings. `floor` is given in a later check."""
         findings = Findings(witness.passes, accumulate=max(1, len(witness.portions)))
-        if witness.portions:
-            scaler = stepping_scaler()
-            self._fill_in(
-                findings, witness, optimizer, scaler.get_scale() if scaler else 1.0, floor
-            )
+        scaler, loss = stepping_scaler(), self._loss
+        scale = scaler.get_scale() if scaler else 1.0
+        afterwards.compare(findings, witness.left, optimizer, scale, loss.ranks, loss.together)
+        witness.leave_model()
+        if witness.portions and (floor is None or findings.norm >= floor):
+            self._fill_in(findings, witness, scale, first=floor is None)
         if not self._loss.together:
             return findings
         found = [Findings(**fields) for fields in gather(asdict(findings))]
         return max(found, key=lambda one: (bool(one.refusal), bool(one.doubt), bool(one.factor)))
 
-    def _fill_in(
-        self,
-        findings: Findings,
-        witness: Witness,
-        optimizer: Optimizer,
-        scale: float,
-        floor: float | None,
-    ) -> None:
-        stepping = (p for group in optimizer.param_groups for p in group["params"])
-        used: dict[Tensor, float] = {
-            p: float(unscaled_norm(optimizer, [p.grad])) for p in stepping if p.grad is not None
-        }
-        left = {p: float(norm) / scale for p, norm in witness.norms.items()}
-        findings.compare_norms(left, used, self._loss.ranks)
-        witness.leave_model()
-        if floor is not None and findings.norm < floor:
-            return
+    def _fill_in(self, findings: Findings, witness: Witness, scale: float, first: bool) -> None:
         try:
             # A wrong guess at the batch may make the loss warn.
             with untouched(witness.trained[0].device), warnings.catch_warnings(action="ignore"):
-                Examination(witness, self._loss, scale, findings, first=floor is None).run()
+                Examination(witness, self._loss, scale, findings, first).run()
         except Mismatch as mismatch:
             findings.refusal = str(mismatch)
         except Exception as error:  # If the set-up is at fault, the first measurement says how.

@@ -1,12 +1,8 @@
-"""What a loop's first step shows, and the counting part of finding that out."""
+"""What one step of a loop shows, and the counting of its batches."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
-from sgd_dynamics.tracker.loop_check.gradients import rounded, whole_ratio
 from sgd_dynamics.tracker.loop_check.witness import Call
 
 _CURE = "If the difference is intended, pass check_loop=False."
@@ -39,27 +35,6 @@ class Findings:
     refusal: str | None = None
     doubt: str | None = None
     notes: list[str] = field(default_factory=list)
-
-    def compare_norms(
-        self, left: Mapping[Tensor, float], used: Mapping[Tensor, float], ranks: int
-    ) -> None:
-        """From each weight's gradient norm as backward left it and as the optimizer got it."""
-        pairs = [(left[weight], norm) for weight, norm in used.items() if weight in left]
-        before, after = (math.hypot(*(pair[side] for pair in pairs)) for side in range(2))
-        if not (0 < before < math.inf and after > 0):
-            return
-        self.norm, ratio = before, after / before
-        if any(abs(b - ratio * a) > 0.02 * max(b, 0.01 * after) for a, b in pairs):
-            self.uniform = False
-            if ranks == 1:  # Several may average their gradients by hand.
-                self.doubt = (
-                    "After backward the loop changes the gradients by more than one common factor, "
-                    "as a mask or clipping by value does."
-                )
-        elif ratio > 1:
-            self.later = rounded(ratio, 1e-4)
-        else:  # Clipping's factor is no 1/k but by chance.
-            self.later = whole_ratio(ratio, 1e-6, 4096) or 1.0
 
     def count_batches(self, theirs: Sequence[Call], ours: Sequence[Call]) -> list[int]:
         """From the step's calls and ours on one batch. Returns the rows of each batch, if known."""

@@ -16,6 +16,7 @@ from sgd_dynamics import torch_private
 from sgd_dynamics.objective.data.trees import map_tensors, tensors
 from sgd_dynamics.objective.random_streams import stream_states, torch_states
 from sgd_dynamics.tracker.frames import running_loss, variables
+from sgd_dynamics.tracker.watch.mixing import sketch
 
 # Only so many of the latest calls are kept whole, and on the host, so that memory stays small.
 KEPT_CALLS = 8
@@ -92,14 +93,14 @@ def _after_call(module: nn.Module, args: Any, output: Any) -> None:
 class Witness:
     """`portions` are the batches behind the gradient that the `trained` weights now hold.
 
-    `norms` are each weight's gradient norm as backward left it.
+    `left` has a `sketch` of each weight's gradient as backward left it.
     A compiled model is not seen into: its portions have no calls.
     """
 
     def __init__(self, model: nn.Module, trained: Sequence[Tensor]) -> None:
         self.trained = list(trained)
         self.portions: list[Portion] = []
-        self.norms: dict[Tensor, Tensor] = {}
+        self.left: dict[Tensor, Tensor] = {}
         self._model, self._thread = model, threading.get_ident()
         self._calls: deque[Call] = deque()
         self._open: list[Call | None] = []
@@ -140,7 +141,7 @@ class Witness:
 
     def rest(self) -> None:
         """Let go of what was taken down, and see nothing more."""
-        self._detailed, self.portions, self.norms = False, [], {}
+        self._detailed, self.portions, self.left = False, [], {}
         self._calls.clear()
         self._told = None
         self.leave_model()
@@ -195,11 +196,11 @@ class Witness:
         if portion is None or gradient is None or not self._detailed:
             return
         portion.gradient[weight] = host_copy(gradient.to_dense()) + portion.gradient.get(weight, 0)
-        torch_private.after_backward(partial(self._note_norm, weight))
+        torch_private.after_backward(partial(self._note_gradient, weight))
 
-    def _note_norm(self, weight: Tensor) -> None:
+    def _note_gradient(self, weight: Tensor) -> None:
         if weight.grad is not None:
-            self.norms[weight] = torch_private.total_norm([weight.grad])
+            self.left[weight] = sketch({"": weight.grad})
 
     def _on_cotangent(self, call: Call, index: int, cotangent: Tensor | None) -> None:
         if cotangent is None or not self._detailed or (portion := self._portion()) is None:

@@ -127,7 +127,7 @@ class Watcher:
         loss = raw.loss * self._loss.passes * habits.later / (raw.scale * self._loss.rate_factor)
         lr = (raw.lr if raw.lr >= 0 else 0.0) if known["lr"] is None else known["lr"]
         norm = raw.norm / clip if clip > 0 else raw.norm
-        return Step(known["step"], lr, raw.told if math.isnan(loss) else loss, norm, clip)
+        return Step(known["step"], lr, loss if math.isnan(raw.told) else raw.told, norm, clip)
 
     def _clip(self, raw: Raw) -> float:
         habits = self._loss.habits
