@@ -32,12 +32,12 @@ def compare_config(
     config: TrainConfig, *, seeds: int, checkpoint: Path | None = None, **options: Any
 ) -> Comparison:
     """`compare`, with the initial weights of `config.seed` or those of a checkpoint of `train`."""
+    if config.examples == "auto":  # All twins must be measured on the same examples.
+        config = replace(config, examples=2048)
     if config.batch_size == "full" or config.every == "never":
         raise ValueError("compare needs a number for --batch-size, and cannot use --every never.")
     if config.augment != "none" or config.clip or config.precision != "float32":
         raise ValueError("compare cannot augment, clip or mix precisions. Leave those options out.")
-    if config.examples == "auto":  # All twins must be measured on the same examples.
-        config = replace(config, examples=2048)
     saved = None if checkpoint is None else load_checkpoint(checkpoint)
     data = load_data(config, usable_device(config.device))
     if config.data not in NAMES:

@@ -20,9 +20,9 @@ from sgd_dynamics.experiments.comparison.problem import (
     MakeScheduler,
     Problem,
 )
+from sgd_dynamics.experiments.comparison.trainer import Trainer
 from sgd_dynamics.experiments.comparison.twins import (
     GD,
-    Trainer,
     Twin,
     control_twins,
     scheme_twin,

@@ -52,13 +52,13 @@ class Problem:
         examples = Examples.read(data, batch_size=batch_size)
         self.n = len(examples)
         self.steps_per_epoch = math.ceil(self.n / batch_size)
-        self._whole = _one_batch(examples)
+        self.whole = _one_batch(examples)
 
         self.learner = Learner(Program(plain_module(model), loss_fn, forward))
         # Shuffled, since batch norm and other losses of a whole batch take consecutive examples.
         self.objective = self._objective(Examples.read(examples, shuffle=True))
-        on_device = map_tensors(lambda tensor: tensor.to(self.objective.device), self._whole.data)
-        self._whole = Batch(on_device, self.n, True)
+        on_device = map_tensors(lambda tensor: tensor.to(self.objective.device), self.whole.data)
+        self.whole = Batch(on_device, self.n, True)
         self._switch_off_dropout()
         self._check_weights(model)
         self._keeps_state = self._passes_change_it()
@@ -71,7 +71,7 @@ class Problem:
 
     def batch(self, indices: Tensor) -> Any:
         """A copy of the examples at `indices`."""
-        return self._whole.take(indices).data
+        return self.whole.take(indices).data
 
     def objective_now(self, indices: Tensor) -> Objective:
         """`objective` for the learner's next step, which would take the batch at `indices`.
@@ -99,7 +99,7 @@ class Problem:
     def checksum(self) -> int:
         """Identifies the starting weights, the buffers and the examples."""
         checksum, modules = 0, self.learner.modules
-        for tensor in (*modules.parameters(), *modules.buffers(), *tensors(self._whole.data)):
+        for tensor in (*modules.parameters(), *modules.buffers(), *tensors(self.whole.data)):
             stored = tensor.detach().cpu().flatten().view(torch.uint8)
             checksum = zlib.crc32(stored.numpy().data, checksum)
         return checksum

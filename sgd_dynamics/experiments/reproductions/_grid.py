@@ -8,7 +8,8 @@ from statistics import median
 
 from sgd_dynamics.callbacks import BreakEvenDetector, Callback, FisherTrace, HessianEigenvalues
 from sgd_dynamics.experiments.analysis.parting import MARGIN, find_parting
-from sgd_dynamics.experiments.comparison.twins import GD, Trainer, Twin, scheme_twin
+from sgd_dynamics.experiments.comparison.trainer import Trainer
+from sgd_dynamics.experiments.comparison.twins import GD, Twin, scheme_twin
 from sgd_dynamics.experiments.config import TrainConfig
 from sgd_dynamics.experiments.data import load_data
 from sgd_dynamics.experiments.reproductions import Settings

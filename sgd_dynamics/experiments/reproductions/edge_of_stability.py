@@ -8,7 +8,8 @@ values are read from their figure, which shows one initialization.
 from dataclasses import replace
 
 from sgd_dynamics import plotting
-from sgd_dynamics.experiments.comparison.twins import GD, Trainer
+from sgd_dynamics.experiments.comparison.trainer import Trainer
+from sgd_dynamics.experiments.comparison.twins import GD
 from sgd_dynamics.experiments.data import load_data
 from sgd_dynamics.experiments.reproductions import Claim, Settings
 from sgd_dynamics.experiments.reproductions._runs import base_config, sharpness, twin_problem

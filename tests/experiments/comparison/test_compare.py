@@ -10,7 +10,7 @@ from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader, TensorDataset
 
 import sgd_dynamics as sgd
-from sgd_dynamics.experiments.comparison.twins import Trainer
+from sgd_dynamics.experiments.comparison.trainer import Trainer
 
 SMALL = {"lr": 0.2, "batch_size": 5, "epochs": 1, "seeds": 1, "progress": False}
 ONE_SCHEME = {**SMALL, "schemes": "random-reshuffle"}
@@ -119,6 +119,11 @@ def test_resuming_trains_only_what_is_missing_or_cut_off(model, data, tmp_path, 
     assert trained == [("random-reshuffle", 0), ("random-reshuffle", 1)]
     assert second.runs["random-reshuffle"][0].records == first.runs["random-reshuffle"][0].records
 
+    def cross_entropy(output, target):
+        return 2 * F.cross_entropy(output, target)
+
+    with pytest.raises(ValueError, match="measured another loss"):
+        sgd.compare(model, cross_entropy, data, **ONE_SCHEME, log_dir=tmp_path, resume=True)
     nn.init.zeros_(model[0].bias)
     with pytest.raises(ValueError, match="starting weights or data"):
         compare(resume=True)

@@ -10,13 +10,8 @@ from torch.nn.utils import parameters_to_vector
 
 import sgd_dynamics as sgd
 from sgd_dynamics.experiments.comparison.problem import Problem
-from sgd_dynamics.experiments.comparison.twins import (
-    GD,
-    Trainer,
-    control_twins,
-    scheme_twin,
-    twin_loop,
-)
+from sgd_dynamics.experiments.comparison.trainer import Trainer
+from sgd_dynamics.experiments.comparison.twins import GD, control_twins, scheme_twin, twin_loop
 
 N, B, LR = 12, 4, 0.05
 GLOBAL = nn.Linear(3, 3).double()
