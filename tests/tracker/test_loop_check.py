@@ -427,3 +427,21 @@ def test_a_resumed_run_keeps_what_was_inferred():
     tracker.load_state_dict(state)
     assert tracker.run.setting.batch_size == 32
     assert tracker.measure()["hessian/lambda_1"] == pytest.approx(4 * TRUE, rel=2e-3)
+
+
+def test_a_raw_batch_in_a_variable_is_not_taken_for_the_prepared_one():
+    """Under batch norm both have almost the same gradient."""
+
+    def prepare(batch):
+        return batch[0] + 10, batch[1]
+
+    model = nn.Sequential(nn.BatchNorm1d(X.shape[1]), network())
+    loader, optimizer = DataLoader(DATA, 32, shuffle=True), torch.optim.SGD(model.parameters(), 0.1)
+    options = {"prepare": prepare, "callbacks": EIGENVALUE}
+    with sgd.track(model, optimizer, F.cross_entropy, loader, **options) as tracker:
+        for batch in loader:
+            optimizer.zero_grad()
+            plain(model, *prepare(batch)).backward()
+            optimizer.step()
+    assert steps(tracker) == [0, 3]
+    assert not tracker.run.doubts and not tracker.run.notes

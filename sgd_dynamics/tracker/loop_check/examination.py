@@ -130,7 +130,7 @@ class Examination:
         except Exception:  # The guess was no batch at all.
             return None
         fit = Fit.of(self.last.loss, self.gradient, self.trials[-1])
-        if not fit.holds(self.tolerance):
+        if not (fit.holds(self.tolerance) and self._fed_alike(self.trials[-1])):
             return None
         if self.first:
             self._require_alike(batch, [group.data for group in self.groups])
@@ -141,6 +141,12 @@ class Examination:
             elif not self.calls:
                 self.findings.count_rows([rows] * len(self.portions), self.size, n)
         return fit
+
+    def _fed_alike(self, trial: Trial) -> bool:
+        """Under a normalization layer, a batch has the same gradient before it is prepared."""
+        firsts = (tensors(call.inputs) for call in (*self.calls[:1], *trial.calls[:1]))
+        pairs = zip(*firsts, strict=False) if self.calls and trial.calls else ()
+        return not any(inputs.difference(ours, [theirs], shuffled=False) for theirs, ours in pairs)
 
     def _fit_on_told(self) -> Fit | None:
         """Where no hook sees the model's calls, a loop that draws only what we do is no mixup."""
