@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 import traceback
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl
 from sgd_dynamics.objective import module_modes, plain_module
 from sgd_dynamics.run import Record, scalars
 from sgd_dynamics.samplers import EpochSampler, RandomReshuffle, scheme_of
+from sgd_dynamics.samplers.nesting import nesting
 from sgd_dynamics.tracker import Tracker, check_options
 from sgd_dynamics.tracker.loss_check import rehearsal, require_same_loss
 
@@ -24,6 +26,8 @@ STATE_FILE = "dynamics.pt"
 IGNORED = -100
 LOSS_TOL = 1e-4
 _SPAN = ("start_positions", "end_positions")
+_BATCHES = "batch_samples"  # A variable of the trainer's loop: no hook gets a step's batches.
+_NO_BATCHES = "This Trainer does not show a step's batches, so update/batch_ratio is not logged."
 
 
 class DynamicsCallback(TrainerCallback):
@@ -46,16 +50,23 @@ class DynamicsCallback(TrainerCallback):
         check_options(options, Tracker)
         self.loss_fn, self.check_loss, self.options = loss_fn, check_loss, options
         self.tracker: Tracker | None = None
+        self._observes = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self.tracker:  # The trainer tells no callback when an exception ends its run.
             self.tracker.close("interrupted")
         if not (training := _locals_with("resume_from_checkpoint")):
-            raise RuntimeError("DynamicsCallback works only inside Trainer.train().")
+            raise RuntimeError(
+                "DynamicsCallback cannot find the training loop. It works only inside "
+                "Trainer.train(), and not in a version of Transformers that has rewritten it."
+            )
         trainer, model = training["self"], given["model"]
         if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
             raise ValueError("DynamicsCallback does not support FSDP or DeepSpeed. Use DDP.")
-        self._output_dir = Path(trainer._get_output_dir(training.get("trial")))
+        self._output_dir = Path(trainer._get_output_dir(training["trial"]))
+        # The loop's batches are those that the model gets only if nothing prepares them further.
+        plain = type(trainer)._prepare_inputs is Trainer._prepare_inputs
+        self._observes = plain and "prepare" not in self.options
         loss_fn = self.loss_fn or partial(_head_loss, model, args.label_smoothing_factor)
         options = {
             "log_dir": self._output_dir / "dynamics",
@@ -79,9 +90,14 @@ class DynamicsCallback(TrainerCallback):
             raise
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if self.tracker and "prepare" not in self.options:
-            for batch in _locals_with("batch_samples").get("batch_samples", ()):
-                self.tracker.observe(batch=batch)
+        if not (self.tracker and self._observes):
+            return
+        if not (batches := _locals_with(_BATCHES).get(_BATCHES, ())):
+            self._observes = False
+            self.tracker.note(_NO_BATCHES)
+            warnings.warn(_NO_BATCHES, RuntimeWarning, stacklevel=2)
+        for batch in batches:
+            self.tracker.observe(batch=batch)
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self.tracker and args.should_save:
@@ -122,6 +138,15 @@ class SamplerMixin:
             raise TypeError(f"sampler must be a scheme such as RandomReshuffle, not {sampler!r}.")
         self._scheme = scheme_of(self.sampler)
         super().__init__(*args, **kwargs)
+
+    def get_train_dataloader(self: Any) -> Any:
+        loader = super().get_train_dataloader()  # type: ignore[misc]
+        if not isinstance(nesting(loader)[-1], EpochSampler):
+            raise ValueError(
+                "The trainer did not take SamplerMixin's sampler, so the order would be another. "
+                "A stream cannot take one: pass a data set with an index, or leave out the mixin."
+            )
+        return loader
 
     def _get_train_sampler(self: Any, train_dataset: Any = None) -> EpochSampler:
         dataset = self.train_dataset if train_dataset is None else train_dataset

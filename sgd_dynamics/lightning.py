@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 
@@ -38,7 +39,7 @@ class DynamicsCallback(ResumeSamplers):
         self.tracker: Tracker | None = None
         self._loaded: dict[str, Any] = {}
         self._folder: Path | None = None
-        self._accumulate = 1
+        self._sizes: tuple[float, int] = (0, 1)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         sharded = DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy
@@ -73,7 +74,7 @@ class DynamicsCallback(ResumeSamplers):
         reading = read_loader(loader, options.get("batch_size"))
         if math.isfinite(trainer.num_training_batches):
             reading = reading.stopping_after(int(trainer.num_training_batches))
-        self._accumulate = options["accumulate"]
+        self._sizes = trainer.num_training_batches, options["accumulate"]
         self.tracker = Tracker(pl_module, trainer.optimizers, self.loss_fn, reading, **options)
         if state:
             self.tracker.load_state_dict(state)
@@ -85,15 +86,20 @@ class DynamicsCallback(ResumeSamplers):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        if self.tracker:
+        if self.tracker and "prepare" not in self.options:  # Else the step has yet to prepare it.
             self.tracker.observe(batch=batch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        accumulate = trainer.accumulate_grad_batches
-        if self.tracker and pl_module.automatic_optimization and accumulate != self._accumulate:
+        (batches, first), accumulate = self._sizes, trainer.accumulate_grad_batches
+        if self.tracker and pl_module.automatic_optimization and accumulate != first:
             self.tracker.note(
-                f"Some epochs accumulated {accumulate} batches a step, not {self._accumulate}. "
+                f"Some epochs accumulated {accumulate} batches a step, not {first}. "
                 "There b, k, the epoch and every criterion but the edge of stability are wrong."
+            )
+        if self.tracker and trainer.num_training_batches != batches:
+            self.tracker.note(
+                "The training loader was replaced by one of another length. "
+                "All values are those of the first one's examples, n, b and k."
             )
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -119,16 +125,20 @@ class DynamicsCallback(ResumeSamplers):
 
 def _known_options(trainer: Trainer) -> dict[str, Any]:
     """The options of `track` that follow from the trainer."""
-    batches, accumulate = trainer.num_training_batches, trainer.accumulate_grad_batches
+    automatic = trainer.lightning_module.automatic_optimization
+    accumulate = trainer.accumulate_grad_batches
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, GradientAccumulationScheduler):  # It acts when an epoch starts.
+            accumulate = callback.get_accumulate_grad_batches(trainer.current_epoch)
     # Lightning has no public way to ask whether the module or the data module has a hook.
     selector: Any = trainer._data_connector._datahook_selector
     names = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
     before, transfer, after = (getattr(selector.get_instance(name), name) for name in names)
     convert, device = trainer.precision_plugin.convert_input, trainer.strategy.root_device
     return {
-        "accumulate": accumulate,
-        "averages_batches": trainer.lightning_module.automatic_optimization,
-        "steps_per_epoch": math.ceil(batches / accumulate) if math.isfinite(batches) else None,
+        # A module that steps by hand also accumulates by hand, and the check counts its batches.
+        "accumulate": accumulate if automatic else None,
+        "averages_batches": automatic,
         "prepare": partial(_prepared, convert, before, transfer, after, device),
         "config": dict(trainer.lightning_module.hparams),
     }

@@ -1,6 +1,7 @@
 """Recognizes a loader of Accelerate's, which deals a sampler's batches out to the ranks itself.
 
-It does not tell the sampler so. The only sign is that the sampler is called from its code.
+It does not tell the sampler so. The only sign is that the sampler is called from its code. Its
+classes and attributes are read by their public names, so that a change to one raises.
 """
 
 import inspect
@@ -8,15 +9,18 @@ import sys
 import traceback
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
-_MODULE = "accelerate.data_loader"
+from torch.utils.data import DataLoader
+
+_COUNTER = "batch_index"  # A variable of its loop: nothing public tells how far a pass has come.
 
 
 class Dealer:
-    """One pass of such a loader, whose `__iter__` runs in `frame`."""
+    """One pass of such a loader, whose loop runs in `frame`."""
 
-    def __init__(self, frame: FrameType) -> None:
-        self._frame, loader = frame, frame.f_locals["self"]
+    def __init__(self, loader: Any, frame: FrameType) -> None:
+        self._loader, self._frame = loader, frame
         self.epoch = loader.iteration
         self.resumes_itself = loader.use_stateful_dataloader
         self._skipped, self.pads = 0, False
@@ -36,32 +40,41 @@ class Dealer:
     @classmethod
     def calling(cls) -> "Dealer | None":
         """The pass from which this call comes, if any."""
-        for frame in _callers():
-            is_loader = hasattr(frame.f_locals["self"], "end_of_dataloader")
-            if is_loader and frame.f_code.co_name == "__iter__":
-                return cls(frame)
+        for owner, frame in _callers():
+            if isinstance(owner, DataLoader) and frame.f_code.co_flags & inspect.CO_GENERATOR:
+                return cls(owner, frame)
         return None
 
     def trained(self, start: int, fetched: int) -> int | None:
         """How far training has had the pass, or None at its end. The loader fetches ahead."""
-        variables = self._frame.f_locals
-        if variables["self"].end_of_dataloader:
+        if self._loader.end_of_dataloader:
             return None
         if self.resumes_itself:  # It will skip to its place in the epoch.
             return 0
-        batches = self._skipped + variables.get("batch_index", -1) + 1
+        if _COUNTER not in self._frame.f_code.co_varnames:
+            raise RuntimeError(
+                "This version of Accelerate does not show how far its loader has come, so the "
+                "sampler cannot be saved inside an epoch. Resume with skip_first_batches instead."
+            )
+        batches = self._skipped + self._frame.f_locals.get(_COUNTER, -1) + 1
         return start + batches * self.size if self.size else fetched
 
 
 def deals_out() -> bool:
     """Whether the caller is going to share what it gets among several ranks."""
-    owners = (frame.f_locals["self"] for frame in _callers())
-    return any(getattr(getattr(one, "state", one), "num_processes", 1) > 1 for one in owners)
+    for owner, _ in _callers():
+        theirs = sys.modules["accelerate.data_loader"]
+        if isinstance(owner, theirs.DataLoaderDispatcher):
+            return owner.state.num_processes > 1
+        if isinstance(owner, theirs.BatchSamplerShard | theirs.IterableDatasetShard):
+            return owner.num_processes > 1
+    return False
 
 
-def _callers() -> Iterator[FrameType]:
-    """The running methods of Accelerate's loaders and batch samplers."""
-    if _MODULE in sys.modules:
+def _callers() -> Iterator[tuple[Any, FrameType]]:
+    """Accelerate's running methods, each with its object, from the innermost on."""
+    if "accelerate" in sys.modules:
         for frame, _ in traceback.walk_stack(inspect.currentframe()):
-            if frame.f_globals.get("__name__") == _MODULE and "self" in frame.f_code.co_varnames:
-                yield frame
+            theirs = frame.f_globals.get("__name__", "").startswith("accelerate.")
+            if theirs and frame.f_code.co_argcount:
+                yield frame.f_locals.get(frame.f_code.co_varnames[0]), frame

@@ -130,6 +130,32 @@ def test_a_samplers_options_are_kept(tmp_path):
     assert seen.equal(TOKENS[sampler.order(0)])
 
 
+def test_a_sampler_that_a_stream_cannot_take_is_refused(tmp_path):
+    trainer = trainer_for(gpt(), tmp_path, kind=ShufflingTrainer)
+    trainer.train_dataset = torch.utils.data.ChainDataset([])
+    with pytest.raises(ValueError, match="leave out the mixin"):
+        trainer.get_train_dataloader()
+
+
+def test_the_steps_own_batches_are_probed_or_their_loss_is_told(monkeypatch, tmp_path):
+    def attempt(name):
+        callback = DynamicsCallback(every=2, callbacks=[sgd.callbacks.StepProbe()])
+        trainer_for(gpt(), tmp_path / name, callback).train()
+        return "update/batch_ratio" in callback.tracker.records[1]
+
+    assert attempt("found")
+    monkeypatch.setattr("sgd_dynamics.huggingface._BATCHES", "renamed")
+    with pytest.warns(RuntimeWarning, match="does not show a step's batches"):
+        assert not attempt("lost")
+
+
+@pytest.mark.parametrize("limit", [1e-3, 1e3])
+def test_clipping_is_mentioned_only_where_it_acts(limit, tmp_path):
+    callback = DynamicsCallback(callbacks=[])
+    trainer_for(gpt(), tmp_path, callback, max_grad_norm=limit).train()
+    assert ("clip" in str(callback.tracker.summary())) == (limit < 1)
+
+
 def test_a_loss_function_that_needs_the_count_of_labels(tmp_path):
     def by_count(output, labels, num_items_in_batch):
         total = torch.nn.functional.cross_entropy(output.logits.mT, labels, reduction="sum")

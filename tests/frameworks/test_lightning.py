@@ -231,6 +231,51 @@ def test_a_change_of_accumulation_shows_in_the_verdict(tmp_path):
     assert "accumulated 3 batches a step, not 1" in str(callback.tracker.summary())
 
 
+class Accumulating(TwoOptimizers):
+    def training_step(self, batch, index):
+        self.manual_backward(Module.training_step(self, batch, index) / 3)
+        if index % 3 == 2:
+            self.optimizers().step()
+            self.zero_grad()
+
+    configure_optimizers = Module.configure_optimizers
+
+
+@pytest.mark.parametrize("by_hand", [True, False])
+def test_accumulation_by_hand_or_by_a_schedule_gives_b_and_k(by_hand, tmp_path):
+    callback = DynamicsCallback(F.cross_entropy, callbacks=[])
+    schedule = [] if by_hand else [GradientAccumulationScheduler({0: 3})]
+    fit(Accumulating() if by_hand else Module(), loader(), tmp_path, callback, *schedule)
+    run = callback.tracker.run
+    assert (run.setting.batch_size, run.setting.steps_per_epoch) == (24, 2)
+    assert not run.doubts and not any("Some epochs" in note for note in run.notes)
+
+
+def test_a_batch_that_the_step_has_yet_to_prepare_gives_no_batch_ratio(tmp_path):
+    class Scaling(Module):
+        def training_step(self, batch, index):
+            return super().training_step(scaled(batch), index)
+
+    def scaled(batch):
+        return 3 * batch[0], batch[1]
+
+    for kind, options in (Module, {}), (Scaling, {"prepare": scaled}):
+        probe = [sgd.callbacks.StepProbe()]
+        callback = DynamicsCallback(F.cross_entropy, every=4, callbacks=probe, **options)
+        fit(kind(), loader(), tmp_path, callback, max_epochs=1)
+        assert ("update/batch_ratio" in callback.tracker.records[1]) == (kind is Module)
+
+
+def test_a_new_loader_shows_in_the_verdict(tmp_path):
+    class Growing(Module):
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(dataset(), 8 + 8 * self.current_epoch)
+
+    callback = DynamicsCallback(F.cross_entropy, callbacks=[])
+    fit(Growing(), None, tmp_path, callback, reload_dataloaders_every_n_epochs=1)
+    assert any("loader was replaced" in note for note in callback.tracker.run.notes)
+
+
 def test_a_module_without_forward_is_told_the_cure(tmp_path):
     module = type("Bare", (Module,), {"forward": LightningModule.forward})()
     with pytest.raises(ValueError, match="Bare has no forward method"):

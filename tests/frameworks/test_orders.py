@@ -105,12 +105,23 @@ class Shard(IterableDataset):
         return iter(ROWS[dist.get_rank() * 9 :][:9])
 
 
+class OwnShard(torch.utils.data.Sampler):
+    num_replicas = 2
+
+    def __len__(self):
+        return 9
+
+    def __iter__(self):
+        return iter(range(dist.get_rank(), N, 2))
+
+
 def other_data(folder):
     model, results = Model(), {}
     options = {"forward": forward, "callbacks": []}
-    optimizer, loader = model.configure_optimizers(), DataLoader(Shard(), 3)
-    tracker = sgd.track(model, optimizer, F.cross_entropy, loader, **options)
-    results["shards"] = tracker.run.setting.n, tracker.measure()["probe/loss"]
+    optimizer, results["shards"] = model.configure_optimizers(), []
+    for loader in DataLoader(Shard(), 3), DataLoader(ROWS, 3, sampler=OwnShard()):
+        tracker = sgd.track(model, optimizer, F.cross_entropy, loader, **options)
+        results["shards"].append((tracker.run.setting.n, tracker.measure()["probe/loss"]))
     hidden = DataLoader(ROWS, batch_sampler=BatchSampler(sampler(), BATCH, False))
     with pytest.raises(ValueError, match="use_distributed_sampler=False"):
         fit(Model(), hidden, folder, 2, [ResumeSamplers()], max_steps=1)
@@ -194,9 +205,17 @@ def test_accelerate_resumes_with_workers_that_fetch_ahead(stateful, stop, tmp_pa
     assert indices(loader) == [part.tolist() for part in order.split(BATCH)]
 
 
+def test_a_place_that_accelerate_no_longer_shows_is_not_guessed(monkeypatch, tmp_path):
+    monkeypatch.setattr("sgd_dynamics.samplers.dealers._COUNTER", "renamed")
+    accelerator, loader = prepared({})
+    with pytest.raises(RuntimeError, match="skip_first_batches"):
+        for _ in loader:
+            accelerator.save_state(tmp_path)
+
+
 @pytest.mark.parametrize("results", [2], indirect=True)
 def test_ranks_measure_all_that_they_train_on(results):
     loss = Model()(X, labels=torch.tensor([row["labels"] for row in ROWS]))["loss"].item()
     for rank in results:
-        assert rank["shards"] == (N, pytest.approx(loss))
+        assert rank["shards"] == [(N, pytest.approx(loss))] * 2
         assert sorted(rank["overfit"]) == [[0, 2], [1, 3], [4, 6], [5, 7]]

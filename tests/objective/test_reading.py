@@ -350,6 +350,57 @@ def test_a_copy_shares_the_data_and_still_protects_it():
     assert (np.diff(stream.rows[:, 0]) > 0).all()
 
 
+WRITES = {
+    "method": lambda row: row.add_(1),
+    "item": lambda row: row.__setitem__(slice(None), 1),
+    "out": lambda row: torch.add(row, 1, out=row),
+    "inplace": lambda row: F.threshold(row, 0, 1, inplace=True),
+    "numpy": lambda row: row.numpy().fill(1),
+}
+STORES = {
+    "tensor": lambda: torch.zeros(100, 4000),
+    "array": lambda: np.zeros((100, 4000), np.float32),
+    "list": lambda: [torch.zeros(3) for _ in range(100)],
+}
+
+
+@pytest.mark.parametrize("store", STORES)
+@pytest.mark.parametrize("write", WRITES)
+def test_a_data_set_that_writes_to_its_data_writes_to_a_copy(write, store):
+    class Writing(Dataset):
+        def __init__(self):
+            self.rows = STORES[store]()
+
+        def __len__(self):
+            return 100
+
+        def __getitem__(self, index):
+            WRITES[write](torch.as_tensor(self.rows[index]))
+            return self.rows[index][:3], index
+
+    dataset = Writing()
+    x, _ = read(DataLoader(dataset, 10), examples=10).examples.groups()[0].data
+    assert x.eq(1).all() and not any(row.any() for row in dataset.rows)
+
+
+@pytest.mark.parametrize("base", ["RandomSampler", "DistributedSampler", "Sampler"])
+def test_a_sampler_with_an_order_of_its_own_is_run_whatever_its_class(base):
+    class Evens(getattr(torch.utils.data, base)):
+        def __init__(self):
+            self.data_source = self.dataset = X
+            self.num_replicas, self.shuffle, self.replacement = 2, True, False
+
+        def __len__(self):
+            return 20
+
+        def __iter__(self):
+            return iter(range(0, 40, 2))
+
+    data = read(DataLoader(TensorDataset(X, IDS), 10, sampler=Evens()))
+    assert ids(data.examples) == [list(range(0, 20, 2)), list(range(20, 40, 2))]
+    assert data.setting("").n == 20 and data.setting("").scheme.startswith("order unknown")
+
+
 def test_a_stream_from_an_open_file_keeps_its_place(tmp_path):
     class Lines(IterableDataset):
         def __iter__(self):

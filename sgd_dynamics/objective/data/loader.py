@@ -32,8 +32,8 @@ GIVEN_BATCHES = "given batches"
 STREAM = "stream"
 WEIGHTED = "weighted sampling"
 UNKNOWN_ORDER = "order unknown (taken as without replacement)"
-# The same batch samplers and samplers, as torchdata and Accelerate spell them.
-_PLAIN_BATCHES = ("torch.utils.data.", "torchdata.", "accelerate.")
+# The libraries whose samplers are known. A subclass with its own `__iter__` may do anything.
+_KNOWN = ("torch.utils.data.", "torchdata.", "accelerate.", "lightning.", "lightning_fabric.")
 _TORCHDATA_SHUFFLE = "torchdata.stateful_dataloader.sampler", "RandomSampler"
 
 
@@ -68,14 +68,15 @@ class Reading:
         return self.items in ("example stream", "batch stream")
 
     def stopping_after(self, batches: int) -> "Reading":
-        """For a loop that starts the loader anew after so many batches."""
+        """For a loop that starts the loader anew after so many batches, or at its end."""
         repeats = self.scheme == Incremental.name or (
             isinstance(self.sampler, EpochSampler)
             and self.sampler.is_described()
             and self.sampler.source(0) == self.sampler.source(1) == self.sampler.source(2)
         )
         stops = repeats and self.length is not None and batches < self.length
-        return replace(self, first=batches, length=batches, uniform=False) if stops else self
+        shortened = replace(self, length=batches)
+        return replace(shortened, first=batches, uniform=False) if stops else shortened
 
     def epoch(self, seed: int) -> Tensor | list[Tensor]:
         """One epoch's indices over all ranks: in batches, if the user's batch sampler cuts them."""
@@ -85,13 +86,13 @@ class Reading:
             return [torch.tensor([int(index) for index in batch]) for batch in drawn]
         if isinstance(sampler, EpochSampler):
             order = torch.arange(sampler.n) if self.uniform else sampler.order(0)[: sampler.n]
-        elif isinstance(sampler, SubsetRandomSampler):
+        elif _is_plain(sampler, SubsetRandomSampler):
             order = torch.as_tensor(sampler.indices)
         elif sampler is None:
             order = torch.arange(data.size if isinstance(data, Batch) else len(data))
-        elif isinstance(sampler, DistributedSampler):
-            order = torch.arange(len(sampler.dataset))  # type: ignore[arg-type]
-        elif _shuffles(sampler) or type(sampler) is SequentialSampler:
+        elif _is_plain(sampler, DistributedSampler):
+            order = torch.arange(len(sampler.dataset))
+        elif _shuffles(sampler) or _is_plain(sampler, SequentialSampler):
             order = torch.arange(len(sampler.data_source))
         else:  # Under a weighted sampler, the repeats of one draw stand for the weights.
             order = torch.tensor([int(i) for i in _rehearsed(sampler, self.dataset, seed)])
@@ -153,9 +154,11 @@ def _of_loader(loader: Any) -> Reading:
     for layer in layers:
         ranks *= getattr(layer, "num_processes", 1)
         parts *= layer.num_processes if getattr(layer, "split_batches", False) else 1
-    stride = max(getattr(layer, "num_replicas", 1) for layer in layers) if ranks == 1 else 1
+    # Any other sampler that shards is run, and gives this rank's examples alone.
+    shards = (x for x in layers if isinstance(x, EpochSampler) or _is_plain(x, DistributedSampler))
+    stride = max((shard.num_replicas for shard in shards), default=1) if ranks == 1 else 1
     scheme, replacement, uniform = _order(sampler)
-    reshuffles = any(isinstance(w, DistributedSampler) and w.shuffle for w in wrappers)
+    reshuffles = any(_is_plain(w, DistributedSampler) and w.shuffle for w in wrappers)
     if reshuffles and not replacement and scheme != WEIGHTED:  # Lightning's shard of any sampler
         scheme, uniform = RandomReshuffle.name, True
     reading = replace(reading, sampler=sampler, scheme=scheme, replacement=replacement)
@@ -166,11 +169,11 @@ def _of_loader(loader: Any) -> Reading:
         reading = replace(reading, items="lists" if cutters else "batches")
         if not cutters:
             return reading
-    own = next((layer for layer in layers if not _is_plain_batch_sampler(layer)), None)
+    own = next((layer for layer in layers if not _is_plain(layer, BatchSampler)), None)
     plain = layers[: next(i for i, layer in enumerate(layers) if layer is own)]
     if not plain or type(plain[-1]).__module__.startswith("accelerate."):
         return replace(reading, batch_sampler=own, uniform=False, ranks=ranks, stride=1)
-    if not isinstance(own, DistributedSampler) and own is not sampler:
+    if not _is_plain(own, DistributedSampler) and own is not sampler:
         # It may filter what it wraps.
         reading = replace(reading, sampler=own, uniform=False, ranks=ranks, stride=1)
     return replace(reading, batch_size=plain[-1].batch_size // parts, drop_last=plain[-1].drop_last)
@@ -181,8 +184,8 @@ def _is_web_loader(data: Any) -> bool:
     return any(kind.__name__ == "WebLoader" for kind in type(data).__mro__)
 
 
-def _is_plain_batch_sampler(layer: Any) -> bool:
-    return isinstance(layer, BatchSampler) and layer.__iter__.__module__.startswith(_PLAIN_BATCHES)
+def _is_plain(layer: Any, kind: Any) -> bool:
+    return isinstance(layer, kind) and type(layer).__iter__.__module__.startswith(_KNOWN)
 
 
 def _length(loader: Any) -> int:
@@ -204,21 +207,21 @@ def _order(sampler: Any) -> tuple[str, bool, bool]:
         return WEIGHTED, sampler.replacement, False
     if _shuffles(sampler) and sampler.replacement:
         return WithReplacement.name, True, True
-    sharded = isinstance(sampler, DistributedSampler)
+    sharded = _is_plain(sampler, DistributedSampler)
     if (
         _shuffles(sampler)
-        or isinstance(sampler, SubsetRandomSampler)
+        or _is_plain(sampler, SubsetRandomSampler)
         or (sharded and sampler.shuffle)
     ):
         return RandomReshuffle.name, False, True
-    if sharded or isinstance(sampler, SequentialSampler):
+    if sharded or _is_plain(sampler, SequentialSampler):
         return Incremental.name, False, False
     return UNKNOWN_ORDER, False, False
 
 
 def _shuffles(sampler: Any) -> bool:
-    kinds = ((kind.__module__, kind.__name__) for kind in type(sampler).__mro__)
-    return isinstance(sampler, RandomSampler) or _TORCHDATA_SHUFFLE in kinds
+    theirs = (k for k in type(sampler).__mro__ if (k.__module__, k.__name__) == _TORCHDATA_SHUFFLE)
+    return _is_plain(sampler, (RandomSampler, *theirs))
 
 
 def _rehearsed(sampler: Any, dataset: object, seed: int) -> list[Any]:

@@ -16,7 +16,7 @@ import queue
 import random
 import socket
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import (
     BuiltinMethodType,
@@ -33,6 +33,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from sgd_dynamics.objective.data.generators import call_behind
+from sgd_dynamics.objective.data.read_only import ReadOnly
 from sgd_dynamics.objective.isolation import Stream
 from sgd_dynamics.objective.model import copying
 
@@ -56,17 +57,22 @@ class Copier(copying.Copier):
 
     `streams` are the copies' random generators.
     `consumed` are those that could not be and that reading would use up, such as a queue.
-    The objects in `keep` are shared, and so are all arrays if `arrays` is False. If it is True,
-    no NumPy array is.
+    The objects in `keep` are shared. So are large arrays and tensors, or all if `arrays` is False,
+    or none if it is True. `read_only` protects those.
     """
 
-    def __init__(self, keep: Iterable[object] = (), arrays: bool | None = None) -> None:
+    def __init__(
+        self,
+        keep: Iterable[object] = (),
+        arrays: bool | None = None,
+        read_only: ReadOnly | None = None,
+    ) -> None:
+        self._arrays, self.read_only = arrays, read_only or ReadOnly()
         # A bound method would make a cycle, which keeps the user's loader and its workers alive.
-        tensor = partial(self._tensor, shared=arrays is False)
+        tensor = partial(_tensor, arrays, self.read_only)
         super().__init__(tensor, {id(item): item for item in keep})
         self.streams: list[Stream] = []
         self.consumed: list[object] = []
-        self._arrays = arrays
 
     def _copy(self, item: Any) -> Any:
         if isinstance(item, np.ndarray):
@@ -97,27 +103,23 @@ class Copier(copying.Copier):
         runs = (base for base in kind.__mro__ if copying.is_library(base.__module__))
         return kind.__dictoffset__ != 0 and not any(base.__name__ in _RUNNERS for base in runs)
 
-    @staticmethod
-    def _tensor(tensor: Tensor, shared: bool) -> Tensor:
-        size = tensor.numel() * tensor.element_size()
-        large = size > (FLAT_BYTES if tensor.dim() == 1 else SMALL_BYTES)
-        return tensor if large or shared else copying.clone(tensor)
-
     def _array(self, array: np.ndarray) -> np.ndarray:
-        if self._arrays is False or isinstance(array, np.memmap):
+        if isinstance(array, np.memmap):  # It may not fit in memory.
             return array
-        if self._arrays or array.nbytes <= (FLAT_BYTES if array.ndim == 1 else SMALL_BYTES):
-            return array.copy()
-        view = array.view()
-        view.flags.writeable = False
-        return view
+        copies = _copies(self._arrays, array.nbytes, array.ndim)
+        return array.copy() if copies else self.read_only.array(array)
 
     def _container(self, item: Any) -> Any:
         if len(item) <= LONG:
             return super()._container(item)
         self._alive.append(item)
-        self.memo[id(item)] = _CopiedWhenRead(item) if type(item) is list else copy.copy(item)
-        return self.memo[id(item)]
+        if type(item) in (list, _CopiedWhenRead):
+            twin = _CopiedWhenRead(list.copy(item))
+            twin.copier = partial(Copier, (), bool(self._arrays), self.read_only)
+        else:
+            twin = copy.copy(item)
+        self.memo[id(item)] = twin
+        return twin
 
     def _object(self, item: Any, state: dict[str, Any]) -> Any:
         if isinstance(item, DataLoader):
@@ -173,13 +175,24 @@ class Copier(copying.Copier):
         return file
 
 
+def _tensor(arrays: bool | None, read_only: ReadOnly, tensor: Tensor) -> Tensor:
+    copies = _copies(arrays, tensor.numel() * tensor.element_size(), tensor.dim())
+    return copying.clone(tensor) if copies else read_only.tensor(tensor)
+
+
+def _copies(arrays: bool | None, size: int, dimensions: int) -> bool:
+    return size <= (FLAT_BYTES if dimensions == 1 else SMALL_BYTES) if arrays is None else arrays
+
+
 class _CopiedWhenRead(list[Any]):
     """A long list, whose items are copied only when they are asked for."""
 
+    copier: Callable[[], Copier]
+
     def __getitem__(self, index: Any) -> Any:
-        item = Copier(arrays=False)(super().__getitem__(index))
+        item = self.copier()(super().__getitem__(index))
         self[index] = item
         return item
 
     def __iter__(self) -> Iterator[Any]:
-        return (Copier(arrays=False)(item) for item in super().__iter__())
+        return (self.copier()(item) for item in super().__iter__())

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from sgd_dynamics.objective.data.private import Copier
+from sgd_dynamics.objective.data.read_only import SharedWrite
 from sgd_dynamics.objective.isolation import (
     Stream,
     seed_streams,
@@ -31,10 +32,13 @@ def on_copy(
         twin = copier(original)
         with standing_in(*copy_class_state(copier)), untouched(device), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            return use(twin, Seeder(copier.streams, device))
+            with copier.read_only:
+                return use(twin, Seeder(copier.streams, device))
 
     try:
         return attempt(Copier(keep))
+    except SharedWrite:
+        pass
     except ValueError as error:
         if "read-only" not in str(error):
             raise
