@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from accelerate.utils import broadcast_object_list
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainerControl
 
 from sgd_dynamics.objective import module_modes, plain_module
-from sgd_dynamics.run import Record, scalars
+from sgd_dynamics.run import Outcome, Record, scalars
+from sgd_dynamics.run.numbered import claim_folder, release_folder
 from sgd_dynamics.samplers import EpochSampler, RandomReshuffle, scheme_of
 from sgd_dynamics.samplers.nesting import nesting
 from sgd_dynamics.tracker import Tracker, check_options
@@ -34,10 +36,11 @@ class DynamicsCallback(TrainerCallback):
     """Tracks a `Trainer`: `Trainer(..., callbacks=[DynamicsCallback(every=50)])`.
 
     `options` are those of `track`. The trainer supplies the rest, and the run goes to `dynamics/`
-    in its `output_dir`. The losses of the usual heads are known. For another, pass
-    `loss_fn(logits, labels)`, which gets a causal model's labels already shifted, and `forward=` if
-    need be. Unless `check_loss` is False, one batch shows whether the loss is the trainer's own.
-    `tracker` exists from the start of training, and its state is saved in each checkpoint.
+    in its `output_dir`, or to `dynamics-2/` if that holds another. The losses of the usual heads
+    are known. For another, pass `loss_fn(logits, labels)`, which gets a causal model's labels
+    already shifted, and `forward=` if need be. Unless `check_loss` is False, one batch shows
+    whether the loss is the trainer's own. `tracker` exists from the start of training, and its
+    state is saved in each checkpoint.
     """
 
     def __init__(
@@ -51,10 +54,11 @@ class DynamicsCallback(TrainerCallback):
         self.loss_fn, self.check_loss, self.options = loss_fn, check_loss, options
         self.tracker: Tracker | None = None
         self._observes = False
+        self._folder: Path | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self.tracker:  # The trainer tells no callback when an exception ends its run.
-            self.tracker.close("interrupted")
+            self._abandon(args, "interrupted")
         if not (training := _locals_with("resume_from_checkpoint")):
             raise RuntimeError(
                 "DynamicsCallback cannot find the training loop. It works only inside "
@@ -69,7 +73,6 @@ class DynamicsCallback(TrainerCallback):
         self._observes = plain and "prepare" not in self.options
         loss_fn = self.loss_fn or partial(_head_loss, model, args.label_smoothing_factor)
         options = {
-            "log_dir": self._output_dir / "dynamics",
             "accumulate": args.gradient_accumulation_steps,
             "averages_batches": True,
             "forward": _head_forward,
@@ -78,15 +81,21 @@ class DynamicsCallback(TrainerCallback):
             **self.options,
             "loggers": [*self.options.get("loggers", ()), *_loggers(trainer)],
         }
-        self.tracker = Tracker(
-            model, given["optimizer"], loss_fn, given["train_dataloader"], **options
-        )
+        saved = _saved_state(training["resume_from_checkpoint"])
+        if "log_dir" not in options:
+            options["log_dir"] = self._folder = _own_folder(args, self._output_dir, saved.get("id"))
         try:
+            self.tracker = Tracker(
+                model, given["optimizer"], loss_fn, given["train_dataloader"], **options
+            )
             if self.check_loss:
                 _check_loss(trainer, self.tracker, loss_fn, options["forward"])
-            _resume(self.tracker, training["resume_from_checkpoint"], state.global_step)
+            if saved:
+                self.tracker.load_state_dict(saved)
+            else:
+                self.tracker.start_at(state.global_step)
         except Exception:
-            self.tracker.close("failed")
+            self._abandon(args, "failed")
             raise
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
@@ -115,6 +124,12 @@ class DynamicsCallback(TrainerCallback):
         # By now the trainer may have swapped the last weights for the best ones.
         if self.tracker:
             self.tracker.close(measure=not args.load_best_model_at_end)
+
+    def _abandon(self, args: Any, outcome: Outcome) -> None:
+        if self.tracker:
+            self.tracker.close(outcome)
+        if not args.process_index:
+            release_folder(self._folder)
 
 
 class SamplerMixin:
@@ -181,11 +196,16 @@ def _loggers(trainer: Any) -> list[Callable[[Record], None]]:
     ]
 
 
-def _resume(tracker: Tracker, checkpoint: str | None, step: int) -> None:
+def _saved_state(checkpoint: str | None) -> dict[str, Any]:
     if checkpoint and (file := Path(checkpoint, STATE_FILE)).exists():
-        tracker.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
-    else:
-        tracker.start_at(step)
+        return torch.load(file, map_location="cpu", weights_only=True)
+    return {}
+
+
+def _own_folder(args: Any, parent: Path, identity: str | None) -> Path:
+    """A second `train()` needs one, and so does each retry of `auto_find_batch_size`."""
+    folder = None if args.process_index else claim_folder(parent, identity)
+    return broadcast_object_list([folder])[0]
 
 
 def _check_loss(trainer: Any, tracker: Tracker, loss_fn: Any, forward: Any) -> None:

@@ -1,9 +1,7 @@
 """The tracker as a Lightning callback."""
 
-import itertools
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from sgd_dynamics.objective.data.loader import read_loader
 from sgd_dynamics.objective.model.calling import Forward, LossFn, Program
 from sgd_dynamics.run import Record, scalars
-from sgd_dynamics.run.folder import read_header
+from sgd_dynamics.run.numbered import claim_folder, release_folder
 from sgd_dynamics.samplers.lightning import ResumeSamplers
 from sgd_dynamics.tracker import Tracker, check_options, outcome_of
 
@@ -112,9 +110,8 @@ class DynamicsCallback(ResumeSamplers):
     ) -> None:
         if self.tracker:
             self.tracker.close(outcome_of(type(exception)))
-        if self._folder and trainer.is_global_zero:
-            with suppress(OSError):  # It goes only if nothing was written to it.
-                self._folder.rmdir()
+        if trainer.is_global_zero:
+            release_folder(self._folder)
 
     def state_dict(self) -> dict[str, Any]:
         return self._loaded or (self.tracker.state_dict() if self.tracker else {})
@@ -167,26 +164,10 @@ def _in_float64(loss_fn: LossFn, forward: Forward | None, model: Any, batch: Any
 
 
 def _own_folder(trainer: Trainer, identity: str | None) -> Path:
-    """The folder of the run to resume, or else the first of dynamics, dynamics-2, … that is new."""
     parent = Path(trainer.log_dir or trainer.default_root_dir).expanduser().absolute()
     return trainer.strategy.broadcast(
-        _claim(parent, identity) if trainer.is_global_zero else parent
+        claim_folder(parent, identity) if trainer.is_global_zero else parent
     )
-
-
-def _claim(parent: Path, identity: str | None) -> Path:
-    for folder in parent.glob("dynamics*") if identity else ():
-        with suppress(OSError, ValueError):
-            if read_header(folder).get("id") == identity:
-                return folder
-    parent.mkdir(parents=True, exist_ok=True)
-    numbers = itertools.count(2)
-    folder = parent / "dynamics"
-    while True:
-        with suppress(FileExistsError):  # Of jobs that start together, only one can make it.
-            folder.mkdir()
-            return folder
-        folder = parent / f"dynamics-{next(numbers)}"
 
 
 def _log(logger: Logger, record: Record) -> None:

@@ -156,6 +156,20 @@ def test_clipping_is_mentioned_only_where_it_acts(limit, tmp_path):
     assert ("clip" in str(callback.tracker.summary())) == (limit < 1)
 
 
+def test_a_retry_with_smaller_batches_gets_a_folder_of_its_own(tmp_path):
+    class Cramped(hf.Trainer):
+        def training_step(self, model, inputs, count):
+            if len(inputs["labels"]) > 3 and self.state.global_step == 2:
+                raise RuntimeError("CUDA out of memory.")
+            return super().training_step(model, inputs, count)
+
+    callback = DynamicsCallback(callbacks=[])
+    trainer_for(gpt(), tmp_path, callback, kind=Cramped, auto_find_batch_size=True).train()
+    runs = [sgd.load_run(tmp_path / name) for name in ("dynamics", "dynamics-2")]
+    ends = [(run.setting.batch_size, run.outcome) for run in runs]
+    assert ends == [(4, "interrupted"), (3, "finished")]
+
+
 def test_a_loss_function_that_needs_the_count_of_labels(tmp_path):
     def by_count(output, labels, num_items_in_batch):
         total = torch.nn.functional.cross_entropy(output.logits.mT, labels, reduction="sum")

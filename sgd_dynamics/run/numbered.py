@@ -1,0 +1,30 @@
+"""A folder of its own for each run that a framework's trainer starts in one place."""
+
+import itertools
+from contextlib import suppress
+from pathlib import Path
+
+from sgd_dynamics.run.folder import read_header
+
+
+def release_folder(folder: Path | None) -> None:
+    """Remove a claimed folder, if nothing was written to it."""
+    if folder:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def claim_folder(parent: Path, identity: str | None) -> Path:
+    """The folder of the run to resume, or else the first of dynamics, dynamics-2, … that is new."""
+    for folder in parent.glob("dynamics*") if identity else ():
+        with suppress(OSError, ValueError):
+            if read_header(folder).get("id") == identity:
+                return folder
+    parent.mkdir(parents=True, exist_ok=True)
+    numbers = itertools.count(2)
+    folder = parent / "dynamics"
+    while True:
+        with suppress(FileExistsError):  # Of jobs that start together, only one can make it.
+            folder.mkdir()
+            return folder
+        folder = parent / f"dynamics-{next(numbers)}"
