@@ -1,15 +1,20 @@
+from functools import partial
+
 import peft
 import pytest
 import torch
 import transformers as hf
 
 import sgd_dynamics as sgd
+from sgd_dynamics import huggingface
 from sgd_dynamics.callbacks import HessianEigenvalues
-from sgd_dynamics.huggingface import DynamicsCallback, SamplerMixin
+from sgd_dynamics.huggingface import SamplerMixin
 from tests.frameworks.alarms import false_alarms
 from tests.tracker.training import board, board_steps, steps
 
 TOKENS = torch.randint(1, 11, (12, 5), generator=torch.Generator().manual_seed(0))
+# One pass over the 12 examples, where "auto" would draw the dropout masks hundreds of times.
+DynamicsCallback = partial(huggingface.DynamicsCallback, examples=None)
 SIZES = {"vocab_size": 11, "initializer_range": 0.5}
 
 
