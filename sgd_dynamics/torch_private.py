@@ -4,7 +4,7 @@ Names are looked up when they are used. Without one, the result comes by a plain
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -61,7 +61,11 @@ def add_each(targets: list[Tensor], terms: list[Tensor], alpha: float) -> None:
 
 
 def total_norm(tensors: list[Tensor]) -> Tensor:
-    """The norm of all their entries, in at least single precision."""
+    """The norm of all their entries, in at least single precision. FSDP's ranks all ask."""
+    if placements := getattr(first := tensors[0], "placements", None):
+        square = total_norm([t.detach().to_local() for t in tensors]).square()  # type: ignore[attr-defined]
+        torch.distributed.all_reduce(square, group=first.device_mesh.get_group(len(placements) - 1))  # type: ignore[attr-defined]
+        return square.sqrt()
     plain = [t.detach() if t.requires_grad else t for t in tensors]
     plain = [t.coalesce().values() if t.is_sparse else t for t in plain]
     dtype = torch.float32 if plain[0].itemsize < 4 else None
@@ -79,6 +83,53 @@ def after_backward(callback: Callable[[], None]) -> None:
     engine = _attribute(torch.autograd.Variable, "_execution_engine")
     if queue := _attribute(engine, "queue_callback"):
         queue(lambda: queue(callback))  # DDP's own callback is queued by then.
+
+
+def _fsdp_groups(modules: Iterable[Any]) -> list[Any]:
+    getters = (_attribute(module, "_get_fsdp_state") for module in modules)
+    groups: list[Any] = []
+    for state in (get() for get in getters if get):
+        several, one = _attribute(state, "_fsdp_param_groups"), "_fsdp_param_group"
+        groups += filter(None, [_attribute(state, one)]) if several is None else several
+    return groups
+
+
+def shards_behind(modules: Iterable[Any]) -> dict[Tensor, Tensor]:
+    """FSDP's shards by the gathered weights that stand in for them. Unknown ones are refused."""
+    found = {}
+    for group in _fsdp_groups(modules):
+        for weight in group.fsdp_params:
+            if info := _attribute(weight, "_module_info"):
+                found[getattr(info.module, info.param_name)] = weight.sharded_param
+    return found
+
+
+def gradient_divisor(model: torch.nn.Module) -> float | None:
+    """What FSDP divides the ranks' summed gradients by, if it was told a number."""
+    groups = _fsdp_groups(model.modules())
+    return _attribute(groups[0], "gradient_divide_factor") if groups else None
+
+
+def forget_sharding(module: torch.nn.Module) -> list[str]:
+    """Undo `fully_shard` on a copied module, and name the methods that were registered with it.
+
+    Were anything left, sharding the copy anew would raise.
+    """
+
+    def is_fsdps(item: Any) -> bool:
+        scope = getattr(item, "__globals__", {}).get("__name__", "")
+        names = (scope, getattr(item, "__module__", None) or "")
+        return any(name.startswith("torch.distributed.fsdp") for name in names)
+
+    module.__class__, state = type(module).__bases__[-1], vars(module)
+    for name, table in state.items():
+        if name.startswith(("__composable_api", "_forward")) and isinstance(table, dict):
+            for key in [k for k, item in table.items() if k == "fully_shard" or is_fsdps(item)]:
+                del table[key]
+    methods = [name for name, item in state.items() if callable(item) and is_fsdps(item)]
+    for name in methods:
+        del state[name]
+    return methods
 
 
 def hook_count(tensor: Tensor) -> int:

@@ -63,11 +63,12 @@ def _quotients(objective: Objective, size: int, update: Update) -> Tensor:
     if scale is None and not (isinstance(decay, Tensor) or objective.by_differences):
         curvatures, norms = objective.batch_curvatures(size, shift)
         return curvatures / norms + decay
-    quotients, first = [], objective.chunks.snapshot.first_draw
+    quotients, first = [], objective.first_draw
     for draw, group in enumerate(objective.examples.groups(size)):
         batch = objective.part(replace(objective.examples, batches=[group]), first + draw)
         gradient = (batch.gradient() + shift) * (1 if scale is None else scale)
         move = gradient * (1 if scale is None else scale)
         curvature = move @ (batch.hessian_product(move) + decay * move)
-        quotients.append(curvature / gradient.square().sum())
+        total = objective.shards.total
+        quotients.append(total(curvature) / total(gradient.square().sum()))
     return torch.stack(quotients)

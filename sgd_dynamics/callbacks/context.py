@@ -16,9 +16,12 @@ from sgd_dynamics.estimation.drawn import DrawnSamples
 from sgd_dynamics.estimation.estimator import MATRICES, Estimator, Spectrum, Subject
 from sgd_dynamics.estimation.fixed import FixedSubset
 from sgd_dynamics.estimation.pairs import worth_drawing
+from sgd_dynamics.estimation.round_traces import RoundTraces
 from sgd_dynamics.estimation.sample import uniform_design
 from sgd_dynamics.linalg import Eigenpairs, Estimate
+from sgd_dynamics.linalg.shards import local
 from sgd_dynamics.objective import Objective
+from sgd_dynamics.objective.sharded.objective import ShardedObjective
 from sgd_dynamics.seeds import derive_seed
 from sgd_dynamics.stability import Setting, Update
 
@@ -140,8 +143,8 @@ class Context:
         if self.weights_before is None:
             return None
         theta = self.objective.theta
-        before = [self.weights_before[p].reshape(-1) for p in self.objective.parameters.values()]
-        return theta - torch.cat(before).to(theta)
+        before = [local(self.weights_before[p]) for p in self.objective.parameters.values()]
+        return theta - torch.cat([weight.reshape(-1) for weight in before]).to(theta)
 
     # The error of measuring on a subset
 
@@ -215,7 +218,15 @@ class Context:
 
     def trace(self, name: str) -> Estimate:
         """A trace, whose standard error includes the sample's."""
-        return self.shared(("trace", name), lambda: self.estimator.trace(self._subject(name)))
+        return self.shared(("trace", name), lambda: self._tracer.trace(self._subject(name)))
+
+    @cached_property
+    def _tracer(self) -> Estimator | RoundTraces:
+        if not isinstance(self.objective, ShardedObjective):
+            return self.estimator
+        accuracy = self.accuracy if self.setting.fresh else None
+        seed = derive_seed(self.seed, self.step)
+        return RoundTraces(self.objective, self.objective_on, self.setting.n, accuracy, seed)
 
     def _solving(self, vector_tol: VectorTol) -> "Context":
         return self.uniform if vector_tol else self

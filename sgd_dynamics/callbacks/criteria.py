@@ -156,7 +156,7 @@ class Criteria:
         if self._uniform:
             return float(self.update.weight_decay)
         direction = self._spectrum(index + 1).directions[:, index]
-        return float((self.update.weight_decay * direction.square()).sum())
+        return self.context.objective.shards.dot(self.update.weight_decay * direction, direction)
 
     def _eigenvalue(self, index: int) -> Estimate:
         found = self._spectrum(index + 1).estimate(index)

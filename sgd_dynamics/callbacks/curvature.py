@@ -40,7 +40,8 @@ class CovarianceSpectrum:
 
     def __call__(self, context: Context) -> dict[str, Any]:
         if not context.objective.separable:
-            return {}
+            sharded = context.objective.sharded
+            return {"covariance/trace": context.trace("covariance")} if sharded else {}
         spectrum = _eigenvalues(context, "covariance", self.k)
         return {"covariance/trace": context.trace("covariance"), **spectrum}
 
@@ -51,7 +52,8 @@ class FisherTrace:
 
     def __call__(self, context: Context) -> dict[str, Any]:
         objective = context.objective
-        defined = {"fisher": objective.has_fisher, "empirical_fisher": objective.separable}
+        has_moments = objective.separable or objective.sharded
+        defined = {"fisher": objective.has_fisher, "empirical_fisher": has_moments}
         return {f"{name}/trace": context.trace(name) for name in defined if defined[name]}
 
 

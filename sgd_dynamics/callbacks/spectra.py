@@ -19,6 +19,9 @@ class HessianTrace:
     tol: float = 0.02
 
     def __call__(self, context: Context) -> dict[str, Any]:
+        if context.objective.sharded:
+            return {"hessian/trace": context.trace("hessian")}
+
         def measure(objective: Objective, tol: float = 3 * self.tol) -> dict[str, Estimate]:
             return {"hessian/trace": Hessian(objective).trace(tol)}
 

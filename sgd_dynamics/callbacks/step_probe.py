@@ -22,7 +22,7 @@ from sgd_dynamics.statistics import jackknife, on_host
 
 GAPS = ((64, 8), (512, 32), (2048, 64), (math.inf, 128))  # (up to this step, steps between probes)
 LONGEST = 4096.0  # in steps
-REFINEMENTS, TOLERANCE = 4, 0.02
+REFINEMENTS, TOLERANCE = 12, 0.02
 MOST_EXAMPLES, SAMPLED_EXAMPLES = 2048, 1024  # beside a fixed subset, and beside drawn samples
 STATE = "step probe"
 OWN_BATCHES = "own batches"  # The key under which a context shares those of the latest step.
@@ -49,7 +49,7 @@ class StepProbe:
             whole_number("every", self.every, minimum=1)
 
     def __call__(self, context: Context) -> dict[str, Any]:
-        if context.last_update is None or not context.last_update.any():
+        if context.last_update is None or not context.objective.shards.norm(context.last_update):
             return {}
         loss, update = context.objective.forward_only(), context.last_update
         most = (
@@ -88,7 +88,7 @@ class StepProbe:
         state: dict[str, Any],
     ) -> dict[str, Any]:
         """Pooled values on `groups`, after a step of so many `batches`: `own`, if known."""
-        if not (update.any() and update.isfinite().all()):
+        if not 0 < loss.shards.norm(update) < math.inf:
             return {}
         memory = state.get(STATE, {"turn": 0, "lr": lr, "others": [], "own": []})
         if not memory["lr"] / 2 <= lr <= 2 * memory["lr"]:  # Earlier steps were of another kind.

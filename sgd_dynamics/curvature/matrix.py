@@ -4,6 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,7 +73,8 @@ class Matrix(ABC):
         """The k largest eigenvalues, with sign and multiplicity; see `top_eigenpairs`."""
         options = {"tol": tol, "vector_tol": vector_tol, "max_products": max_products}
         with untouched(self.device):
-            pairs = self._top(k, start, search=search, **options)
+            solve = partial(self._top, k, start, search=search, **options)
+            pairs = self.objective.confirmed(solve, self.__matmul__)
         return pairs if self._trusted() else replace(pairs, converged=False)
 
     @property
@@ -86,7 +88,7 @@ class Matrix(ABC):
         return not self.flaw
 
     def _top(self, k: int, start: Eigenpairs | Tensor | None, **options: Any) -> Eigenpairs:
-        return top_eigenpairs(self, k, start=start, **options)
+        return top_eigenpairs(self, k, start=start, shards=self.objective.shards, **options)
 
     def bottom(
         self,

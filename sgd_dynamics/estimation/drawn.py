@@ -89,7 +89,12 @@ class DrawnSamples:
             value = float(pairs.values[0])
             # Other batches would give every example another term.
             design, terms = found[-1].leading
-            redrawn = design.variance(terms) / whole.n * whole.interacting
+            spread = (
+                design.variance(terms)
+                if design.cells is None
+                else design.read(terms).drawn * len(terms)
+            )
+            redrawn = spread / whole.n * whole.interacting
             return [Reading(value, redrawn + (VALUE_TOL * self.accuracy * value) ** 2)]
 
         if subject.name.endswith("hessian"):
@@ -107,7 +112,8 @@ class DrawnSamples:
     def gradient(self) -> tuple[Tensor, float]:
         first, second = self._pairs.pair()
         a, b = first.gradient(), second.gradient()
-        share = float((a - b).square().sum()) / 4 / (self._noise_trace or 1) + self._pool.factor
+        share = self.objective.shards.norm(a - b) ** 2 / 4 / (self._noise_trace or 1)
+        share += self._pool.factor
         return (a + b) / 2, 1 / share if share > 0 else self.population
 
     def gradient_norm(self, scale: Tensor | None, shift: Tensor | None) -> Estimate:
@@ -139,7 +145,8 @@ class DrawnSamples:
         """The last vectors, and a random one in which any eigenvalue that rose since has a part."""
         noise = subject.directions(sample.noise_direction(torch_generator(self.seed, 0))[:, None])
         parts = [noise[:, 0]] if last is None else [noise[:, 0], last.to(noise).sum(1)]
-        return torch.stack([(part / part.norm()).nan_to_num(0, 0, 0) for part in parts]).sum(0)
+        norm = self.objective.shards.norm
+        return torch.stack([(part / norm(part)).nan_to_num(0, 0, 0) for part in parts]).sum(0)
 
     def _fisher_trace(self, *pair: Sample) -> list[Reading]:
         self.report(f"Fisher trace on {2 * pair[0].objective.n:,} examples")
@@ -168,7 +175,8 @@ class DrawnSamples:
         if self.objective.separable:
             return self._moments[0].value
         first, second = self._pairs.pair()
-        return first.objective.n * float((first.gradient() - second.gradient()).square().sum()) / 2
+        distance = self.objective.shards.norm(first.gradient() - second.gradient())
+        return first.objective.n * distance**2 / 2
 
 
 def _signal(
@@ -180,7 +188,7 @@ def _signal(
     moves = means if scale is None else [scale * mean for mean in means]
     slopes = [first.slopes(moves[1]), second.slopes(moves[0])]
     a, b = first.design.read(slopes[0]), second.design.read(slopes[1])
-    value = float((means[0] * means[1]).sum())
+    value = first.objective.shards.dot(*means)
     return Reading(value, a.drawn + b.drawn, 2 * (a.pooled + b.pooled)), means, slopes
 
 
@@ -189,7 +197,8 @@ def _between(spectrum: Spectrum) -> list[Reading]:
     shift, readings = spectrum.subject.shift, []
     for index, own in enumerate(spectrum.pairs.values.tolist()):
         value, variance, pooled = spectrum.sample.design.read(spectrum.terms[index])
-        value += 0 if shift is None else float(shift @ spectrum.directions[:, index].square())
+        if shift is not None:
+            value += spectrum.sample.objective.shards.dot(shift, spectrum.directions[:, index] ** 2)
         excess = max((own - value) ** 2 - 2 * variance, 0)
         # For one eigenvalue above much noise, the two are off by the same factor.
         middle = math.sqrt(own * value) if min(own, value) > 0 else (own + value) / 2

@@ -35,8 +35,9 @@ class FixedSubset:
         return self.objective.gradient(), self.objective.n
 
     def basics(self) -> dict[str, Any]:
-        norm = self.objective.gradient().norm()  # First, since it keeps the graphs for the loss.
-        if self.objective.noisy and norm.isfinite():
+        # First, since it keeps the graphs for the loss.
+        norm = self.objective.shards.norm(self.objective.gradient())
+        if self.objective.noisy and math.isfinite(norm):
             loss = Estimate(self.loss, self.design.stderr(self._sample.losses()))
             return {"probe/loss": loss, "probe/gradient_norm": self.gradient_norm(None, None)}
         return {"probe/loss": self.loss, "probe/gradient_norm": norm}
@@ -75,7 +76,7 @@ class FixedSubset:
     def gradient_norm(self, scale: Tensor | None, shift: Tensor | None) -> Estimate:
         gradient = self.objective.gradient() + (0 if shift is None else shift)
         gradient = gradient if scale is None else scale * gradient
-        square = float(gradient.square().sum())
+        square = self.objective.shards.dot(gradient, gradient)
         if not self.design.factor:
             return Estimate(math.sqrt(square))
         if not self.objective.separable:

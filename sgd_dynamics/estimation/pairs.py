@@ -31,7 +31,9 @@ def worth_drawing(objective: Objective, population: int, accuracy: float) -> boo
     if objective.n < population or objective.noisy:
         return True
     few = objective.n <= 4 * FIRST_SIZE * (USUAL_ACCURACY / accuracy) ** 2
-    return not few and objective.n * objective.dim + objective.chunks.graph_bytes > SMALL_WORK
+    if few or objective.sharded:
+        return not few
+    return objective.n * objective.dim + objective.chunks.graph_bytes > SMALL_WORK
 
 
 class Pairs:

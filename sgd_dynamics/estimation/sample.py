@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import methodcaller
 
 import torch
 from torch import Tensor
@@ -57,7 +58,7 @@ class Sample:
     def losses(self) -> Terms:
         """Known by batch, from forward passes."""
         objective, groups = self.objective, self.objective.examples.groups()
-        scales = [objective.chunks.step(group)[0][1] for group in groups]
+        scales = [objective.batch_scale(group) for group in groups]
         values = on_host(objective.forward_only().along(objective.theta, [0.0], groups)[0])
         cells = batch_numbers(objective.examples)
         return Terms((values * values.new_tensor(scales))[cells], cells)
@@ -66,6 +67,8 @@ class Sample:
         """g_z·v."""
         if self.objective.separable:
             return Terms(self.objective.slopes(v))
+        if self.objective.sharded:
+            return self._by_batch(lambda part: part.gradient(), v)
         return self._by_chunk(lambda graph: graph.gradient, v)
 
     def curvatures(self, directions: Tensor, pairs: Sequence[tuple[int, int]]) -> list[Terms]:
@@ -74,7 +77,8 @@ class Sample:
         if self.objective.separable:
             return [Terms(column) for column in self.objective.curvatures(lefts, rights).T]
         if self.objective.by_differences:
-            return list(map(self._by_differences, lefts.T, rights.T))
+            products = (methodcaller("hessian_product", right) for right in rights.T)
+            return list(map(self._by_batch, products, lefts.T))
         return [
             self._by_chunk(partial(Graph.hessian_product, vector=self._parts(left)), right)
             for left, right in zip(lefts.T, rights.T, strict=True)
@@ -106,12 +110,12 @@ class Sample:
     def _parts(self, v: Tensor) -> list[Tensor]:
         return self.objective.chunks.snapshot.unflatten(v.contiguous())
 
-    def _by_differences(self, left: Tensor, right: Tensor) -> Terms:
-        """From a product on each batch."""
+    def _by_batch(self, vector: Callable[[Objective], Tensor], v: Tensor) -> Terms:
+        """The product of v with a vector of each batch's objective."""
         objective, examples = self.objective, self.objective.examples
-        groups = examples.groups()
-        parts = (objective.part(replace(examples, batches=[g]), i) for i, g in enumerate(groups))
-        values = torch.stack([left @ part.hessian_product(right) for part in parts]).cpu()
+        groups = enumerate(examples.groups(), self.seed)
+        parts = (objective.part(replace(examples, batches=[g]), draw) for draw, g in groups)
+        values = objective.shards.total(torch.stack([v @ vector(part) for part in parts])).cpu()
         cells = batch_numbers(examples)
         return Terms(values[cells], cells)
 

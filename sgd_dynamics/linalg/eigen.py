@@ -9,6 +9,7 @@ residual. Either that falls far lower, or the eigenvalue appears and the search 
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from sgd_dynamics.linalg.krylov import Array, KrylovBasis, Ritz
 from sgd_dynamics.linalg.operator import Operator
 from sgd_dynamics.linalg.replay import replayed
 from sgd_dynamics.linalg.results import Eigenpairs
+from sgd_dynamics.linalg.shards import WHOLE, Shards
 
 # An eigenvalue escapes the search only if z's part along it is this share of its usual size.
 SEARCH_DEPTH = 1e-3
@@ -34,6 +36,7 @@ def top_eigenpairs(
     vector_tol: float | Sequence[float] | None = None,
     max_products: int | None = None,
     search: bool = True,
+    shards: Shards = WHOLE,
 ) -> Eigenpairs:
     """The k largest eigenvalues with sign, each as often as it occurs.
 
@@ -42,19 +45,22 @@ def top_eigenpairs(
     the leading ones. A k above the dimension gives all eigenpairs, and a matrix that is not finite
     gives NaN. After `max_products` (default 500 + 20k) the result is marked as not converged.
     Without `search`, it only takes at least 2k + 4 products, and may miss an eigenvalue.
+    With `shards`, all ranks solve together, and each holds only its part of every vector.
     """
     if k < 1 or not tol > 0:
         raise ValueError(f"k and tol must be positive, but k={k} and tol={tol}.")
-    k = min(k, operator.dim)
+    dim = shards.entries or operator.dim
+    k = min(k, dim)
     max_products = max(k, 500 + 20 * k if max_products is None else max_products)
     angles = np.full(k, math.inf)
     if vector_tol is not None:
         given = list(vector_tol)[:k] if isinstance(vector_tol, Sequence) else [vector_tol] * k
         angles[: len(given)] = given
-    affordable = BASIS_BYTES // (operator.dim * operator.dtype.itemsize)
+    affordable = BASIS_BYTES * shards.count // (dim * operator.dtype.itemsize)
     capacity = max(2 * k + 7, min(4 * k + 64, affordable))
-    with torch.no_grad(), np.errstate(all="ignore"), replayed(operator) as operator:
-        basis = KrylovBasis(operator, min(capacity, operator.dim + 2))
+    products = nullcontext(operator) if shards.entries else replayed(operator)
+    with torch.no_grad(), np.errstate(all="ignore"), products as operator:
+        basis = KrylovBasis(operator, min(capacity, dim + 2), shards)
         return _Solve(basis, k, tol, angles, search).run(start, max_products)
 
 
@@ -62,7 +68,8 @@ class _Solve:
     def __init__(self, basis: KrylovBasis, k: int, tol: float, angles: Array, search: bool) -> None:
         self.search = search
         self.basis, self.k, self.tol, self.angles = basis, k, tol, angles
-        self.generator = torch.Generator(basis.rows.device).manual_seed(0)
+        self.generator = torch.Generator(basis.rows.device)
+        self._seed(0)
         self.searched_above: Array | None = None  # the values when z was drawn
 
     def run(self, start: Eigenpairs | Tensor | None, max_products: int) -> Eigenpairs:
@@ -98,10 +105,13 @@ class _Solve:
             )
         vectors = vectors.reshape(len(vectors), -1).to(self.basis.rows)
         mixture = vectors @ vectors.new_ones(vectors.shape[1])
-        if mixture.sum().isfinite():
+        if self.basis.shards.total(mixture.sum()).isfinite():
             # The start was grown from earlier random vectors, so the search must not repeat them.
-            self.generator.manual_seed(self.k + int(mixture[: 2**16].abs().argmax()))
+            self._seed(self.k + int(mixture[: 2**16].abs().argmax()))
             self.basis.add(mixture)
+
+    def _seed(self, seed: int) -> None:
+        self.generator.manual_seed(seed + 2**17 * self.basis.shards.index)
 
     def _random_vector(self) -> Tensor:
         """Entries of mean 0 and variance 1."""
@@ -116,7 +126,7 @@ class _Solve:
     def _next_direction(self, ritz: Ritz) -> Array | None:
         """The combination of pending rows to multiply next, or None when all is done."""
         basis, k = self.basis, self.k
-        if basis.applied == basis.operator.dim:
+        if basis.applied == basis.dim:
             return None
         allowance = self._allowance(ritz)
         excess = norm(ritz.residuals[:, :k], axis=0) / self._allowed_residuals(ritz, allowance)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sgd_dynamics.linalg.operator import Operator
+from sgd_dynamics.linalg.shards import WHOLE, Shards
 
 Array = NDArray[np.float64]
 STRIP = 2**20  # entries of a row that are summed or copied at a time
@@ -31,10 +32,11 @@ class KrylovBasis:
     The product of every applied row lies in the span of all rows, and `images` holds its
     coordinates. So residuals cost no work of size d, and no product needs to be stored.
     `marked` holds the coordinates of one more vector, and follows every change of basis.
+    With `shards`, the rows and the operator's vectors are this rank's parts of `dim` entries.
     """
 
-    def __init__(self, operator: Operator, capacity: int) -> None:
-        self.operator = operator
+    def __init__(self, operator: Operator, capacity: int, shards: Shards = WHOLE) -> None:
+        self.operator, self.shards, self.dim = operator, shards, shards.entries or operator.dim
         self.rows = torch.empty(
             capacity, operator.dim, dtype=operator.dtype, device=operator.device
         )
@@ -46,11 +48,13 @@ class KrylovBasis:
         coordinates, size = np.zeros(len(self.rows)), self.size
         # Most of a product lies along the latest rows, and they are cheap to take out first.
         latest = max(0, self.applied - 1)
-        early = [_remove(vector, self.rows[latest:size])]
+        early = [self._remove(vector, self.rows[latest:size])]
         for _ in range(3):
-            overlap = _remove(vector, self.rows[:size])
+            overlap = self._remove(vector, self.rows[:size])
             # One long float32 sum would drift. All numbers go to the host together.
             squares = [(strip @ strip)[None] for strip in vector.split(STRIP)]
+            if self.shards.entries:
+                squares = [self.shards.total(torch.cat(squares).sum(0, keepdim=True))]
             numbers = torch.cat([overlap, *early, *squares]).cpu().double().numpy()
             removed, square = numbers[:size], numbers[-len(squares) :].sum()
             if not np.isfinite(removed).all():
@@ -59,9 +63,9 @@ class KrylovBasis:
             if early:
                 coordinates[latest:size] += numbers[size : -len(squares)]
             in_range = 1e-25 < square < 1e35
-            length, early = square**0.5 if in_range else float(vector.cpu().double().norm()), []
+            length, early = square**0.5 if in_range else self._precise_norm(vector), []
             # A pass that removes much of a vector leaves rounding errors that need another.
-            if not length <= math.hypot(*removed) and size < self.operator.dim:
+            if not length <= math.hypot(*removed) and size < self.dim:
                 torch.div(vector, length, out=self.rows[size])
                 coordinates[size] = length
                 self.size += 1
@@ -116,9 +120,11 @@ class KrylovBasis:
             table[rows] = 0
             table[rows][: len(mixed)] = mixed
 
+    def _remove(self, vector: Tensor, rows: Tensor) -> Tensor:
+        """Take out its parts along the rows, and return them."""
+        overlap = self.shards.total(rows @ vector) if len(rows) else rows @ vector
+        vector.addmv_(rows.T, overlap, alpha=-1)
+        return overlap
 
-def _remove(vector: Tensor, rows: Tensor) -> Tensor:
-    """Take out its parts along the rows, and return them."""
-    overlap = rows @ vector
-    vector.addmv_(rows.T, overlap, alpha=-1)
-    return overlap
+    def _precise_norm(self, vector: Tensor) -> float:
+        return self.shards.norm((vector if self.shards.entries else vector.cpu()).double())

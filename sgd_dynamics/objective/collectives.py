@@ -82,6 +82,11 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
+def roll_call() -> None:
+    """Before operations that others make, such as FSDP: raise if another rank has failed."""
+    _answer(torch.empty(0))
+
+
 def _answer(tensor: Tensor) -> None:
     if (roll := _roll.get()) and not roll.call(tensor.numel()):
         raise RankError("Another rank has failed.")

@@ -10,7 +10,9 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
-from sgd_dynamics.linalg.differences import Differences
+from sgd_dynamics.linalg import Eigenpairs
+from sgd_dynamics.linalg.differences import DIFFERENCE_TOL, Differences
+from sgd_dynamics.linalg.shards import WHOLE, Shards
 from sgd_dynamics.objective.autograd import Gradients, NoDerivative, pull
 from sgd_dynamics.objective.chunking.chunks import Chunks, default_memory
 from sgd_dynamics.objective.chunking.derivative_check import Derivatives, check_derivatives
@@ -27,7 +29,7 @@ from sgd_dynamics.objective.model.calling import Forward, LossFn
 from sgd_dynamics.objective.model.copying import dumps
 from sgd_dynamics.objective.model.parameters import Selection, select_parameters
 from sgd_dynamics.objective.model.snapshot import Snapshot
-from sgd_dynamics.objective.model.survey import survey
+from sgd_dynamics.objective.model.survey import Survey, survey
 from sgd_dynamics.objective.model.trial import seed_noise
 from sgd_dynamics.objective.per_example.norms import EXACT_PASSES, Norms
 from sgd_dynamics.objective.per_example.splitting import PerExample
@@ -36,7 +38,6 @@ from sgd_dynamics.torch_private import outside_transforms
 
 P = ParamSpec("P")
 R = TypeVar("R")
-DIFFERENCE_TOL = 1e-3
 
 
 def _isolated(
@@ -73,6 +74,9 @@ class Objective:
         outside: trained tensors that are not in the model, to be measured after its own.
         like: an earlier objective of this model, whose checks are kept if they still apply.
     """
+
+    sharded = False
+    _survey: Survey
 
     def __init__(
         self,
@@ -123,6 +127,11 @@ class Objective:
         return len(self._snapshot.theta)
 
     @property
+    def shards(self) -> Shards:
+        """Which part of each vector this rank holds: all of it, unless the model is sharded."""
+        return WHOLE
+
+    @property
     def dtype(self) -> torch.dtype:
         return self._snapshot.dtype
 
@@ -169,6 +178,11 @@ class Objective:
     def noisy(self) -> bool:
         """Whether it rests on one draw of the model's or the loss's noise."""
         return self._survey.noisy
+
+    @property
+    def first_draw(self) -> int:
+        """The number of the draw of noise that its first pass takes."""
+        return self._snapshot.first_draw
 
     @property
     def by_differences(self) -> bool:
@@ -428,6 +442,16 @@ class Objective:
             self._distributed,
             self._per_batch,
         )
+
+    def batch_scale(self, batch: Batch) -> float:
+        """What turns loss_fn on one of the examples' batches into a value of the objective."""
+        return self.chunks.step(batch)[0][1]
+
+    def confirmed(
+        self, solve: Callable[[], Eigenpairs], product: Callable[[Tensor], Tensor]
+    ) -> Eigenpairs:
+        """`solve()`. Where products may need another step, `product` serves to check it."""
+        return solve()
 
     @cached_property
     def per_example(self) -> PerExample:

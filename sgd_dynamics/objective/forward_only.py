@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sgd_dynamics.linalg.shards import WHOLE, Shards
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.isolation import untouched
 from sgd_dynamics.objective.layers.kernels import inner_products
@@ -38,6 +39,7 @@ class ForwardLoss:
 
     snapshot: Snapshot
     factor: float = 1.0
+    shards: ClassVar[Shards] = WHOLE
 
     def change_since(self, before: Mapping[Tensor, Tensor]) -> Tensor:
         """The measured weights minus their values in `before`, (d,)."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from sgd_dynamics.linalg.shards import WHOLE, Shards, local
 from sgd_dynamics.stability.rules import RULES, Limit, rule_owner
 from sgd_dynamics.stability.setting import UpdateKind
 
@@ -83,12 +84,14 @@ def read_update(
     parameters: Sequence[Tensor],
     like: Tensor,
     groups: Sequence[Mapping[str, Any]] | None = None,
+    shards: Shards = WHOLE,
 ) -> Update | None:
     """The update of `parameters` by one optimizer or several, or None unless rules cover all.
 
     `like` is a flat (d,) vector that gives the dtype and device. `groups` are the options to use
     in place of the live `param_groups`, which a scheduler may have moved on since the step: those
-    of all the optimizers, in order.
+    of all the optimizers, in order. With `shards`, vectors are this rank's parts, which no
+    operator can work on.
     """
     optimizers = [optimizer] if isinstance(optimizer, Optimizer) else optimizer
     live = [(one, group) for one in optimizers for group in one.param_groups]
@@ -114,6 +117,9 @@ def read_update(
     decays = [member.limit.weight_decay if member else 0.0 for member in in_order]
     kind = _kind([member.limit for member in members.values()])
     operators = [member.limit.operator if member else None for member in in_order]
+    if shards.entries and shards.total(like.new_tensor(float(any(operators)))):
+        return None
+    left_out = int(shards.total((scale == 0).sum())) if isinstance(scale, Tensor) else 0
     shapes = [parameter.shape for parameter in parameters]
     sgd = reference.limit if kind in ("plain", "momentum") else None
     return Update(
@@ -122,7 +128,7 @@ def read_update(
         scale=scale if isinstance(scale, Tensor) else None,
         weight_decay=_flatten(decays, parameters, like),
         rate=_rate(reference) if sgd else None,
-        left_out=float((scale == 0).sum()) / len(like) if isinstance(scale, Tensor) else 0.0,
+        left_out=left_out / (shards.entries or len(like)),
         operator=partial(_by_blocks, operators, shapes) if any(operators) else None,
         momentum=(sgd.momentum or 0.0) if sgd else 0.0,
         nesterov=bool(sgd and sgd.nesterov),
@@ -174,6 +180,6 @@ def _flatten(
         return values[0]
     pieces = [
         torch.as_tensor(value, dtype=like.dtype, device=like.device).expand(parameter.shape)
-        for value, parameter in zip(values, parameters, strict=True)
+        for value, parameter in zip(map(local, values), map(local, parameters), strict=True)
     ]
     return torch.cat([piece.reshape(-1) for piece in pieces])

@@ -26,7 +26,12 @@ def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:
         )
     if objective.noisy:
         yield "The loss is random, as under dropout. Each measurement holds one draw of it fixed."
-    if objective.by_differences:
+    if objective.sharded:
+        yield (
+            "The model is sharded, so Hessian products are differences of gradients, the traces "
+            "come from whole batches, and nothing that needs a term for each example was measured."
+        )
+    elif objective.by_differences:
         yield (
             "An operation has no second derivative, so Hessian products are differences of "
             "gradients, and nothing that needs a term for each example was measured."
@@ -48,7 +53,7 @@ def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:
     trained = (p for one in optimizers for group in one.param_groups for p in group["params"])
     if any(p.requires_grad and p not in measured for p in trained):
         yield "Only some of the trained parameters are measured: the true sharpness may be higher."
-    if objective.kinks and not setting.obstacle("proposition_8"):
+    if not objective.sharded and objective.kinks and not setting.obstacle("proposition_8"):
         kinks = ", ".join(sorted(objective.kinks))
         yield f"Proposition 8 assumes a smooth loss, and this one has kinks ({kinks})."
 

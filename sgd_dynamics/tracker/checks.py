@@ -22,7 +22,7 @@ def check_model_and_loss(model: nn.Module, loss_fn: Any) -> None:
         raise TypeError(f"loss_fn is a class. Pass an instance: {loss_fn.__name__}().")
     if not (loss_fn is None or callable(loss_fn)):
         raise TypeError(f"loss_fn must be a function, not {type(loss_fn).__name__}. {_ORDER}")
-    refuse_sharded(model)
+    refuse_sharded(model, but_fully_shard=True)
     select_parameters(model, None)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from sgd_dynamics.callbacks import Callback
+from sgd_dynamics.callbacks.context import START
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.run import Record, Run
@@ -24,6 +25,7 @@ from sgd_dynamics.tracker.loop_check import LoopCheck, Mismatch
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.measurement import Moment, measure
 from sgd_dynamics.tracker.probing import Probing
+from sgd_dynamics.tracker.sharded import ShardedCheck, ShardedLoss
 from sgd_dynamics.tracker.steps import StepHooks
 from sgd_dynamics.tracker.untracked import Untracked
 from sgd_dynamics.tracker.watch import Watcher
@@ -59,7 +61,9 @@ class Follower:
         self._weights_before: dict[Tensor, Tensor] | None = None
         self._clock: float | None = None
         self._probing, self._untracked = Probing(loss, callbacks), Untracked(loss.model)
-        self.check, self.watcher = LoopCheck(loss, check_loop), Watcher(loss)
+        self._sharded = isinstance(loss, ShardedLoss)
+        self.check = (ShardedCheck if self._sharded else LoopCheck)(loss, check_loop)
+        self.watcher = Watcher(loss)
         self.hooks = StepHooks(loss.model, loss.optimizers, self._before, self._ready, self._after)
 
     @property
@@ -106,9 +110,12 @@ class Follower:
         return measurement.record
 
     def state_dict(self) -> dict[str, Any]:
+        memory = self.callback_state
+        if self._sharded:  # One rank's state must serve all, and its vectors are only its own part.
+            memory = {key: item for key, item in memory.items() if not str(key).startswith(START)}
         return {
             "step": self.step,
-            "callbacks": self.callback_state,
+            "callbacks": memory,
             "latest_step": self.hooks.state_dict(),
             "watch": self.watcher.state_dict(),
             "check": self.check.state_dict(),

@@ -9,6 +9,7 @@ from numbers import Integral
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from sgd_dynamics.objective.sharded.layout import is_fully_sharded
 from sgd_dynamics.stability import Setting
 
 Every = int | str | Collection[int] | None
@@ -20,6 +21,8 @@ SUBSET_COST, SAMPLE_COST = 50, 22_000
 # A recurrent layer is measured step by step, while training has a fused kernel for it.
 SLOW_LAYERS = (_BatchNorm, nn.RNNBase)
 SLOW_SUBSET_COST, SLOW_SAMPLE_COST = 200, 50_000
+# A sharded model's samples are whole batches, so it costs about so many training steps.
+SHARDED_STEPS = 1000
 # The share that the widest gap adds, the first gap, and its growth. Drawn samples go with long
 # runs, whose early measurements must be few to keep the whole within a quarter.
 SUBSET_GAPS, SAMPLE_GAPS = (0.25, 8, 2), (0.1, 16, 3)
@@ -27,6 +30,8 @@ SUBSET_GAPS, SAMPLE_GAPS = (0.25, 8, 2), (0.1, 16, 3)
 
 def measurement_cost(setting: Setting, model: nn.Module, accuracy: float | None = None) -> float:
     """Roughly, in training's gradients of one example. `accuracy` is None for a fixed subset."""
+    if is_fully_sharded(model):
+        return SHARDED_STEPS * setting.batch_size
     slow = any(isinstance(module, SLOW_LAYERS) for module in model.modules())
     per_example = SLOW_SUBSET_COST if slow else SUBSET_COST
     if accuracy is None:

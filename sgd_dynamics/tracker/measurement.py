@@ -56,7 +56,7 @@ class Moment:
         if not self.optimizers:
             return None
         parameters, theta = list(objective.parameters.values()), objective.theta
-        update = read_update(self.optimizers, parameters, theta, self.groups)
+        update = read_update(self.optimizers, parameters, theta, self.groups, objective.shards)
         update = update and update.on_loss_times(self.rate_factor, theta)
         return update.clipped(self.clip) if update and self.clip < 1 else update
 
@@ -183,6 +183,8 @@ class _Work:
         with self._agreed():
             found = list(caveats(context, optimizers)), list(doubts(context, result.record))
         result.notes, result.doubts = found
+        if context.objective.by_differences:
+            result.record["hessian/by_differences"] = 1.0
         if context.sampled:
             result.record["probe/examples"] = float(context.estimator.examples)
 

@@ -20,6 +20,7 @@ from sgd_dynamics.callbacks.context import START
 from sgd_dynamics.objective import Examples
 from sgd_dynamics.objective.model.calling import Forward, LossFn
 from sgd_dynamics.objective.model.parameters import Selection
+from sgd_dynamics.objective.sharded.layout import is_fully_sharded
 from sgd_dynamics.run import Outcome, Record, Run, Summary, plain_config
 from sgd_dynamics.tracker.checks import (
     check_model_and_loss,
@@ -33,6 +34,7 @@ from sgd_dynamics.tracker.follower import Follower
 from sgd_dynamics.tracker.grid import Every
 from sgd_dynamics.tracker.journal import Journal, Logger
 from sgd_dynamics.tracker.loop_loss import LoopLoss, factor_note, is_independent
+from sgd_dynamics.tracker.sharded import ShardedLoss, check_sharded
 from sgd_dynamics.tracker.steps import plain_optimizers
 
 
@@ -111,6 +113,8 @@ class Tracker:
         check_model_and_loss(model, loss_fn)
         optimizers = plain_optimizers(optimizer)
         callbacks = checked_callbacks(defaults() if callbacks is None else callbacks)
+        if sharded := is_fully_sharded(model):
+            check_sharded(model, callbacks, distributed)
         ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
         together = ranks > 1 and distributed is not False
         read = partial(
@@ -131,7 +135,7 @@ class Tracker:
             parameters = list(parameters)  # It may be an iterator, and is needed many times.
         options = {"forward": forward, "parameters": parameters, "memory": memory}
         uncut = isinstance(loader, tuple | Mapping | Tensor | Dataset)
-        self._loss = LoopLoss(
+        self._loss = (ShardedLoss if sharded else LoopLoss)(
             model,
             optimizers,
             loss_fn,

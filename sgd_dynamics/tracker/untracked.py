@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from sgd_dynamics import torch_private
+from sgd_dynamics.objective.sharded.layout import stored_weights
 
 
 class Untracked:
@@ -16,7 +17,7 @@ class Untracked:
         """A doubt, if such weights have changed since the last look."""
         given, moved = set(tracked), []
         norms: dict[Tensor, float] = {}
-        for name, weight in self._model.named_parameters():
+        for name, weight in stored_weights(self._model):
             if weight.requires_grad and weight not in given:
                 norms[weight] = norm = float(torch_private.total_norm([weight.detach()]))
                 moved += [name] * (self._norms.get(weight, norm) != norm)

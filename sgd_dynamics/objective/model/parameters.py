@@ -72,11 +72,16 @@ def _matches(item: str | Tensor, name: str, parameter: Tensor) -> bool:
     return item is parameter
 
 
-def refuse_sharded(model: nn.Module) -> None:
+def refuse_sharded(model: nn.Module, but_fully_shard: bool = False) -> None:
     classes = set(map(type, (*model.modules(), *model.parameters())))
     kinds = {base.__name__ for kind in classes for base in kind.__mro__}
-    if kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"}:
-        raise ValueError("FSDP and other sharded models are not supported. Use DDP to measure.")
+    if "FullyShardedDataParallel" in kinds:
+        raise ValueError("FSDP1 is not supported. Shard the model with fully_shard, or use DDP.")
+    if "FSDPModule" in kinds:
+        if not but_fully_shard:
+            raise ValueError("A model sharded with FSDP can be measured only by track.")
+    elif "DTensor" in kinds:
+        raise ValueError("Tensor parallelism is not supported. Use fully_shard or DDP to measure.")
     if "DeepSpeedEngine" in kinds:
         raise ValueError("DeepSpeed models are not supported. Use DDP to measure.")
 

@@ -115,10 +115,7 @@ class Snapshot:
     # Vectors and batches
 
     def cast(self, item: Any) -> Any:
-        """A leaf of a batch, on the model's device and at the precision of the measurement."""
-        if isinstance(item, Tensor):
-            return item.to(self.device, self.dtype if item.is_floating_point() else None)
-        return copy.copy(item).to(self.device) if hasattr(item, "to") else item
+        return placed(item, self.device, self.dtype)
 
     def place(self, data: Any) -> Any:
         return map_leaves(self.cast, data)
@@ -177,6 +174,13 @@ class Snapshot:
             return tensor if id(frozen) in shared else tensor.clone()
 
         return Copier(thaw, dict(zip(map(id, self._places), weights, strict=True)))
+
+
+def placed(item: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """A leaf of a batch, on the model's device and at the precision of the measurement."""
+    if isinstance(item, Tensor):
+        return item.to(device, dtype if item.is_floating_point() else None)
+    return copy.copy(item).to(device) if hasattr(item, "to") else item
 
 
 def _depends_on(tensor: Tensor, weights: list[Tensor]) -> bool:

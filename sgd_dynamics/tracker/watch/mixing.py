@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sgd_dynamics.linalg.shards import local
 from sgd_dynamics.run import Record
 from sgd_dynamics.stability import Setting
 
@@ -33,7 +34,7 @@ def sketch(gradients: Mapping[str, Tensor]) -> Tensor:
     """Fixed random coordinates on the host, scaled to keep squared norms on average."""
     parts = []
     for gradient in gradients.values():
-        flat = gradient.detach().to_dense().reshape(-1)
+        flat = local(gradient.detach()).to_dense().reshape(-1)
         picked = flat[_coordinates(len(flat)).to(flat.device)].float()
         parts.append(picked * math.sqrt(len(flat) / max(1, len(picked))))
     return torch.cat(parts).cpu()

@@ -1,0 +1,1 @@
+"""The objective of a model that `fully_shard` has spread over the ranks."""
