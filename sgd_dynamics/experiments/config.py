@@ -136,7 +136,7 @@ class TrainConfig(DataConfig):
 
     every: int | Literal["epoch", "auto", "never"] | None = None
     """Steps between measurements. Unset: 25 to 50 a run or so, at epoch ends where possible.
-    auto doubles the gap until measuring adds little to training."""
+    auto widens the gap until measuring adds little to training."""
     examples: int | Literal["auto", "all"] = "auto"
     """Training examples to measure on. auto takes as many as --accuracy needs.
     A full-batch run measures on all."""

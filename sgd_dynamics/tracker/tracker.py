@@ -53,9 +53,8 @@ class Tracker:
         loss_fn: (output, target) -> loss, or None if the model returns its loss.
         loader: the training `DataLoader` or list of batches, or a `Dataset` or tensors (x, y) with
             `batch_size`, or a function that gives a batch. It is read now and never advanced.
-        every: steps between measurements, "epoch", or a list of steps. With None the gap doubles
-            from 8 until measuring adds about a quarter to training. The first step and the last
-            are always measured.
+        every: steps between measurements, "epoch", or a list of steps. With None the gap grows
+            until measuring adds little to training. The first and last steps are always measured.
         log_dir: a folder for the records and TensorBoard's events.
         config: your hyperparameters (a dict, dataclass or argparse namespace), stored with the run.
         loggers: functions that are each called with every finished record, such as `wandb.log`.
