@@ -128,15 +128,19 @@ class Design:
 
 
 def scatter(whole: float, sizes: Sequence[float], values: Sequence[float]) -> float:
-    """One example's variance, from the values of disjoint parts of these sizes. NaN from one.
-
-    Few parts often agree by chance, so it is widened until two standard errors cover as Student's
-    t does, to second order in one over the degrees of freedom.
-    """
+    """One example's variance, from the values of disjoint parts of these sizes. NaN from one."""
     if (freedom := len(values) - 1) < 1:
         return math.nan
     squares = sum(size * (value - whole) ** 2 for size, value in zip(sizes, values, strict=True))
-    return squares / freedom * (1 + 1.25 / freedom + 1.5 / freedom**2) ** 2
+    return squares / freedom * student(freedom)
+
+
+def student(freedom: int) -> float:
+    """The factor on a variance from few values, which often agree by chance.
+
+    Two standard errors then cover as Student's t does, to second order in 1/freedom.
+    """
+    return (1 + 1.25 / freedom + 1.5 / freedom**2) ** 2
 
 
 def skewed(mean: Estimate) -> Estimate:
@@ -193,6 +197,6 @@ def jackknife(
     value = float(statistic(samples))
     if len(samples) == 1:
         return Estimate(value)
-    labels = torch.arange(len(samples)) % (groups or len(samples))
+    labels = torch.arange(len(samples), device="cpu") % (groups or len(samples))
     left_out = torch.stack([statistic(samples[labels != label]) for label in labels.unique()])
     return Estimate(value, float(left_out.std(correction=0)) * math.sqrt(len(left_out) - 1))

@@ -11,9 +11,10 @@ from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective, untouched
 from sgd_dynamics.objective.chunking.graph import Graph
 from sgd_dynamics.objective.per_example.norms import EXACT_PASSES, Norms, Passes, pass_norms
+from sgd_dynamics.statistics import student
 
 DEFAULT_TOL = 0.01
-MIN_FREEDOM = 24  # degrees of freedom behind a standard error
+MIN_FREEDOM = 12  # degrees of freedom behind a standard error
 MAX_PASSES = 1024
 
 
@@ -93,7 +94,8 @@ class _Traces:
         passes = cells.shape[1]
         if self.pooled:
             cells = torch.stack([cells[rows].sum(0) for rows in self.chunks.rows])
-        total = Estimate(float(cells.mean(1).sum()), float(cells.var(1).sum() / passes) ** 0.5)
+        variance = float(cells.var(1).sum()) / passes * student(len(cells) * (passes - 1))
+        total = Estimate(float(cells.mean(1).sum()), math.sqrt(variance))
         return Trace(total, None if self.pooled else self._sums / passes)
 
     def _weighted(self, table: Tensor) -> Tensor:

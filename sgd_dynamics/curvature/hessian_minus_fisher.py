@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary, proxy
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from sgd_dynamics.objective import Objective, untouched
 from sgd_dynamics.objective.autograd import Gradients, or_zeros, pull
 from sgd_dynamics.objective.chunking.graph import Graph
 from sgd_dynamics.objective.data.layout import Layout
-from sgd_dynamics.objective.layers.factored_gradients import Factor
+from sgd_dynamics.objective.layers.factored_gradients import Factor, inner
 from sgd_dynamics.objective.layers.gradient_rules import Tap
 from sgd_dynamics.objective.per_example.splitting import PerExample
 from sgd_dynamics.torch_private import output_shape
@@ -36,24 +37,24 @@ def remainder_draws(objective: Objective, seeds: range, entries: bool = False) -
     """
     with untouched(objective.device):
         assert objective.twice_differentiable
-        found = _draws(objective.per_example, seeds, entries)
+        known = objective.shared("remainder's probes", WeakKeyDictionary[Graph, Any])
+        found = _draws(objective.per_example, known, seeds, entries)
     return None if found is None else found.mul_(objective.factor)
 
 
-def _draws(per_example: PerExample, seeds: range, entries: bool) -> Tensor | None:
+def _draws(
+    per_example: PerExample, known: WeakKeyDictionary[Graph, Any], seeds: range, entries: bool
+) -> Tensor | None:
     chunks = per_example.chunks
     theta, count = chunks.snapshot.theta, len(chunks.shares)
     table = theta.new_zeros(len(seeds), len(theta) if entries else count)
     probed = theta.new_zeros(())
     for graph, rows, share in chunks.graphs():
-        if not (curved := curved_parameters(graph)):
+        if graph not in known:
+            known[graph] = _probes(per_example, graph)
+        if (draw := known[graph]) is None:
             continue
         probed += 1
-        draw = (
-            partial(_penalized, graph)
-            if graph.penalized or graph.class_axes
-            else _Probes(per_example, graph, curved)
-        )
         for row, seed in zip(table, seeds, strict=True):
             parts, own = chunks.snapshot.unflatten(row) if entries else [], chunks.rows.index(rows)
             for position, terms in draw(chunk_generator(graph, rows, seed, 1), entries):
@@ -62,6 +63,15 @@ def _draws(per_example: PerExample, seeds: range, entries: bool) -> Tensor | Non
                 else:
                     row[own] += share * terms.sum()
     return chunks.reduce(table) if chunks.reduce(probed) else None
+
+
+def _probes(per_example: PerExample, graph: Graph) -> Any:
+    """A function that draws, and does not keep the graph; None if there is nothing to draw."""
+    if not (curved := curved_parameters(graph)):
+        return None
+    if graph.penalized or graph.class_axes:
+        return partial(_penalized, proxy(graph))
+    return _Probes(per_example, graph, curved)
 
 
 def _penalized(graph: Graph, generator: torch.Generator, _: bool) -> Iterator[tuple[int, Tensor]]:
@@ -86,7 +96,8 @@ class _Probes:
 
     def __init__(self, per_example: PerExample, graph: Graph, curved: list[int]) -> None:
         self.like = graph.loss
-        self.layers = _layers(per_example, graph, curved)
+        # Through time, signs on each example's outputs are far noisier than signs on the weights.
+        self.layers = {} if graph.recurs else _layers(per_example, graph, curved)
         covered = {position for layer in self.layers.values() for position in layer.rules}
         self.others = [position for position in curved if position not in covered]
         self.weights = [graph.weights[position] for position in self.others]
@@ -136,8 +147,10 @@ def _rule(tap: Tap, layout: Layout, size: int) -> Callable[[Tensor], Any]:
 
 
 def _products(rule: Callable[[Tensor], Factor], a: Tensor, b: Tensor, entries: bool) -> Tensor:
-    """Σ_z (Jᵀa)_z ⊙ (Jᵀb)_z, or terms with the same sum, as a difference of squares."""
-    size = b.square().mean().sqrt()
+    """Σ_z (Jᵀa)_z ⊙ (Jᵀb)_z, or terms with the same sum."""
+    if not entries and (products := inner(rule(a), rule(b))) is not None:
+        return products
+    size = b.square().mean().sqrt()  # As a difference of squares.
     plus, minus = rule(size * a + b), rule(size * a - b)
     if entries:
         difference = plus.squares() - minus.squares()

@@ -11,8 +11,9 @@ from sgd_dynamics.curvature.fisher_traces import DEFAULT_TOL, fisher_trace
 from sgd_dynamics.curvature.hessian_minus_fisher import remainder_draws
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective
+from sgd_dynamics.statistics import student
 
-MIN_FREEDOM = 7  # degrees of freedom behind the rest's standard error
+MIN_FREEDOM = 5  # degrees of freedom behind the rest's standard error
 MAX_DRAWS = 1000
 MAX_ROUNDS = 64
 
@@ -59,7 +60,6 @@ def _from_draws(draws: Tensor) -> Estimate:
     if freedom < MIN_FREEDOM:
         return Estimate(value, math.inf)
     variance = float(chunks * draws.var() if count == 1 else draws.var(0).sum() / count)
-    # A variance from few samples is often too small: Student's t has variance ν/(ν − 2).
-    stderr = math.sqrt(variance * freedom / (freedom - 2))
+    stderr = math.sqrt(variance * student(freedom))
     # Behind a single hidden layer the probes have no noise at all, only rounding.
     return Estimate(value, max(stderr, 64 * torch.finfo(draws.dtype).eps * abs(value)))

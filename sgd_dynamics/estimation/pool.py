@@ -89,15 +89,17 @@ class Pool:
         # Under noise an example may be drawn again, each time with other noise.
         size = size if objective.noisy else min(size, self.size)
         chances = size * wishes if objective.noisy else _capped(wishes, size)
-        noise = torch.rand(self.size + 1, generator=generator, dtype=torch.float64)
+        noise = torch.rand(self.size + 1, generator=generator, dtype=torch.float64, device="cpu")
         order = (scores.kind + noise[1:]).argsort()
-        steps = torch.arange(size) + noise[0]
+        places = torch.arange(size, device="cpu")
+        steps = places + noise[0]
         chosen = order[torch.searchsorted(chances[order].cumsum(0), steps).clamp(max=self.size - 1)]
-        weights, places, group = size / (self.size * chances[chosen]), torch.arange(size), None
+        weights, group = size / (self.size * chances[chosen]), None
         if objective.interacting:
             # Groups whose weighted statistics are about as noisy as those of a real batch.
             groups = max(1, round(float(weights.sum() ** 2 / weights.square().sum()) / batch_size))
-            places, group = torch.randperm(size, generator=generator), math.ceil(size / groups)
+            places = torch.randperm(size, generator=generator, device="cpu")
+            group = math.ceil(size / groups)
         # An example that is always drawn still varies, if its noise or its batch is drawn anew.
         settled = chances[chosen[places]] * (not (objective.interacting or objective.noisy))
         design = Design(self.factor, weights[places], settled, places)
@@ -108,7 +110,7 @@ class Pool:
         """Up to `count` whole batches of this size, after the `first` ones in a random order."""
         groups = self.examples.groups(size)
         whole = [group for group in groups if group.size == size or self.examples.given] or groups
-        order = torch.randperm(len(whole), generator=generator)[first : first + count]
+        order = torch.randperm(len(whole), generator=generator, device="cpu")[first : first + count]
         return replace(self.examples, batches=[whole[index] for index in order.tolist()])
 
     def _draw_batches(self, size: int, generator: torch.Generator) -> Sample:
@@ -154,7 +156,7 @@ class Pool:
 
 def _first_draw(generator: torch.Generator) -> int:
     """Each sample has noise and probes of its own."""
-    return int(torch.randint(2**30, (), generator=generator))
+    return int(torch.randint(2**30, (), generator=generator, device="cpu"))
 
 
 def _shares(scores: Tensor) -> Tensor:
@@ -166,5 +168,5 @@ def _capped(wishes: Tensor, total: int) -> Tensor:
     largest = wishes.topk(total).values
     rest = wishes.sum() - largest.cumsum(0) + largest
     # The scale, if the largest 0, 1, 2, … are certain. It is right once the next one is below 1.
-    scales = (total - torch.arange(total)) / rest
+    scales = (total - torch.arange(total, device="cpu")) / rest
     return (wishes * scales[(scales * largest <= 1 + 1e-9).int().argmax()]).clamp(max=1)

@@ -135,7 +135,8 @@ class Sample:
         rows = self.objective.chunks.rows
         sizes = [part.stop - part.start for part in rows]
         pairs = zip(rows, sizes, strict=True)
-        return torch.cat([part.start + torch.arange(size) % count(size) for part, size in pairs])
+        places = torch.arange(max(sizes), device="cpu")
+        return torch.cat([part.start + places[:size] % count(size) for part, size in pairs])
 
     def _squared_norms_by_cell(self, fisher: bool, cells: int) -> Terms:
         """The squared norm of a sum with random signs has the mean of the terms' sum."""

@@ -1,10 +1,14 @@
 """All that a solver knows of a matrix."""
 
+import math
 from collections.abc import Callable
 from typing import Protocol
 
 import torch
 from torch import Tensor
+
+MANY_SIGNS = 2**15
+_OCTETS = torch.tensor([[1 - 2 * (i >> j & 1) for j in range(8)] for i in range(256)], device="cpu")
 
 
 class Operator(Protocol):
@@ -35,4 +39,8 @@ class FunctionOperator:
 
 def random_signs(shape: tuple[int, ...], like: Tensor, generator: torch.Generator) -> Tensor:
     """Independent ±1 entries, with the dtype and device of `like`."""
+    if (count := math.prod(shape)) >= MANY_SIGNS and like.is_cpu:
+        # Drawing is the slow part, so each draw gives eight.
+        octets = torch.randint(256, (math.ceil(count / 8),), generator=generator, device="cpu")
+        return torch.embedding(_OCTETS.to(like), octets).view(-1)[:count].view(shape)
     return like.new_empty(shape).random_(2, generator=generator).mul_(2).sub_(1)

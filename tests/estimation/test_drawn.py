@@ -63,7 +63,7 @@ def assert_honest(found, truth, accurate=("hessian/lambda_1",)):
 @pytest.mark.parametrize("sharpness", [0.3, 5.0])
 def test_errors_are_honest_and_meet_the_accuracy(sharpness):
     model, x, y = problem(sharpness)
-    found, (_, truth) = records(model, F.cross_entropy, (x, y), 6), closed_forms(model, x, y)
+    found, (_, truth) = records(model, F.cross_entropy, (x, y), 32), closed_forms(model, x, y)
     assert_honest(found, truth, ("hessian/lambda_1", "fisher/trace", "covariance/trace"))
     assert all(record["probe/examples"] < N for record in found)
 

@@ -70,6 +70,7 @@ class Graph:
                 "The loss does not depend on the measured parameters. "
                 "Look for detach() or no_grad in the model, and check parameters=."
             )
+        self.recurs: bool = mode.recurs
         self.taps: list[Tap] = getattr(mode, "taps", [])
         self._logits: dict[Any, Tensor] = mode.logits
         everything = tensors(self.result)

@@ -183,6 +183,17 @@ class Tied:
 Factor = Rows | Outer | Lookup | Tied
 
 
+def inner(a: Factor, b: Factor) -> Tensor | None:
+    """Each example's product of its two gradients (n,), where their form gives it at once."""
+    if isinstance(a, Rows) and isinstance(b, Rows):
+        return (a.rows * b.rows).sum(1)
+    if isinstance(a, Outer) and isinstance(b, Outer):
+        if a.left.shape[1] > max(a.left.shape[2], a.right.shape[2]):
+            return inner(a._rows(), b._rows())
+        return ((a.left @ b.left.mT) * (a.right @ b.right.mT)).sum((1, 2))
+    return None
+
+
 def summed(factors: list[Factor]) -> Factor:
     """The gradients of a parameter with several uses, from those of each use."""
     if len(factors) == 1:

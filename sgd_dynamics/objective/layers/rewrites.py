@@ -65,7 +65,7 @@ class Rewrites(TorchFunctionMode):
         self.gradients = 0  # how often the code itself differentiated
         self.kinks: set[str] = set()
         self.logits: dict[Any, Tensor] = {}  # by the graph node of the link applied to them
-        self.batch_statistics = False
+        self.batch_statistics = self.recurs = False
         self.importance: Tensor | None = None  # each example's weight in batch norm's statistics
         self.groups = 1
 
@@ -93,7 +93,7 @@ class Rewrites(TorchFunctionMode):
             if func in self.RULES:
                 result = getattr(self, self.RULES[func])(*args, **kwargs)
             elif name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-                result = self.recurrent(func, args)
+                result, self.recurs = self.recurrent(func, args), True
             if result is NotImplemented:
                 result = self.fall_back(func, args, kwargs)
         if name.rstrip("_") in KINKS and args and getattr(args[0], "requires_grad", False):
