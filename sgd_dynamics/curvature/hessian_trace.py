@@ -35,9 +35,10 @@ def hessian_trace(objective: Objective, tol: float | None) -> Estimate | None:
         allowed = (tol or DEFAULT_TOL) * abs(total.value)
         if not total.stderr > allowed or count >= MAX_DRAWS:
             break
+        most = objective.dim * student(max(chunks * (count - 1), MIN_FREEDOM))
         if rest.stderr == math.inf:
             more = math.ceil(MIN_FREEDOM / chunks)
-        elif count * rest.stderr**2 > objective.dim * allowed**2 and objective.dim <= MAX_DRAWS:
+        elif count * rest.stderr**2 > most * allowed**2 and objective.dim <= MAX_DRAWS:
             return None
         elif fisher.stderr > rest.stderr:
             finer = 0.7 * fisher.stderr / (abs(fisher.value) or fisher.stderr)

@@ -26,7 +26,7 @@ class Device(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         given = tree_leaves((args, kwargs))
         if func is Tensor.cpu or any(isinstance(item, str) and item == "cpu" for item in given):
-            return result.clone()
+            return result.clone() if isinstance(result, Tensor) else result
         if any(isinstance(item, Tensor) and item in self.held for item in given):
             for tensor in (item for item in tree_leaves(result) if isinstance(item, Tensor)):
                 self.held[tensor] = None
