@@ -35,10 +35,12 @@ def hessian_trace(objective: Objective, tol: float | None) -> Estimate | None:
         allowed = (tol or DEFAULT_TOL) * abs(total.value)
         if not total.stderr > allowed or count >= MAX_DRAWS:
             break
-        most = objective.dim * student(max(chunks * (count - 1), MIN_FREEDOM))
+        # The first few draws say too little of how many are needed.
+        needed = count * (rest.stderr / allowed) ** 2 if allowed else math.inf
+        exact_is_cheaper = count * chunks > 2 * MIN_FREEDOM and objective.dim < min(needed, MAX_DRAWS)
         if rest.stderr == math.inf:
             more = math.ceil(MIN_FREEDOM / chunks)
-        elif count * rest.stderr**2 > most * allowed**2 and objective.dim <= MAX_DRAWS:
+        elif exact_is_cheaper:
             return None
         elif fisher.stderr > rest.stderr:
             finer = 0.7 * fisher.stderr / (abs(fisher.value) or fisher.stderr)

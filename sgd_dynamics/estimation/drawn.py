@@ -118,7 +118,7 @@ class DrawnSamples:
 
     def gradient_norm(self, scale: Tensor | None, shift: Tensor | None) -> Estimate:
         if self.objective.separable and scale is None and shift is None:
-            square = self._moments[2]
+            square = self._first_moments[2]
         else:
             square = _signal(*self._pairs.pair(), scale, shift)[0]
         # The pool's own noise is common to both samples.
@@ -153,27 +153,34 @@ class DrawnSamples:
         first, second = (each.design.read(each.squared_norms(True, 1.0, CELLS)) for each in pair)
         return [first.joined(second)]
 
-    @cached_property
-    def _moments(self) -> list[Reading]:
+    def _gradient_moments(self, first: Sample, second: Sample) -> list[Reading]:
         """tr C, the mean of ‖g_z‖², and ‖g‖²."""
 
-        def measure(*pair: Sample) -> list[Reading]:
-            self.report(f"gradients of {2 * pair[0].objective.n:,} examples")
-            signal, means, slopes = _signal(pair[0], pair[1], None, None)
+        def compute() -> list[Reading]:
+            self.report(f"gradients of {2 * first.objective.n:,} examples")
+            signal, means, slopes = _signal(first, second, None, None)
             sides = []
-            for sample, mean, along in zip(pair, means[::-1], slopes, strict=True):
+            for sample, mean, along in zip((first, second), means[::-1], slopes, strict=True):
                 moments = sample.squared_norms(False, 1.0, CELLS)
                 deviations = covariance_terms(moments, along, mean)
                 sides.append([sample.design.read(terms) for terms in (deviations, moments)])
             return [*map(Reading.joined, *sides), signal]
 
-        return self._pairs.refined(measure)
+        return first.objective.shared("moments of the pair", compute)
+
+    @cached_property
+    def _first_moments(self) -> list[Reading]:
+        return self._gradient_moments(*self._pairs.pair())
+
+    @cached_property
+    def _moments(self) -> list[Reading]:
+        return self._pairs.refined(self._gradient_moments)
 
     @cached_property
     def _noise_trace(self) -> float:
         """tr C, or what it would be were batches means of independent examples."""
         if self.objective.separable:
-            return self._moments[0].value
+            return self._first_moments[0].value
         first, second = self._pairs.pair()
         distance = self.objective.shards.norm(first.gradient() - second.gradient())
         return first.objective.n * distance**2 / 2

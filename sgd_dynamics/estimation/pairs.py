@@ -15,6 +15,7 @@ from sgd_dynamics.statistics import Reading
 USUAL_ACCURACY = 0.05
 FIRST_SIZE, FEWEST = 192, 64  # of each of the first two samples, and where examples are sequences
 MOST_DRAWN = 2048  # for one value, on each side of the pairs
+MOST_REPEATS = 8  # of a small training set under noise, likewise
 LARGEST_POOL = 16_384
 POOL = "pool"  # In the state: the size of the pool that the last measurement needed.
 AIM = 0.95  # of the accuracy, when more examples are drawn
@@ -53,7 +54,8 @@ class Pairs:
         return self.size(max(FIRST_SIZE / math.sqrt(self.pool.positions), FEWEST))
 
     def size(self, usual: float = FIRST_SIZE) -> int:
-        return math.ceil(max(usual * self._effort, FEWEST / 2))
+        most = MOST_REPEATS // 4 * self.pool.population
+        return min(math.ceil(max(usual * self._effort, FEWEST / 2)), most)
 
     def pair(self, size: int | None = None, turn: int = 0) -> tuple[Sample, Sample]:
         """Only the first pair and the latest keep their graphs."""
@@ -80,7 +82,8 @@ class Pairs:
         pool, pair = self.pool, self.pair()
         readings, drawn = measure(*pair), pair[0].objective.n
         for turn in range(1, MOST_TURNS + 1):
-            factor, room = pool.factor, MOST_DRAWN * self._effort - drawn
+            most = min(MOST_DRAWN, MOST_REPEATS * pool.population) * self._effort
+            factor, room = pool.factor, most - drawn
             wanted = self._total_needed(readings[0], drawn)
             kept = drawn if pool.factor == factor else 0  # A smaller pool's draws have its error.
             if wanted <= kept or room < self.first_size / 2:

@@ -68,7 +68,7 @@ def test_drawn_samples_agree_with_all_the_data(case):
     assert all(map(math.isfinite, drawn.values())) and "probe/examples" in drawn
     for key in whole.keys() & KEYS:
         error = math.hypot(drawn[f"{key}_stderr"], whole.get(f"{key}_stderr", 0))
-        assert abs(drawn[key] - whole[key]) < 4 * error < 2 * whole[key], key
+        assert abs(drawn[key] - whole[key]) < 4 * error < 4 * whole[key], key
 
 
 def test_weights_that_are_not_finite_end_the_measurement():
