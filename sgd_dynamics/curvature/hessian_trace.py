@@ -37,7 +37,9 @@ def hessian_trace(objective: Objective, tol: float | None) -> Estimate | None:
             break
         # The first few draws say too little of how many are needed.
         needed = count * (rest.stderr / allowed) ** 2 if allowed else math.inf
-        exact_is_cheaper = count * chunks > 2 * MIN_FREEDOM and objective.dim < min(needed, MAX_DRAWS)
+        exact_is_cheaper = count * chunks > 2 * MIN_FREEDOM and objective.dim < min(
+            needed, MAX_DRAWS
+        )
         if rest.stderr == math.inf:
             more = math.ceil(MIN_FREEDOM / chunks)
         elif exact_is_cheaper:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
 import sgd_dynamics as sgd
+from sgd_dynamics.objective.model.snapshot import Snapshot
 from tests.tracker.training import dataset, network, train
 
 
@@ -48,16 +49,21 @@ def test_the_stand_in_for_a_device_sees_float64():
 @pytest.mark.parametrize(
     ("n", "middle", "optimizer"),
     [
-        (96, [], torch.optim.SGD),
+        (48, [], torch.optim.SGD),
         (2304, [], torch.optim.SGD),
         (2304, [nn.BatchNorm1d(5), nn.Dropout(0.1)], torch.optim.Adam),
     ],
     ids=["whole", "drawn", "batch norm and Adam"],
 )
-def test_a_default_run_makes_no_float64_on_the_device(n, middle, optimizer, tmp_path):
+def test_a_default_run_makes_no_float64_on_the_device(n, middle, optimizer, tmp_path, monkeypatch):
+    def refuse(snapshot):
+        raise TypeError("This device has no float64.")
+
+    # The check of a model's derivatives prefers float64, and must do without.
+    monkeypatch.setattr(Snapshot, "double", refuse)
     model, data = network(*middle), dataset(n)
     loader, optimizer = DataLoader(data, 32, shuffle=True), optimizer(model.parameters(), 0.1)
-    some = DataLoader(TensorDataset(*data[:288]), 32)
+    some = DataLoader(TensorDataset(*data[:64]), 32)
     with (
         Device([*model.parameters(), *model.buffers()]) as device,
         sgd.track(model, optimizer, F.cross_entropy, loader, log_dir=tmp_path) as tracker,

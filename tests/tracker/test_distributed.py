@@ -36,12 +36,22 @@ def run(log_dir, ranks, reduction):
     return tracker.records
 
 
+def drawn(ranks):
+    model = network(dtype=torch.float64)
+    model = DistributedDataParallel(model) if ranks > 1 else model
+    batches = loader(dataset(5000, torch.float64), batch_size=128 // ranks)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with sgd.track(model, optimizer, F.cross_entropy, batches, accuracy=0.04) as tracker:
+        return tracker.measure()
+
+
 def rank_main(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     records = {reduction: run(folder, 2, reduction) for reduction in ("mean", "sum")}
     torch.save(records, folder / f"rank-{rank}.pt")
+    torch.save(drawn(2), folder / f"drawn-{rank}.pt")
     group = weakref.ref(dist.group.WORLD)
     gc.collect()
     dist.destroy_process_group()
@@ -53,6 +63,11 @@ def test_two_ranks_agree_with_one_process(tmp_path):
     mp.spawn(rank_main, (tmp_path,), nprocs=2)
     first, second = (torch.load(tmp_path / f"rank-{rank}.pt") for rank in range(2))
     assert first == second
+    ours, other = (torch.load(tmp_path / f"drawn-{rank}.pt") for rank in range(2))
+    assert ours == other and ours["probe/examples"] < 5000
+    alone = drawn(1)
+    for key in ("hessian/lambda_1", "fisher/trace", "covariance/trace", "probe/loss"):
+        assert ours[key] == pytest.approx(alone[key], abs=4 * alone[f"{key}_stderr"])
     for reduction, records in first.items():
         written = sgd.load_run(tmp_path / f"{reduction}-2")
         assert written.records == records
