@@ -37,6 +37,7 @@ def hessian_trace(objective: Objective, tol: float | None) -> Estimate | None:
             break
         # The first few draws say too little of how many are needed.
         needed = count * (rest.stderr / allowed) ** 2 if allowed else math.inf
+        needed /= student(max(chunks * (count - 1), MIN_FREEDOM))
         exact_is_cheaper = count * chunks > 2 * MIN_FREEDOM and objective.dim < min(
             needed, MAX_DRAWS
         )

@@ -142,10 +142,10 @@ class GradientCovariance(_GradientMoment):
 
     def _drowned(self, size: float) -> bool:
         """Whether subtracting g gᵀ in float32 leaves too few digits for a result of this size."""
-        weighted = self.objective.chunks.importance is not None
-        if weighted or self.objective.precise().dtype == self.dtype:
+        if self.objective.chunks.importance is not None:
             return False
-        return float(self.objective.gradient().square().sum()) > 100 * size
+        drowned = float(self.objective.gradient().square().sum()) > 100 * size
+        return drowned and self.objective.precise().dtype != self.dtype
 
     def _terms(self, norms: Tensor) -> Tensor:
         """‖g_z − g‖² from ‖g_z‖²."""

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from sgd_dynamics.estimation.pool import Pool
-from sgd_dynamics.estimation.sample import Sample
+from sgd_dynamics.estimation.sample import Sample, varies
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.seeds import torch_generator
 from sgd_dynamics.statistics import Reading
@@ -29,7 +29,7 @@ Measure = Callable[[Sample, Sample], list[Reading]]
 
 def worth_drawing(objective: Objective, population: int, accuracy: float) -> bool:
     """Not if the objective is exact, and samples would save little work on it."""
-    if objective.n < population or objective.noisy:
+    if objective.n < population or varies(objective):
         return True
     few = objective.n <= 4 * FIRST_SIZE * (USUAL_ACCURACY / accuracy) ** 2
     if few or objective.sharded:
@@ -47,7 +47,8 @@ class Pairs:
         self._pool_needed = 0.0
         self.examples = 0  # in all the samples so far
         # A trace varies over the examples at least as much as the scores do.
-        self._grow(max(state.get(POOL, 0), self._pool_size(pool.unevenness())))
+        for _ in range(2):
+            self._grow(max(state.get(POOL, 0), self._pool_size(pool.unevenness())))
 
     @cached_property
     def first_size(self) -> int:
@@ -125,4 +126,8 @@ class Pairs:
         return 1 / (POOL_SHARE * self._accuracy**2 / variance + 1 / self.pool.population)
 
     def _grow(self, size: float) -> None:
-        self.pool.grow(min(size, LARGEST_POOL * max(self._effort, 1)))
+        # One outlier can hold much of a trace, and only scoring all the data is sure to find it.
+        whole = self.pool.size < size and self.pool.population < 2 * size
+        self.pool.grow(
+            min(self.pool.population if whole else size, LARGEST_POOL * max(self._effort, 1))
+        )

@@ -8,7 +8,7 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
-from sgd_dynamics.estimation.sample import Sample, batch_numbers, uniform_design
+from sgd_dynamics.estimation.sample import Sample, batch_numbers, uniform_design, varies
 from sgd_dynamics.estimation.scores import Scores, score
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective, untouched
@@ -35,6 +35,7 @@ class Pool:
         self._design, self.examples = uniform_design(objective, population), objective.examples
         # More of a stream that drifts would be no better a sample.
         self._exhausted = objective.n >= population or math.isnan(self._design.effect)
+        self._varies = varies(objective)
         self._scores = torch.zeros(0, len(Scores._fields), dtype=torch.float64, device="cpu")
         self.loss = self._loss()
 
@@ -63,7 +64,8 @@ class Pool:
 
     def whole(self) -> Objective | None:
         """The objective of all the data, if the pool can hold that and it has no noise."""
-        if self._objective.noisy:
+        # A small set is drawn several times instead.
+        if self._objective.noisy or (self._varies and self._objective.n >= self.population):
             return None
         self.grow(self.population)
         return self._objective.part(self.examples) if self.size >= self.population else None
@@ -98,7 +100,7 @@ class Pool:
         if objective.interacting:
             # Groups whose weighted statistics are about as noisy as those of a real batch.
             groups = max(1, round(float(weights.sum() ** 2 / weights.square().sum()) / batch_size))
-            places = torch.randperm(size, generator=generator, device="cpu")
+            places = _shuffled(size, generator)
             group = math.ceil(size / groups)
         # An example that is always drawn still varies, if its noise or its batch is drawn anew.
         settled = chances[chosen[places]] * (not (objective.interacting or objective.noisy))
@@ -107,11 +109,21 @@ class Pool:
         return Sample(objective.weighted(examples, weights[places], group, draw), design, draw)
 
     def batches(self, size: int, first: int, count: int, generator: torch.Generator) -> Examples:
-        """Up to `count` whole batches of this size, after the `first` ones in a random order."""
-        groups = self.examples.groups(size)
-        whole = [group for group in groups if group.size == size or self.examples.given] or groups
-        order = torch.randperm(len(whole), generator=generator, device="cpu")[first : first + count]
-        return replace(self.examples, batches=[whole[index] for index in order.tolist()])
+        """Up to `count` whole batches of this size, after the `first` ones in a random order.
+
+        Where the grouping matters and the loop draws it at random, so does this.
+        """
+        examples = self.examples
+        run, *others = merge(examples.batches)
+        each = self.size // size
+        if self._varies and examples.mixed and run.divisible and each and not others:
+            orders = [_shuffled(self.size, generator) for _ in range(1 + (first + count) // each)]
+            rows = torch.cat([order[: each * size] for order in orders])
+            return examples.take(rows[first * size : (first + count) * size])
+        groups = examples.groups(size)
+        whole = [group for group in groups if group.size == size or examples.given] or groups
+        order = _shuffled(len(whole), generator)[first : first + count]
+        return replace(examples, batches=[whole[index] for index in order.tolist()])
 
     def _draw_batches(self, size: int, generator: torch.Generator) -> Sample:
         objective, effect = self._objective, self._design.effect
@@ -122,9 +134,9 @@ class Pool:
         self.grow(4 * count * batch_size)
         examples = self.batches(batch_size, 0, count, generator)
         if objective.noisy:
-            examples = replace(examples, batches=list(islice(cycle(examples.batches), count)))
+            examples = replace(examples, batches=list(islice(cycle(examples.groups()), count)))
         ones = torch.ones(len(examples), dtype=torch.float64, device="cpu")
-        chances = ones * (0 if objective.noisy else len(examples) / self.size)
+        chances = ones * (0 if self._varies else len(examples) / self.size)
         cells = None if mixed else batch_numbers(examples)
         design = Design(self.factor, ones, chances, ones.cumsum(0), effect, cells)
         draw = _first_draw(generator)
@@ -152,6 +164,10 @@ class Pool:
         width, chunks = len(Scores._fields) + more_columns, self._objective.chunks
         with untouched(self._objective.device):
             return on_host(scan(chunks, self.examples, len(self._scores), visit, width))
+
+
+def _shuffled(count: int, generator: torch.Generator) -> Tensor:
+    return torch.randperm(count, generator=generator, device="cpu")
 
 
 def _first_draw(generator: torch.Generator) -> int:

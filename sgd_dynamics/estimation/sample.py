@@ -21,10 +21,17 @@ from sgd_dynamics.statistics import Design, Terms, batch_variance_factor, on_hos
 FEWEST_BATCHES = 4  # behind an error that is taken from whole batches
 
 
+def varies(objective: Objective) -> bool:
+    """Whether it is one draw even on all the data: of its noise, or of the batches that it sees."""
+    if objective.noisy or objective.sharded or not objective.examples.mixed:
+        return objective.noisy
+    return objective.interacting or not (objective.separable or objective.by_differences)
+
+
 def uniform_design(objective: Objective, population: int) -> Design:
-    """That of the objective's examples. One draw of a model's noise has an error even on all."""
+    """That of the objective's examples."""
     effect = objective.examples.design_effect
-    factor = batch_variance_factor(population, objective.n, replacement=objective.noisy)
+    factor = batch_variance_factor(population, objective.n, replacement=varies(objective))
     cells = batch_numbers(objective.examples) if factor and objective.interacting else None
     enough = cells is not None and cells[-1] >= FEWEST_BATCHES - 1
     effect = effect if math.isfinite(effect) else math.nan

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import sgd_dynamics as sgd
 from sgd_dynamics.callbacks import CovarianceSpectrum, FisherTrace, HessianEigenvalues
@@ -95,6 +96,30 @@ def test_a_loss_that_is_no_sum_has_errors_from_its_batches():
     found = records(model, root, batches, 4, batch_size=None)
     assert_honest(found, {key: float(value.detach()) for key, value in truth.items()})
     assert all(record["fisher/trace_stderr"] > 0 for record in found)
+
+
+def test_a_loss_that_depends_on_its_batch_is_a_mean_over_groupings():
+    model, x, y = problem()
+    x, y, generator = x[:64], y[:64], torch.Generator().manual_seed(1)
+    batches = torch.rand(4000, 64, generator=generator).argsort(1)[:, :8]
+
+    def loss(weight):
+        return F.cross_entropy(x @ weight.T, y, reduction="none")[batches].mean(1).square().mean()
+
+    hessian = torch.func.jacrev(torch.func.grad(loss))(model.weight.detach()).reshape(18, 18)
+    loader = DataLoader(TensorDataset(x, y), 8, shuffle=True)
+    options = {"batch_size": None, "callbacks": [HessianEigenvalues(1)]}
+    found = records(model, lambda *pair: F.cross_entropy(*pair).square(), loader, 4, **options)
+    assert_honest(found, {"hessian/lambda_1": float(torch.linalg.eigvalsh(hessian)[-1])}, ())
+
+
+def test_one_outlier_that_holds_much_of_a_trace_is_found():
+    model, x, y = problem(2.0)
+    x[7] *= 60
+    y[7] = model(x[7]).argmin()
+    found = records(model, F.cross_entropy, (x, y), 6, callbacks=[FisherTrace()])
+    truth = float(closed_forms(model, x, y)[1]["empirical_fisher/trace"])
+    assert all(r["empirical_fisher/trace"] == pytest.approx(truth, 0.2) for r in found)
 
 
 def test_adams_sharpness_is_that_of_the_whole_set():

@@ -1,5 +1,7 @@
 """A weight of k on an example against k copies of it, in dense float64 derivatives."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from torch import nn
 from torch.func import functional_call, grad, jacrev
 
 import sgd_dynamics as sgd
+from sgd_dynamics.objective import Examples
 
 COUNTS = torch.tensor([3, 1, 2, 1, 1, 4, 2, 2])
 CHOSEN = torch.arange(len(COUNTS)) * 5
@@ -27,12 +30,16 @@ def data(n=64):
     return x, torch.randint(3, (n,), generator=generator)
 
 
+def mixed(tensors, batch_size):
+    return replace(Examples.read(tensors, batch_size=batch_size), mixed=True)
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("normalized", [False, True])
 def test_weights_act_as_copies(normalized, reduction):
     model, (x, y) = network(normalized), data()
     loss_fn, scale = nn.CrossEntropyLoss(reduction=reduction), 32 if reduction == "sum" else 1
-    whole = sgd.Objective(model, loss_fn, (x, y), batch_size=32, per_batch=True)
+    whole = sgd.Objective(model, loss_fn, mixed((x, y), 32), per_batch=True)
     assert whole.regroupable
     group = len(COUNTS) if normalized else None
     weighted = whole.weighted(whole.examples.take(CHOSEN), COUNTS / 2, group)
@@ -74,5 +81,10 @@ class Centred(nn.Module):
     ids=["class weights", "ignored labels", "no sum", "other statistics", "small batch norm"],
 )
 def test_examples_whose_terms_depend_on_their_batch_are_not_regrouped(model, loss_fn, batch_size):
-    objective = sgd.Objective(model, loss_fn, data(), batch_size=batch_size, per_batch=True)
+    objective = sgd.Objective(model, loss_fn, mixed(data(), batch_size), per_batch=True)
+    assert not objective.regroupable
+
+
+def test_batch_norm_keeps_batches_that_the_loop_does_not_mix():
+    objective = sgd.Objective(network(True), F.cross_entropy, data(), batch_size=32, per_batch=True)
     assert not objective.regroupable

@@ -23,7 +23,7 @@ class Examples:
     If `given`, the `batches` are the loop's own and differ in size. Otherwise they are runs that
     `groups` cuts into batches of `batch_size`. The variance of a mean over them is `design_effect`
     times that over a uniform draw: above 1 for whole batches of like examples, and infinite for the
-    beginning of a stream that drifts.
+    beginning of a stream that drifts. If `mixed`, the loop groups them into batches at random.
     """
 
     batches: Sequence[Batch]
@@ -31,6 +31,7 @@ class Examples:
     batch_size: int | None
     given: bool = False
     design_effect: float = 1.0
+    mixed: bool = False
 
     def __len__(self) -> int:
         return sum(batch.size for batch in self.batches)

@@ -58,7 +58,8 @@ class Pool:
         if limit not in self._samples:
             if not self._groups and limit is not None:
                 self._consider_single_examples(limit)
-            self._samples[limit] = self._gathered(limit) if self._gathers else self._own(limit)
+            examples = self._gathered(limit) if self._gathers else self._own(limit)
+            self._samples[limit] = replace(examples, mixed=self.source.mixed)
         return self._samples[limit]
 
     def _consider_single_examples(self, limit: int) -> None:
