@@ -148,11 +148,11 @@ class Pool:
         if objective.regroupable:
             size = max(objective.n // LOSS_PARTS, 2)
             table = self._scan(lambda out: torch.cat([out.losses(size), score(out)], dim=1), 2)
-            losses, cells = objective.factor * table[:, 0], table[:, 1].cumsum(0).long()
+            losses = Terms(objective.factor * table[:, 0], table[:, 1].cumsum(0).long())
             self._scores = table[:, 2:]
         else:
-            losses, cells, _ = Sample(objective, self._design).losses()
-        return skewed(self._design.read(Terms(losses, cells)).estimate)
+            losses = Sample(objective, self._design).losses()
+        return skewed(self._design.read(losses).estimate)
 
     def _all_scores(self) -> Scores:
         if len(self._scores) < self.size:

@@ -184,8 +184,9 @@ def test_the_hessians_trace_has_an_honest_error(memory, tol, least):
 def test_the_hessians_trace_meets_its_tolerance(tol):
     case = two_hidden_layers()
     trace = sgd.Hessian(build(case)).trace(tol)
-    assert 0 < trace.stderr <= (tol or 0.01) * trace.value
-    assert abs(trace.value - Dense(case).Hessian.trace()) < 4 * trace.stderr
+    # At 1%, about as many draws are needed as the exact trace takes products, so either may serve.
+    assert trace.stderr <= (tol or 0.01) * trace.value and (trace.stderr > 0 or tol is None)
+    assert abs(trace.value - Dense(case).Hessian.trace()) < 4 * trace.stderr + 1e-6
 
 
 def test_a_small_noisy_trace_is_taken_exactly():

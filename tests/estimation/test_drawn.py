@@ -113,13 +113,13 @@ def test_a_loss_that_depends_on_its_batch_is_a_mean_over_groupings():
     assert_honest(found, {"hessian/lambda_1": float(torch.linalg.eigvalsh(hessian)[-1])}, ())
 
 
-def test_one_outlier_that_holds_much_of_a_trace_is_found():
-    model, x, y = problem(2.0)
-    x[7] *= 60
-    y[7] = model(x[7]).argmin()
-    found = records(model, F.cross_entropy, (x, y), 6, callbacks=[FisherTrace()])
-    truth = float(closed_forms(model, x, y)[1]["empirical_fisher/trace"])
-    assert all(r["empirical_fisher/trace"] == pytest.approx(truth, 0.2) for r in found)
+def test_heavy_tails_widen_the_pool_to_all_the_data():
+    torch.manual_seed(0)
+    model, x = nn.Linear(1, 1, bias=False), torch.ones(N, 1)
+    y = model(x).detach() + torch.distributions.StudentT(2.5).sample((N, 1))
+    found = records(model, F.mse_loss, (x, y), 6, callbacks=[FisherTrace()])
+    truth = float(4 * (model(x).detach() - y).square().mean())
+    assert all(r["empirical_fisher/trace"] == pytest.approx(truth, 0.1) for r in found)
 
 
 def test_adams_sharpness_is_that_of_the_whole_set():

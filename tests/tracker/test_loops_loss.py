@@ -111,7 +111,7 @@ def test_a_noisy_module_keeps_its_training_branch():
 
     model = Net(forward, a=nn.Linear(4, 3))
     record, expected = first_record(
-        model, F.cross_entropy, lambda m, b: F.cross_entropy(m(b[0]), b[1]), (X, Y)
+        model, F.cross_entropy, lambda m, b: F.cross_entropy(m(b[0]), b[1]), (X, Y), examples=None
     )
     assert record["hessian/lambda_1"] == pytest.approx(expected, rel=2e-3)
 

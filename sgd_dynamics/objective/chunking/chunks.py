@@ -263,7 +263,23 @@ class Chunks:
 
     @cached_property
     def _additive(self) -> bool:
-        return self.parent._additive if self.parent else not math.isnan(self.weigh(self.probe))
+        if self.parent:
+            return self.parent._additive
+        if math.isnan(self.weigh(self.probe)):
+            return False
+        return self.survey.once("additive for single examples", self._additive_singly)
+
+    def _additive_singly(self) -> bool:
+        """A function of the mean passes for a mean where the two sides' losses happen to agree."""
+        assert self._scale is not None
+        sample = self._sample(self.probe)
+        rows = len(sample.parts[sample.varying[0]])
+        try:
+            for row in {0, rows // 2, rows - 1}:
+                self._scale.weight(sample.mapped(lambda part, row=row: part[[row, row]]))
+        except NotAdditive:
+            return False
+        return True
 
     @property
     def separable(self) -> bool:
