@@ -20,6 +20,11 @@ def blew_up(first_loss: float, last_loss: float) -> bool:
     return not math.isfinite(last_loss) or 0 < _BLOW_UP * first_loss < last_loss
 
 
+def legible(ratio: Reading) -> bool:
+    """Whether a ratio whose edge is 1 says anything, given its standard error."""
+    return not ratio.stderr > max(1, abs(ratio.value) / 2)
+
+
 @dataclass
 class Spike:
     """At `step`, the "loss" or the "gradient norm" leapt from its usual level `before` to `peak`.

@@ -8,7 +8,7 @@ import numpy as np
 
 from sgd_dynamics.charts import Chart, Event, Series
 from sgd_dynamics.plotting import BLACK, BLUE, GREY, PALETTE, PURPLE, SKY, VERMILION
-from sgd_dynamics.run.history import History
+from sgd_dynamics.run.history import History, legible
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.stability.events import CONFIRMED, CRITERIA, EVENTS
 from sgd_dynamics.stability.readings import Reading
@@ -22,6 +22,8 @@ EVENT_MARKERS = {
 EVENT_COLOURS = dict(zip(EVENTS, PALETTE, strict=False))
 # A peak this far above a chart's usual height would flatten the rest on a linear axis.
 SPIKY = 8
+# A curve of so few points shows them, or the lines between would pass for measurements.
+SPARSE = 15
 
 
 def run_charts(judged: Judgement) -> dict[str, Chart]:
@@ -48,8 +50,9 @@ def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:
     yield (
         "sharpness",
         "Sharpness",
-        "Sharpness is the loss's steepest curvature. Where it reaches the dashed threshold, steps "
-        "overshoot along that direction: the edge of stability. Bands are one standard error.",
+        "Sharpness is the loss's steepest curvature. Where it reaches the orange threshold, steps "
+        "overshoot along that direction: the edge of stability. Any blue curves are the levels of "
+        "Proposition 8. Bands and bars are one standard error.",
         _sharpness(run),
     )
     ratios = [(key, EVENTS[event], EVENT_COLOURS[event]) for event, (key, _) in CRITERIA.items()]
@@ -57,8 +60,9 @@ def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:
         "ratios",
         "Ratios (the edge is 1)",
         "Each criterion is met where its ratio stays at 1. A ratio below 1 is not headroom for the "
-        "learning rate, since sharpness adapts to it.",
-        _curve(run.step_probes(), "Step probe", GREY) + _series(run, *ratios),
+        "learning rate, since sharpness adapts to it. Where the step probe is at 1, a step no "
+        "longer lowers the loss.",
+        _curve([*filter(legible, run.step_probes())], "Step probe", GREY) + _series(run, *ratios),
     )
     traces = (
         ("hessian/trace", "Hessian", GREY),
@@ -122,7 +126,9 @@ def _series(run: History, *lines: tuple[str, str, str], dash: str = "-") -> list
     """A curve for each (key, label, colour) that was measured, and points for confirmations."""
     series = []
     for key, label, colour in lines:
-        series += _curve(run.readings(key), label, colour, dash=dash)
+        found = run.readings(key)
+        marker = "." if dash == "-" and len(found) <= SPARSE else None
+        series += _curve(found, label, colour, dash=dash, marker=marker)
         if dash == "-":
             confirmed = run.readings(CONFIRMED + key)
             series += _curve(confirmed, "on more examples", colour, dash="", marker="o", of=label)

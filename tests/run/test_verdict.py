@@ -49,28 +49,28 @@ def test_a_whole_verdict():
     seconds = {"measuring": 1.0, "total": 8.0}
     summary = run_of(TO_THE_NOISY_EDGE, notes=["A note."], seconds=seconds).summary()
     assert str(summary).splitlines() == [
-        "At the edge that the batches' noise sets, reached by step 600 (epoch 6): at step 1,400, "
+        "At the edge that the batches' noise sets, reached by step 600 (epoch 6): "
         "sharpness (the steepest curvature of the loss) was 0.850 times the limit for this "
-        "learning rate.",
+        "learning rate (the median of three measurements, steps 1,200 to 1,600).",
         "The loss fell from 2.00 to 0.222 in 1,600 steps. The edge is normal, and needs no action "
         "while the loss falls.",
         "",
-        "Edge of stability: not seen (its ratio peaked at 0.860, at step 800). There sharpness "
-        "stays at its limit.",
+        "Edge of stability: not seen (its ratio peaked at 0.860, at step 800). This tests whether "
+        "sharpness stays at or above its limit.",
         "Proposition 8's inequality: first met between steps 200 and 400 (epochs 2 and 4). It "
         "predicts when shuffling pulls SGD away from full-batch descent.",
         "",
         "Details:",
         "  n = 1000, b = 10, k = 100, single-shuffle; SGD, η = 0.1.",
-        "  (n examples, b in a step, k steps in an epoch, learning rate η.)",
+        "  (n examples, b in a step, k steps in an epoch, learning rate η; ± is a standard error.)",
         "  Finished at step 1,600 (epoch 16); 9 measurements on all examples.",
-        "  Measuring took 12% of the time.",
+        "  Measuring took 12% of the time (1.0 s).",
         "  Sharpness levelled off from step 600 (epoch 6), at 17.0 (range 16.9 to 17.2). That is "
         "0.850 times the limit.",
-        "  Break-even point: first met between steps 400 and 600 (epochs 4 and 6). There sharpness "
-        "and the batches' noise together reach the limit.",
+        "  Break-even point: first met between steps 400 and 600 (epochs 4 and 6). This tests "
+        "whether sharpness and the batches' noise together reach the limit.",
         "  Stochastic edge: undetermined (met from step 1,600, but not yet three times in a row). "
-        "There each batch's own curvature reaches the limit.",
+        "This tests whether each batch's own curvature reaches the limit.",
         "  First: Proposition 8's inequality.",
         "  Proposition 8 assumes that the weights move little in an epoch. At step 400 that fails: "
         "η × k × the gradient's norm is 3.40, and should be far below 1.",
@@ -109,7 +109,10 @@ def test_the_regime_comes_first(sharpness, begins, ends):
             "DIVERGED: by step 600 (epoch 6) the loss had grown from 2.00 to 1.00e",
         ),
         ([2, 1, 0.5, math.nan], "the loss was no longer a finite number"),
-        ([2, 2, 2, 3], "did not clearly fall: it went from 2.00 to 3.00 in 600 steps. Try a lower"),
+        ([2, 2, 2, 3], "The loss rose from 2.00 to 3.00 in 600 steps. Try a lower"),
+        ([2, 2, 2, 2.01], "did not clearly fall: it went from 2.00 to 2.01 in 600 steps."),
+        ([2, math.inf, math.nan, math.nan], "by step 200 (epoch 2) the loss was no longer"),
+        ([2, math.inf, 1, math.nan], "by step 600 (epoch 6) the loss was no longer"),
         ([2, 1, 0.1, 1.5], "But it was lower at step 400 (0.100). Try a lower"),
         ([2, 7, 3, 1], "but only after rising to 7.00 at step 200. Try a lower"),
         ([-1, -2, -3, -4], "The loss fell from -1.00 to -4.00"),
@@ -136,6 +139,48 @@ def test_a_spike_between_measurements_is_told_with_the_true_range_of_rates():
     assert "was 0.150 at step 200 and 0.200 at step 400" in verdict
     spikes[0].recovered = None
     assert "Go back to a checkpoint" in opening(run)
+
+
+def test_what_needs_action_comes_before_the_word_stable():
+    spiked = run_of([2, 3, 4], spikes=[Spike(300, "loss", 1, 9, 0.1, 0.1)])
+    mixed = run_of([2, 3, 4], alerts={"stairs": "Stairs.", "order": "Badly mixed."})
+    assert [line[:6] for line in opening(spiked).splitlines()] == ["SPIKE ", "Stable", "The lo"]
+    assert [line[:6] for line in opening(mixed).splitlines()][:3] == ["Badly ", "Stable", "Stairs"]
+    assert "headroom" not in opening(spiked) + opening(mixed)
+
+
+def test_a_relapse_is_not_called_unexplained_after_a_ratio_beyond_its_edge():
+    run = run_of([2, 18, 3, 3, 3])
+    run.records[-1]["probe/loss"] = 1.5
+    assert "At step 200 the ratio for the break-even point was 1.06" in opening(run)
+    run.records[1]["stability/break_even"] = 0.9
+    assert "No measured instability explains that." in opening(run)
+
+
+@pytest.mark.parametrize(
+    ("drawn", "words"),
+    [(0, "all examples"), (1, "fresh samples or all examples"), (3, "a fresh sample each")],
+)
+def test_only_what_was_sampled_is_called_a_sample(drawn, words):
+    run = run_of([2, 3, 4], replace(SETTING, fresh=True))
+    for record in run.records[:drawn]:
+        record["probe/examples"] = 200.0
+    assert f"3 measurements on {words}." in str(run.summary())
+
+
+def test_a_probe_lost_in_its_error_is_neither_quoted_nor_drawn():
+    watched = [
+        {"step": step, "update/ratio": 0.4, "update/ratio_stderr": stderr}
+        for step, stderr in ((8, 0.1), (16, 18000.0))
+    ]
+    summary = run_of([2, 3], watched=watched).summary()
+    assert "too noisy to read at step 16" in str(summary) and "18,000" not in str(summary)
+    assert list(run_charts(summary)["ratios"].series[0].x) == [8]
+
+
+def test_few_measurements_are_drawn_as_points():
+    few, many = (run_charts(run_of([2] * count).summary())["loss"] for count in (5, 50))
+    assert (few.series[0].marker, many.series[0].marker) == (".", None)
 
 
 def test_doubts_come_first_and_five_lines_lose_nothing():

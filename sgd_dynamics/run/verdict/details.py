@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from sgd_dynamics.run.history import Record
+from sgd_dynamics.run.history import Record, legible
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.spikes import spikes_in_full
 from sgd_dynamics.run.verdict.troubles import doubts, failures
@@ -13,10 +13,10 @@ from sgd_dynamics.stability.events import CONFIRMED
 from sgd_dynamics.stability.readings import plus_minus, reading, readings, rounded
 
 _MEANINGS = {
-    "edge_of_stability": "There sharpness stays at its limit.",
+    "edge_of_stability": "This tests whether sharpness stays at or above its limit.",
     "proposition_8": "It predicts when shuffling pulls SGD away from full-batch descent.",
-    "break_even": "There sharpness and the batches' noise together reach the limit.",
-    "stochastic_edge": "There each batch's own curvature reaches the limit.",
+    "break_even": "This tests whether sharpness and the batches' noise together reach the limit.",
+    "stochastic_edge": "This tests whether each batch's own curvature reaches the limit.",
 }
 _OUTCOMES = {
     "running": "Still running, or cut off: last measured at",
@@ -58,23 +58,33 @@ def _set_up(judged: Judgement) -> Iterator[str]:
         f"n = {setting.n}, b = {setting.batch_size}, k = {setting.steps_per_epoch}, "
         f"{setting.scheme}; {setting.optimizer}{momentum}, {rate}."
     )
-    yield "(n examples, b in a step, k steps in an epoch, learning rate η.)"
-    data = "all examples"
-    if setting.fresh:
-        data = "a fresh sample each; ± is one standard error"
-    elif setting.examples < setting.n:
-        data = f"a fixed subset of {setting.examples:,} examples; ± is one standard error"
+    yield "(n examples, b in a step, k steps in an epoch, learning rate η; ± is a standard error.)"
     yield (
         f"{_OUTCOMES[judged.outcome]} {judged.when(max(judged.at))}; "
-        f"{count:,} measurement{'s' * (count != 1)} on {data}."
+        f"{count:,} measurement{'s' * (count != 1)} on {_measured(judged)}."
     )
     if seconds.get("total"):
-        yield f"Measuring took {seconds.get('measuring', 0) / seconds['total']:.0%} of the time."
+        spent = seconds.get("measuring", 0)
+        yield f"Measuring took {spent / seconds['total']:.0%} of the time ({spent:,.1f} s)."
     if not setting.uniform:
         yield (
             "The order is not a uniform shuffle, so criteria that assume one are left out. "
             "sgd_dynamics.audit_order tells how well it mixes."
         )
+
+
+def _measured(judged: Judgement) -> str:
+    """The examples behind the measurements. A small data set is taken whole, with no sampling."""
+    setting = judged.setting
+    whole = "all examples"
+    if setting.examples < setting.n:
+        whole = f"a fixed subset of {setting.examples:,} examples"
+    # Where the loss is not finite, nothing records how it was sampled.
+    sound = [record for record in judged.at.values() if reading(record, "probe/loss")]
+    drawn = sum("probe/examples" in record for record in sound)
+    if not drawn:
+        return whole
+    return "a fresh sample each" if drawn == len(sound) else f"fresh samples or {whole}"
 
 
 def _events(judged: Judgement, *events: str) -> Iterator[str]:
@@ -138,7 +148,10 @@ def _sharpness(judged: Judgement) -> Iterator[str]:
 
 def _steps(judged: Judgement) -> Iterator[str]:
     """What was watched between measurements."""
-    if probes := judged.run.step_probes():
+    probes = judged.run.step_probes()
+    if probes and not legible(probes[-1]):
+        yield f"The step probe was too noisy to read at step {probes[-1].step:,}."
+    elif probes:
         yield (
             f"The step probe's ratio was {probes[-1]} at step {probes[-1].step:,}. At 1, a step "
             "goes so far that it no longer lowers the loss."

@@ -24,12 +24,15 @@ class Judgement:
         self.plateau = None if self.diverged else find_plateau(self.sound, self.sharpness_key)
         self.at = {record["step"]: record for record in run.records}
 
-    def lately(self, key: str) -> Reading | None:
-        """The middle one of the last three sound readings, or the last if there are fewer."""
+    def latest(self, key: str) -> list[Reading]:
+        """The last three sound readings, or the last alone if there are fewer."""
         last = readings(self.sound, key)[-STREAK:]
-        if len(last) < STREAK:
-            return last[-1] if last else None
-        return sorted(last, key=lambda one: one.value)[STREAK // 2]
+        return last if len(last) == STREAK else last[-1:]
+
+    def lately(self, key: str) -> Reading | None:
+        """The median of the `latest` readings, so that one stray value decides nothing."""
+        last = sorted(self.latest(key), key=lambda one: one.value)
+        return last[len(last) // 2] if last else None
 
     def when(self, step: int) -> str:
         if self.setting.full_batch or not step:

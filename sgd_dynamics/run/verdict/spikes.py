@@ -26,7 +26,7 @@ def spikes_in_full(judged: Judgement) -> Iterator[str]:
         before = [one for one in ratios if one.step < spike.step][-1:]
         after = [one for one in ratios if one.step >= spike.step][:1]
         around = " and ".join(f"{one} at step {one.step:,}" for one in before + after)
-        sharpness = f" Sharpness over its limit was {around}." if around else ""
+        sharpness = f" The ratio of sharpness to its limit was {around}." if around else ""
         yield f"Spike at step {spike.step:,}: {_story(spike)}{sharpness}"
     if len(spikes) > MOST_LISTED:
         yield f"{len(spikes) - MOST_LISTED:,} smaller spikes are in the run's `spikes`."

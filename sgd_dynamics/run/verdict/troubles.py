@@ -23,7 +23,7 @@ def doubts(judged: Judgement) -> list[str]:
     ratio = judged.lately("stability/ratio")
     if ratio and ratio.stderr > LARGE_ERROR * max(ratio.value, 1):
         found.append(
-            f"Sharpness over its limit is too uncertain to rely on ({ratio} at step "
+            f"The ratio of sharpness to its limit is too uncertain to rely on ({ratio} at step "
             f"{ratio.step:,}). Measure more examples, with examples=."
         )
     return found
