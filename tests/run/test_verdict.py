@@ -64,7 +64,7 @@ def test_a_whole_verdict():
         "  n = 1000, b = 10, k = 100, single-shuffle; SGD, η = 0.1.",
         "  (n examples, b in a step, k steps in an epoch, learning rate η; ± is a standard error.)",
         "  Finished at step 1,600 (epoch 16); 9 measurements on all examples.",
-        "  Measuring took 12% of the time (1.0 s).",
+        "  Measuring took 12% of the time.",
         "  Sharpness levelled off from step 600 (epoch 6), at 17.0 (range 16.9 to 17.2). That is "
         "0.850 times the limit.",
         "  Break-even point: first met between steps 400 and 600 (epochs 4 and 6). This tests "

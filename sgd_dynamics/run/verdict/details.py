@@ -64,8 +64,7 @@ def _set_up(judged: Judgement) -> Iterator[str]:
         f"{count:,} measurement{'s' * (count != 1)} on {_measured(judged)}."
     )
     if seconds.get("total"):
-        spent = seconds.get("measuring", 0)
-        yield f"Measuring took {spent / seconds['total']:.0%} of the time ({spent:,.1f} s)."
+        yield f"Measuring took {seconds.get('measuring', 0) / seconds['total']:.0%} of the time."
     if not setting.uniform:
         yield (
             "The order is not a uniform shuffle, so criteria that assume one are left out. "
