@@ -1,6 +1,7 @@
 """Progress bars on standard error. One that opens inside another is drawn under it."""
 
 import random
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn  
 random.setstate(_stream)
 
 _LOSS_MEMORY = 20
+QUIET_SECONDS = 30.0
 # Bars stack only if they share a console.
 _outer_console: ContextVar[Console | None] = ContextVar("console", default=None)
 
@@ -47,10 +49,12 @@ def progress_bar(
 
     It is drawn only on a terminal or in a notebook, from the first advance after `delay` seconds,
     so quick work shows none. It vanishes at the end, unless it is `kept`: then a log file gets its
-    last state too.
+    last state too. A bar with a `delay` is for work that the user did not ask to see: until it is
+    drawn, a line says what is going on after `QUIET_SECONDS`, and then ever more rarely.
     """
     console = _outer_console.get() or Console(stderr=True)
-    if not (shown and (kept or console.is_terminal or console.is_jupyter)):
+    drawn = kept or console.is_terminal or console.is_jupyter
+    if not (shown and (drawn or delay)):
         yield lambda advance=1, note=None: None
         return
     bar = Progress(
@@ -68,15 +72,46 @@ def progress_bar(
     with ExitStack() as stack:
         stack.callback(_outer_console.reset, _outer_console.set(console))
 
+        def remind(seconds: float) -> None:
+            if not bar.live.is_started:
+                doing = ", ".join(filter(None, [description, bar.tasks[0].fields["note"]]))
+                console.print(f"{doing}: {seconds:.0f} s so far.", markup=False, highlight=False)
+
+        if delay:
+            stack.enter_context(_at_doubling_times(remind))
+
         def update(advance: float = 1, note: str | None = None) -> None:
             bar.update(task, advance=advance)
             if note is not None:
                 bar.update(task, note=note)
-            if not bar.live.is_started and time.monotonic() >= due:
+            if drawn and not bar.live.is_started and time.monotonic() >= due:
                 stack.enter_context(bar)
 
         update(0)
         yield update
+
+
+@contextmanager
+def _at_doubling_times(call: Callable[[float], None]) -> Iterator[None]:
+    """Call it with the seconds so far, from another thread: one product may take minutes."""
+    timers, ended = [], threading.Event()
+
+    def wait(past: float) -> None:
+        if past and not ended.is_set():
+            call(past)
+        if not ended.is_set():
+            seconds = past or QUIET_SECONDS
+            timers.append(timer := threading.Timer(seconds, wait, [past + seconds]))
+            timer.daemon = True
+            timer.start()
+
+    wait(0)
+    try:
+        yield
+    finally:
+        ended.set()
+        timers[-1].cancel()
+        timers[-1].join()
 
 
 @contextmanager
