@@ -57,7 +57,7 @@ def top_eigenpairs(
         given = list(vector_tol)[:k] if isinstance(vector_tol, Sequence) else [vector_tol] * k
         angles[: len(given)] = given
     affordable = BASIS_BYTES * shards.count // (dim * operator.dtype.itemsize)
-    capacity = max(2 * k + 7, min(4 * k + 64, affordable))
+    capacity = max(k + 7 + k * search, min(4 * k + 64, affordable))
     products = nullcontext(operator) if shards.entries else replayed(operator)
     with torch.no_grad(), np.errstate(all="ignore"), products as operator:
         basis = KrylovBasis(operator, min(capacity, dim + 2), shards)

@@ -147,3 +147,17 @@ def test_other_outputs_and_inputs_get_a_pointer(data):
     model = two_layers(lambda m, x: m.b(torch.nested.as_nested_tensor([x, x[:1]])).unbind()[0])
     with pytest.raises(ValueError, match="Nested tensors are not supported"):
         sgd.Objective(model, F.cross_entropy, data)
+
+
+def test_a_model_that_stays_in_autograd_is_not_checked_in_double_precision():
+    seen = set()
+
+    class Seeing(nn.Linear):
+        def forward(self, x):
+            record(x.dtype)
+            return super().forward(x)
+
+    record = seen.add
+    data = torch.randn(8, 3), torch.randint(2, (8,))
+    assert sgd.Objective(Seeing(3, 2), F.cross_entropy, data).flaw is None
+    assert seen == {torch.float32}

@@ -49,32 +49,43 @@ def _product(graph: Graph, snapshot: Snapshot, vector: Tensor) -> Tensor | str:
         return error.cause
 
 
-def _compared(snapshot: Snapshot, survey: Survey) -> Derivatives:
+def _line(snapshot: Snapshot) -> tuple[Tensor, Tensor]:
+    """A point a little off the weights, which may sit exactly on a kink, and a direction."""
     weights = [weight.detach() for weight in revealing_weights(snapshot)]
     sizes = snapshot.flatten([w.square().mean().sqrt().expand_as(w) for w in weights])
     generator = torch.Generator(snapshot.device).manual_seed(0)
-    shift, direction = (sizes * torch.empty_like(sizes).normal_(generator=generator) for _ in "ab")
-    # A little off the weights, which may sit exactly on a kink.
-    centre = snapshot.flatten(list(weights)) + 0.01 * shift
+    shift, direction = (torch.empty_like(sizes).normal_(generator=generator) for _ in "ab")
+    return snapshot.flatten(list(weights)).addcmul_(sizes, shift, value=0.01), direction.mul_(sizes)
+
+
+def _compared(snapshot: Snapshot, survey: Survey) -> Derivatives:
+    """Vectors are let go early, since each is twice as large as the model."""
+    centre, direction = _line(snapshot)
+    snapshot = snapshot.replaced(theta=centre)
 
     def graph_at(step: float) -> Graph:
-        theta = (centre + step * direction).requires_grad_()
+        theta = centre.add(direction, alpha=step).requires_grad_()
         return Graph(snapshot, survey, snapshot.weights(theta), survey.probe, 0)
+
+    def loss_and_gradient(step: float) -> tuple[float, Tensor]:
+        graph = graph_at(step)
+        return float(graph.loss.detach()), snapshot.flatten(graph.gradient)
 
     graph = graph_at(0.0)
     gradient, product = snapshot.flatten(graph.gradient), _product(graph, snapshot, direction)
+    del graph
     missing = product if isinstance(product, str) else None
     mismatch, is_gradient = None, False
     for step in STEPS[snapshot.dtype]:
-        ahead, behind = graph_at(step), graph_at(-step)
-        after, before = (snapshot.flatten(each.gradient) for each in (ahead, behind))
-        difference = (after - before) / (2 * step)
-        doubt = float((after + before - 2 * gradient).norm()) / step
+        (ahead, after), (behind, before) = loss_and_gradient(step), loss_and_gradient(-step)
+        doubt = float((after + before).sub_(gradient, alpha=2).norm()) / step
+        difference = after.sub_(before).div_(2 * step)
+        del after, before
         noise = 64 * torch.finfo(snapshot.dtype).eps * float(gradient.norm()) / step
         size = float(difference.norm())
         if not doubt <= CONSISTENT * size + noise:
             continue
-        slope = float((ahead.loss - behind.loss).detach()) / (2 * step)
+        slope = (ahead - behind) / (2 * step)
         scale = float((gradient * direction).norm())
         is_gradient |= abs(slope - float(gradient @ direction)) <= AGREED * scale
         if not isinstance(product, str):

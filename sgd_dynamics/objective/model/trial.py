@@ -1,7 +1,7 @@
 """One pass over a few examples, watched operation by operation."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -59,7 +59,8 @@ class Watching(Rewrites):
         self.calls.append((name, carried, *(not x for x in given if isinstance(x, float | bool))))
         self.routes |= name in _ROUTING or (name == "__getitem__" and len(inputs) > 1)
         if carried and not (name.endswith("_like") or name.startswith("new_")):
-            self.cuts |= name in _LEAVING or not all(tensor.requires_grad for tensor in outputs)
+            followed = (tensor.requires_grad and torch.is_grad_enabled() for tensor in outputs)
+            self.cuts |= name in _LEAVING or not all(followed)
             self.produced += [tensor.numel() * tensor.itemsize for tensor in outputs]
         return result
 
@@ -95,12 +96,14 @@ class Trial:
         with snapshot.running(weights, rules, count) as (program, self.mode):
             with hooks if counting else nullcontext():
                 result = program.predict(data)
-                self.tensors = [tensor.detach().clone() for tensor in tensors(result)]
+                with _unwatched(self.mode):
+                    self.tensors = [tensor.detach().clone() for tensor in tensors(result)]
                 self.routes, before = getattr(self.mode, "routes", False), self.mode.gradients
                 self.loss = program.loss(*result)
             self.loss_differentiates = self.mode.gradients > before
             self.noisy = streams != stream_states(snapshot.device)
-            self.penalty_gradient = self._penalty_gradient(snapshot, program, result, weights)
+            with _unwatched(self.mode):
+                self.penalty_gradient = self._penalty_gradient(snapshot, program, result, weights)
         self.saved = list(saved.values())
         pairs = zip(tensors(data), tensors(snapshot.place(batch.data)), strict=False)
         self.changes_input = not all(_unchanged(*pair) for pair in pairs)
@@ -123,6 +126,14 @@ class Trial:
             return None
         loss = program.loss(*map_tensors(Tensor.detach, result))
         return snapshot.flatten(pull([loss], [torch.ones_like(loss)], weights))
+
+
+@contextmanager
+def _unwatched(mode: Any) -> Iterator[None]:
+    """Our own `detach` is not the model's, which would call for a dear check of its derivatives."""
+    cuts = getattr(mode, "cuts", False)
+    yield
+    mode.cuts = cuts
 
 
 def _unchanged(after: Tensor, before: Tensor) -> bool:

@@ -125,5 +125,5 @@ class ShardedObjective(Objective):
             "weights. For anything else, save checkpoints and use measure_checkpoints."
         )
 
-    at = double = evaluating = subset = unfused = batch_gradient = _refuse
-    chunks = kinks = _derivatives = property(_refuse)  # type: ignore[assignment]
+    at = double = evaluating = subset = unfused = batch_gradient = _refuse  # type: ignore[assignment]
+    chunks = kinks = _derivatives = property(_refuse)
