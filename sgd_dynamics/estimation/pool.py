@@ -50,7 +50,13 @@ class Pool:
     @property
     def positions(self) -> float:
         """How many predictions an example asks for."""
-        return float(Scores(*self._scores[0]).positions) if len(self._scores) else 1.0
+        if len(self._scores):
+            return float(Scores(*self._scores[0]).positions)
+        if not self._objective.separable:
+            return 1.0
+        probe = self._objective.chunks.probe  # Padded text cannot be regrouped, and has no scores.
+        shapes = [head.shape for head in probe.outputs if head.dim() == 3]
+        return float(max((min(shape[1:]) for shape in shapes if shape[0] == probe.size), default=1))
 
     def grow(self, size: float) -> None:
         """To a multiple of its first size, as far as the data allows."""
