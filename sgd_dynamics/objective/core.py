@@ -406,7 +406,7 @@ class Objective:
             return sum(terms[1:], terms[0])
 
     def forward_only(self) -> ForwardLoss:
-        return ForwardLoss(self._snapshot, self.factor)
+        return ForwardLoss(self._snapshot, self.factor, self._survey.differentiates)
 
     @_isolated
     def batch_gradient(self, data: Any, draw: int = 0) -> Tensor:

@@ -35,10 +35,14 @@ class _Fused(Rewrites):
 
 @dataclass(frozen=True)
 class ForwardLoss:
-    """`factor` times the loss. It examines nothing, and no rank waits for another."""
+    """`factor` times the loss. It examines nothing, and no rank waits for another.
+
+    If the model or the loss `differentiates`, as in meta-learning, the weights have gradients.
+    """
 
     snapshot: Snapshot
     factor: float = 1.0
+    differentiates: bool = False
     shards: ClassVar[Shards] = WHOLE
 
     def change_since(self, before: Mapping[Tensor, Tensor]) -> Tensor:
@@ -54,14 +58,13 @@ class ForwardLoss:
         with untouched(snapshot.device):
             for t in lengths:
                 seed_noise(snapshot.first_draw, snapshot.device)
-                weights = snapshot.unflatten(snapshot.theta.add(direction, alpha=t))
-                rows.append(self._losses(weights, batches))
+                theta = snapshot.theta.add(direction, alpha=t).requires_grad_(self.differentiates)
+                rows.append(self._losses(snapshot.unflatten(theta), batches))
         return self.factor * torch.stack(rows)
 
     def _losses(self, weights: list[Tensor], batches: Sequence[Batch]) -> Tensor:
         data = [self.snapshot.place(batch.copy().data) for batch in batches]
-        # No weight requires a gradient, so there is no graph unless the loss itself builds one.
-        rules = _Fused if self.snapshot.dropout else Rewrites  # which can switch all dropout off
+        fused = self.snapshot.dropout and not self.differentiates
+        rules = _Fused if fused else Rewrites  # which can switch all dropout off
         with self.snapshot.running(weights, rules) as (program, _):
-            losses = [program.loss(*program.predict(one)) for one in data]
-        return torch.stack(losses).detach()
+            return torch.stack([program.loss(*program.predict(one)).detach() for one in data])

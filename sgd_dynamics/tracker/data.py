@@ -3,19 +3,23 @@
 import copy
 import math
 from collections.abc import Callable, Sized
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.objective import Examples
-from sgd_dynamics.objective.data.loader import WEIGHTED, read_batches, read_loader
+from sgd_dynamics.objective.data.loader import WEIGHTED, Reading, read_batches, read_loader
 from sgd_dynamics.objective.data.pool import Pool
 from sgd_dynamics.stability import Setting
 
 AUTO_EXAMPLES = 2048
 # More examples than the measured ones are read only as far as they fit in this much memory.
 MOST_BYTES = 2 * 2**30
+ENDLESS = 10**9
 STREAM = "stream of unknown length"
 
 
@@ -24,6 +28,7 @@ class TrainingData:
 
     `independent` tells from a few batches whether an example's loss is the same in any batch.
     `accumulate` is None where the user gave none. `together` is whether all ranks measure.
+    `resized` is the size of the loop's batches, where that is not the one we were given.
     """
 
     def __init__(
@@ -40,6 +45,7 @@ class TrainingData:
         device: torch.device,
         independent: Callable[[Examples], bool],
         together: bool,
+        resized: int | None = None,
     ) -> None:
         if batch_size is not None:
             batch_size = whole_number("batch_size", batch_size, minimum=1)
@@ -49,10 +55,12 @@ class TrainingData:
             limit = whole_number(
                 'The number of examples ("auto", or None for all)', count, minimum=1
             )
-        if isinstance(source, Examples):
-            batch_size = batch_size or source.batch_size
-            source = read_batches(list(source.batches), None if source.given else batch_size)
-        self._reading = reading = read_loader(source, batch_size, sampler)
+        self._read = partial(_reading_of, source, batch_size, resized, sampler)
+        reading = self._read()
+        # On several ranks, epochs that differ are the shards of a sampler of the user's own.
+        if ranks == 1 or reading.scheme == WEIGHTED:
+            reading = reading.with_many_draws(seed)
+        self._reading = reading
         cut_by_size = reading.items in ("examples", "example stream") and not reading.batch_sampler
         if cut_by_size and reading.batch_size is None:
             raise ValueError(
@@ -73,8 +81,29 @@ class TrainingData:
         self.accumulate = whole_number("accumulate", 1 if given is None else given, minimum=1)
         step = (reading.batch_size or 0) * self.accumulate * ranks
         whole = 0 < self._pool.source.population <= step and not reading.replacement
+        if reading.epochs > 1 and limit is None:  # Draws have no end, so there is no "all".
+            limit = max(AUTO_EXAMPLES, len(reading.dataset))
         self.examples = self._pool.sample(None if whole else limit)
         self._measure_a_full_batch_whole()
+
+    def is_current(self) -> bool:
+        """Whether this rank's source still gives the examples that were read."""
+        return self._pool.holds(self._read())
+
+    def is_rest_of(self, earlier: "TrainingData") -> bool:
+        """Whether this is what is left of a stream that training uses up."""
+        shorter = self.examples.population < earlier.examples.population
+        return self._reading.streams and shorter and not self._pool.source.unread
+
+    @property
+    def mixed(self) -> bool:
+        """Whether the measured batches are drawn anew from single examples."""
+        return self._pool.source.mixed
+
+    @property
+    def draws(self) -> int | None:
+        """If the examples are draws without end, the n that errors allow for: none is exact."""
+        return ENDLESS if self._reading.epochs > 1 or self._endless else None
 
     @property
     def loader_accumulates(self) -> bool:
@@ -100,11 +129,8 @@ class TrainingData:
             notes.append("The stream goes on past the reading limit. What was read does not drift.")
         if self._endless:
             notes.append("The stream has no length: n, k and epochs count only what was read.")
-        if self._reading.scheme == WEIGHTED:
-            notes.append(
-                "One epoch's draw stands for the weighted data; "
-                "the errors leave out that draw's own."
-            )
+        if self._reading.epochs > 1:
+            notes.append("The examples are independent draws from the sampler, with its weights.")
         if self._pool.regrouped and source.mixed:
             notes.append(
                 "The loop's batches hold like examples. Values for single batches, such as batch "
@@ -122,6 +148,7 @@ class TrainingData:
     def setting(self, optimizer: str) -> Setting:
         """The run's setting, as far as the data tells it."""
         n, batch_size = self.examples.population, self.rank_batch_size * self._ranks
+        n = len(self._reading.dataset) if self._reading.epochs > 1 else n
         batches = self._reading.length
         steps = math.ceil(batches / self.accumulate if batches else n / batch_size)
         full_batch = batch_size >= n and not self._replacement
@@ -159,3 +186,14 @@ class TrainingData:
     def _measure_a_full_batch_whole(self) -> None:
         if self.setting("").full_batch and len(self.examples) < self.examples.population:
             self.examples = self._pool.sample(None)
+
+
+def _reading_of(source: Any, batch_size: int | None, resized: int | None, sampler: Any) -> Reading:
+    if isinstance(source, Examples):
+        batch_size = resized or batch_size or source.batch_size
+        source = read_batches(list(source.batches), None if source.given else batch_size)
+    if resized and isinstance(source, DataLoader | Reading):
+        own = read_loader(source)
+        if own.length and own.batch_size:
+            source = replace(own, length=math.ceil(own.length * own.batch_size / resized))
+    return read_loader(source, resized or batch_size, sampler)

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from sgd_dynamics.callbacks import Callback
 from sgd_dynamics.callbacks.context import START
+from sgd_dynamics.callbacks.values import report_failure
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.run import Record, Run
@@ -23,7 +24,7 @@ from sgd_dynamics.tracker.grid import Every, make_grid
 from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.loop_check import LoopCheck, Mismatch
 from sgd_dynamics.tracker.loop_loss import LoopLoss
-from sgd_dynamics.tracker.measurement import Moment, measure
+from sgd_dynamics.tracker.measurement import Moment, distrust, measure
 from sgd_dynamics.tracker.probing import Probing
 from sgd_dynamics.tracker.sharded import ShardedCheck, ShardedLoss
 from sgd_dynamics.tracker.steps import StepHooks
@@ -34,6 +35,10 @@ from sgd_dynamics.tracker.watch import Watcher
 FREE_SPIKES = 3
 UNEVEN_STEPS = 16
 MARKED = "The records of such steps are marked by loop/differs, and no event rests on them."
+FOLLOWED = "Later records follow that, but epochs, n, b and k are still stated as at the start."
+REREAD = "The data changed during the run, so each record is of the data at its step."
+# A spike may be found so many steps after it began, and a check then takes a few more.
+SPIKE_DELAY = 32
 
 
 class Follower:
@@ -60,6 +65,7 @@ class Follower:
         self._next_step, self._started, self._spikes_measured = math.inf, False, 0
         self._weights_before: dict[Tensor, Tensor] | None = None
         self._clock: float | None = None
+        self._refreshed, self._unread = False, False
         self._probing, self._untracked = Probing(loss, callbacks), Untracked(loss.model)
         self._sharded = isinstance(loss, ShardedLoss)
         self.check = (ShardedCheck if self._sharded else LoopCheck)(loss, check_loop)
@@ -76,14 +82,25 @@ class Follower:
         self.watcher.sensor.remove()
         self._weights_before = None
 
+    def finish(self) -> None:
+        """Call it after the last measurement. No step will show whether an odd one was a change."""
+        if self.check.suspicious and self._journal.distrust_after(self.check.agreed_at):
+            self._put_first(f"The last step took more examples than those before it. {MARKED}")
+        self.watcher.finish(self.run)
+
     def measure(
         self, moment: Moment | None = None, final: bool = True, criteria: bool = True
     ) -> Record:
         """Measure now. A `moment` is given from inside a step."""
         self._journal.claim()
         self.watcher.catch_up(self.run)
+        self._refresh()
+        self._refreshed = False
         objective_on = partial(self._objective, self.hooks.present_modes())
+        sizes, draws = self._loss.sizes(), self._loss.data.draws
         now = replace(moment or self._moment(), clip=self.watcher.clip)
+        now = replace(now, sizes=sizes | ({"n": draws} if draws else {}))
+        fresh = sizes.get("fresh", self.run.setting.fresh)
         with self._timed():
             measurement = measure(
                 objective_on,
@@ -91,7 +108,7 @@ class Follower:
                 self.run,
                 now if criteria else replace(now, optimizers=(), groups=None),
                 self.callback_state,
-                accuracy=self._accuracy if self.run.setting.fresh else None,
+                accuracy=self._accuracy if fresh else None,
                 seed=self._seed,
                 together=self._loss.together,
             )
@@ -105,7 +122,11 @@ class Follower:
         self._look_for_untracked_weights()
         if self.check.doubt:
             self._put_first(f"{self.check.doubt} {MARKED}")
-            measurement.distrust()
+        if self.check.doubt or self._unread:
+            distrust(measurement.record)
+        for name in ("n", "batch_size"):
+            if name in sizes and sizes[name] != getattr(self.run.setting, name):
+                measurement.record[f"loop/{name}"] = float(sizes[name])
         self._journal.add(measurement, final)
         return measurement.record
 
@@ -130,7 +151,8 @@ class Follower:
             self._spikes_measured = state["spikes_measured"]
         if self.step and self.run.records:  # Its loop was checked when it began.
             self.check.resume(state.get("check"))
-            self.check.expect(self.step + 1, self.step + 1 >= self._make_grid()(self.step))
+            measured = self.step + 1 >= self._make_grid()(self.step)
+            self.check.expect(self.step + 1, measured, self.watcher.spiked)
 
     # One step
 
@@ -171,18 +193,22 @@ class Follower:
                 values = self._probing.values(self.run, moment, modes, self.callback_state)
         self._weights_before, rows = None, len(self.run.watched)
         self.batches.clear()
+        self.check.end_step()
         self.watcher.add(self.run, self.step, (self.hooks.groups or [{}])[0].get("lr"), values)
         if self.hooks.uneven == UNEVEN_STEPS:
             self.run.doubt("Not every optimizer takes every step, but the criteria assume so.")
         if self.step >= self._next_step:
             self._next_step = self._grid(self.step)
-            self.measure(moment, final=self.check.settled)
+            self.measure(moment, final=self.check.settled and not self.check.suspicious)
         elif len(self.run.watched) > rows:
             self._journal.write_if_due()
-        self.check.expect(self.step + 1, self.step + 1 >= self._next_step)
+        self._refreshed = False
+        self.check.expect(self.step + 1, self.step + 1 >= self._next_step, self.watcher.spiked)
 
     def _begin(self, optimizer: Optimizer) -> None:
         notes = None
+        if not self.run.records:
+            self._refresh()
         if self.check.settled:  # The run is resumed, or not checked.
             self._check_again(optimizer)
         elif self._at_rest():
@@ -205,9 +231,37 @@ class Follower:
             self._journal.send()
 
     def _check_again(self, optimizer: Optimizer) -> None:
-        if self.check.due:
+        if not self.check.due:
+            return
+        self._refresh()
+        with self._timed():
+            change = self.check.repeat(self.step + 1, optimizer)
+        if change:
+            agreed_at, self.check.agreed_at = self.check.agreed_at, self.step
+            self.watcher.start_anew(self.run, max(agreed_at, self.step - SPIKE_DELAY))
+            if self._journal.distrust_after(agreed_at) and not self.check.doubt:
+                self._put_first(f"{change} The records just before it are marked by loop/differs.")
+            if not self.check.doubt:
+                self.run.note(f"{change} {FOLLOWED}")
+        if not self.check.suspicious:
+            self._journal.send()
+
+    def _refresh(self) -> None:
+        """Take the data as it is now, once in a step."""
+        if self._refreshed:
+            return
+        self._refreshed, self._unread = True, False
+        try:
             with self._timed():
-                self.check.repeat(self.step + 1, optimizer)
+                changed = self._loss.refresh()
+        except Exception as error:
+            self._unread, cause = True, report_failure("Reading the data again", error)
+            self.run.doubt(f"The data could not be read again, and may have changed: {cause}")
+            return
+        if changed and self.run.records:
+            self.run.note(REREAD)
+        elif changed:
+            self.run.setting = self._loss.setting()
 
     def _checked(
         self, check: Callable[[Optimizer], list[str] | None], optimizer: Optimizer

@@ -12,7 +12,7 @@ from sgd_dynamics.callbacks.values import report_failure
 from sgd_dynamics.objective import untouched
 from sgd_dynamics.run import Record, Run
 from sgd_dynamics.run.writer import RunWriter
-from sgd_dynamics.tracker.measurement import Measurement
+from sgd_dynamics.tracker.measurement import Measurement, distrust
 
 Logger = Callable[[Record], object]
 WRITE_SECONDS = 5.0  # Watched rows wait this long for the folder, unless a record comes first.
@@ -59,6 +59,20 @@ class Journal:
         self._unsent.append(record)
         if final:
             self.send()
+
+    def distrust_after(self, step: int) -> bool:
+        """Mark the records of later steps, and return whether there are any."""
+        kept = bisect_left(self.run.records, step + 1, key=itemgetter("step"))
+        if not (later := self.run.records[kept:]):
+            return False
+        self.run.records[kept:] = marked = [dict(record) for record in later]  # States share them.
+        for record in marked:
+            distrust(record)
+        self._unsent = marked[len(marked) - min(len(marked), len(self._unsent)) :]
+        if self._writer:
+            self._writer.keep(kept)
+        self.write()
+        return True
 
     def retract(self) -> None:
         """Drop every record, since they measured another function than training descends."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sgd_dynamics.objective import Examples, Objective, plain_module, untouched
+from sgd_dynamics.objective.collectives import agreement, gather
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.forward_only import ForwardLoss
 from sgd_dynamics.objective.model.calling import Forward, LossFn
@@ -58,7 +60,7 @@ class LoopLoss:
 
     `read(**changes)` reads the data. The objective is `factor` times the mean loss of a batch, and
     the steps descend `rate_factor` times the objective. `told_batch_size` says that no loader
-    vouches for the batch size.
+    vouches for the batch size. `moved` says that the data or the habits are no longer the first.
     """
 
     def __init__(
@@ -79,7 +81,9 @@ class LoopLoss:
         self.habits, self.told_factor, self.rate_factor = Habits(), 1.0, 1.0
         self._read, self._averages = read, averages_batches or self.data.loader_accumulates
         self.described: dict[str, Any] = {}  # Fields of the setting that the data cannot tell.
-        self._changed = False
+        self._changed = self.moved = False
+        self._first_habits = self.habits
+        self._differentiates: bool | None = None
         self._like: Objective | None = None
         self._is_sum: bool | None = None
         self._groups: tuple[object, list[Batch]] = None, []
@@ -150,13 +154,50 @@ class LoopLoss:
         return changed
 
     def adopt(self, habits: Habits) -> None:
-        data = self.data
+        """Take these as the loop's habits from its start."""
+        data, factor = self.data, self.habits.factor
+        self._take(habits)
+        self._changed |= self.data is not data or habits.factor != factor
+        self._first_habits = habits
+
+    def follow(self, habits: Habits) -> None:
+        """Take these as its habits from now on."""
+        self._take(habits)
+        self.moved = True
+
+    def refresh(self) -> bool:
+        """Read the data again if it has changed, and say so. All ranks call it together."""
+        device = next(self.model.parameters()).device
+        with agreement(device) if self.together else nullcontext():
+            current = self.data.is_current()
+        if all(gather(current)) if self.together else current:
+            return False
+        with agreement(device) if self.together else nullcontext():
+            data = self._read_again(self.habits.batch_size)
+        if data.is_rest_of(self.data):
+            return False
+        if data.examples.batch_size != self.data.examples.batch_size:
+            self._like = None
+        self.data, self.moved = data, True
+        return True
+
+    def sizes(self) -> dict[str, Any]:
+        """The fields in which the setting of a measurement now may differ from the run's."""
+        names = "n", "batch_size", "steps_per_epoch", "examples", "replacement", "fresh"
+        now = asdict(self.setting()) if self.moved else {}
+        return {name: now[name] for name in names if name in now}
+
+    def _take(self, habits: Habits) -> None:
         if habits.batch_size != self.habits.batch_size:
-            self.data, self._like = self._read(batch_size=habits.batch_size), None
+            self.data, self._like = self._read_again(habits.batch_size), None
         if habits.accumulate and habits.accumulate != self.data.accumulate:
             self.data = self.data.with_accumulation(habits.accumulate)
-        self._changed |= self.data is not data or habits.factor != self.habits.factor
         self.habits = habits
+
+    def _read_again(self, batch_size: int | None) -> TrainingData:
+        mixed = self.data.mixed
+        known = {"independent": lambda _: mixed} if batch_size == self.habits.batch_size else {}
+        return self._read(resized=batch_size, **known).with_accumulation(self.data.accumulate)
 
     def objective(self, modes: tuple[bool, ...] | None, limit: int | None = None) -> Objective:
         """On the measured subset, or on up to `limit` examples that contain it."""
@@ -180,10 +221,13 @@ class LoopLoss:
             outside=self.outside,
             **given,
         )
-        return ForwardLoss(snapshot, self.factor)
+        if self._differentiates is None:
+            known = self._like or self._objective(modes, None, distributed=False)
+            self._differentiates = known.forward_only().differentiates
+        return ForwardLoss(snapshot, self.factor, self._differentiates)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"habits": asdict(self.habits), "dropout": self.options["dropout"]}
+        return {"habits": asdict(self._first_habits), "dropout": self.options["dropout"]}
 
     def load_state_dict(self, state: Mapping[str, Any], setting: Setting) -> None:
         """A run goes on as it began: one of release 0.1.0 without dropout, on a fixed subset."""

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from sgd_dynamics.objective import untouched
@@ -22,11 +21,11 @@ def rehearsal(
 ) -> Iterator[tuple[nn.Module, Callable[[Any], float]]]:
     """Yields a throwaway copy of the model, and our loss on it as a function of a batch."""
     snapshot = Snapshot(model, loss_fn, forward, None, modes)
-    running = snapshot.running(snapshot.unflatten(snapshot.theta), rules=None)
-    with untouched(snapshot.device), torch.no_grad(), running as (program, _):
+    # Gradients stay on, since the model or the loss may differentiate.
+    with untouched(snapshot.device), snapshot.running(snapshot.weights(), None) as (program, _):
         yield (
             program.model,
-            lambda data: float(program.loss(*program.predict(snapshot.place(data)))),
+            lambda data: float(program.loss(*program.predict(snapshot.place(data))).detach()),
         )
 
 

@@ -36,6 +36,7 @@ class Moment:
     `groups` are the optimizers' options at the latest step, if a scheduler may have changed the
     live ones since, and `batches` are that step's own, if they are known. The steps descend
     `rate_factor` times the objective, and clipping has lately shortened its gradient by `clip`.
+    `sizes` are the fields of the run's setting that are others now.
     """
 
     step: int
@@ -46,6 +47,7 @@ class Moment:
     batches: Sequence[Batch] = ()
     rate_factor: float = 1.0
     clip: float = 1.0
+    sizes: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def lr(self) -> float:
@@ -73,10 +75,11 @@ class Measurement:
     examples: float = math.inf  # of a uniform sample whose gradient is as noisy
     failed: bool = False
 
-    def distrust(self) -> None:
-        """Mark a record of another function than the steps descend, so that no event follows."""
-        flags = [key for key in self.record if key.endswith("converged")]
-        self.record |= dict.fromkeys(flags, 0.0) | {"loop/differs": 1.0}
+
+def distrust(record: Record) -> None:
+    """Mark a record of another function than the steps descend, so that no event follows."""
+    flags = [key for key in record if key.endswith("converged")]
+    record |= dict.fromkeys(flags, 0.0) | {"loop/differs": 1.0}
 
 
 def measure(
@@ -115,7 +118,7 @@ def measure(
             run.setting = replace(run.setting, update=kind, formula=formula)
         context = Context(
             **place,  # type: ignore[arg-type]
-            setting=run.setting,
+            setting=replace(run.setting, **moment.sizes),
             model=moment.model,
             optimizer=moment.optimizers[0] if moment.optimizers else None,  # type: ignore[arg-type]
             objective=objective,

@@ -143,7 +143,7 @@ class ShardedCheck(LoopCheck):
             self._witness: Any = _Counter(loss.model, loss.trained)
             self.settled = False
 
-    def expect(self, step: int, measured: bool) -> None:
+    def expect(self, step: int, measured: bool, spiked: bool = False) -> None:
         """Later steps are not checked."""
 
     def _examine(self, witness: Any, optimizer: Optimizer, floor: float | None = None) -> Findings:

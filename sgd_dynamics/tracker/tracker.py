@@ -52,7 +52,8 @@ class Tracker:
         optimizer: one, or a list of those that train the model. With None, call `measure()`.
         loss_fn: (output, target) -> loss, or None if the model returns its loss.
         loader: the training `DataLoader` or list of batches, or a `Dataset` or tensors (x, y) with
-            `batch_size`, or a function that gives a batch. It is read now and never advanced.
+            `batch_size`, or a function that gives a batch. It is never advanced, and is read
+            again at a measurement if it has changed.
         every: steps between measurements, "epoch", or a list of steps. With None the gap grows
             until measuring adds little to training. The first and last steps are always measured.
         log_dir: a folder for the records and TensorBoard's events.
@@ -187,7 +188,7 @@ class Tracker:
 
     @property
     def examples(self) -> Examples:
-        """The frozen examples that are measured."""
+        """The examples that were last measured."""
         return self._loss.data.examples
 
     def note(self, *notes: str) -> None:
@@ -253,7 +254,7 @@ class Tracker:
                 self._follower.measure()
             self.run.outcome = "diverged" if self.run.diverged else outcome
         finally:
-            self._follower.watcher.finish(self.run)
+            self._follower.finish()
             self._journal.send()
             self._journal.write(end=self.step)
 

@@ -69,7 +69,7 @@ def test_options_come_in_the_forms_that_scripts_have_them(config):
         ({"batch_size": 4}, "k steps of b examples make 24, not the n"),
         (
             {"batches": DataLoader(dataset(), 8, sampler=WeightedRandomSampler([1] * 48, 48))},
-            "One epoch's draw stands for the weighted data",
+            "independent draws from the sampler",
         ),
     ],
 )

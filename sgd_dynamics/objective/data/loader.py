@@ -32,6 +32,8 @@ GIVEN_BATCHES = "given batches"
 STREAM = "stream"
 WEIGHTED = "weighted sampling"
 UNKNOWN_ORDER = "order unknown (taken as without replacement)"
+# So many draws stand for a sampler whose epochs have less than this share of examples in common.
+DRAWS, SHARED = 100_000, 0.9
 # The libraries whose samplers are known. A subclass with its own `__iter__` may do anything.
 _KNOWN = ("torch.utils.data.", "torchdata.", "accelerate.", "lightning.", "lightning_fabric.")
 _TORCHDATA_SHUFFLE = "torchdata.stateful_dataloader.sampler", "RandomSampler"
@@ -62,6 +64,7 @@ class Reading:
     stride: int = 1  # A rank takes every so many-th index of the order.
     accumulate: int | None = None
     first: int | None = None  # the batches that every epoch stops after, if always the same ones
+    epochs: int = 1  # that together stand for a sampler that draws other examples in each
 
     @property
     def streams(self) -> bool:
@@ -78,11 +81,25 @@ class Reading:
         shortened = replace(self, length=batches)
         return replace(shortened, first=batches, uniform=False) if stops else shortened
 
+    def with_many_draws(self, seed: int) -> "Reading":
+        """If each epoch is another draw of examples, one epoch is a sample and not the data."""
+        if self.scheme not in (WEIGHTED, UNKNOWN_ORDER) or self.items not in ("examples", "lists"):
+            return self
+        if self.uniform or self.length is None:
+            return self
+        both = replace(self, epochs=2).epoch(seed)
+        indices = both if isinstance(both, Tensor) else torch.cat(both)
+        size = len(indices) // 2
+        shared = torch.isin(indices[:size], indices[size:]).sum()
+        if not size or not (self.replacement or shared < SHARED * size):
+            return self
+        return replace(self, epochs=max(2, -(-DRAWS // size)), replacement=True)
+
     def epoch(self, seed: int) -> Tensor | list[Tensor]:
         """One epoch's indices over all ranks: in batches, if the user's batch sampler cuts them."""
         sampler, data = self.sampler, self.dataset
         if self.batch_sampler is not None:
-            drawn = _rehearsed(self.batch_sampler, self.dataset, seed)
+            drawn = _rehearsed(self.batch_sampler, self.dataset, seed, self.epochs)
             return [torch.tensor([int(index) for index in batch]) for batch in drawn]
         if isinstance(sampler, EpochSampler):
             order = torch.arange(sampler.n) if self.uniform else sampler.order(0)[: sampler.n]
@@ -94,8 +111,8 @@ class Reading:
             order = torch.arange(len(sampler.dataset))
         elif _shuffles(sampler) or _is_plain(sampler, SequentialSampler):
             order = torch.arange(len(sampler.data_source))
-        else:  # Under a weighted sampler, the repeats of one draw stand for the weights.
-            order = torch.tensor([int(i) for i in _rehearsed(sampler, self.dataset, seed)])
+        else:  # Under a weighted sampler, the repeats among the draws stand for the weights.
+            order = torch.tensor([int(i) for i in _rehearsed(sampler, data, seed, self.epochs)])
         size = self.batch_size if self.items != "batches" else 1
         return order[: self.first * (size or 1) * self.ranks] if self.first else order
 
@@ -224,17 +241,20 @@ def _shuffles(sampler: Any) -> bool:
     return _is_plain(sampler, (RandomSampler, *theirs))
 
 
-def _rehearsed(sampler: Any, dataset: object, seed: int) -> list[Any]:
-    """The first epoch of a copy of a sampler, wherever the sampler itself stands."""
+def _rehearsed(sampler: Any, dataset: object, seed: int, epochs: int) -> list[Any]:
+    """The first epochs of a copy of a sampler, wherever the sampler itself stands."""
 
     def run(twin: Any, seeder: Seeder) -> list[Any]:
         seeder(seed)
-        for layer in nesting(twin):
-            if isinstance(layer, EpochSampler):
-                layer.passes = Passes()
-            elif hasattr(layer, "set_epoch"):
-                layer.set_epoch(0)
-        return [index for index, _ in zip(twin, range(len(sampler)), strict=False)]
+        layers, indices = nesting(twin), []
+        for epoch in range(epochs):
+            for layer in layers:
+                if isinstance(layer, EpochSampler):
+                    layer.passes = layer.passes if epoch else Passes()
+                elif hasattr(layer, "set_epoch"):
+                    layer.set_epoch(epoch)
+            indices += [index for index, _ in zip(twin, range(len(sampler)), strict=False)]
+        return indices
 
     assert isinstance(sampler, Sized)
     return on_copy(sampler, run, keep=[dataset])

@@ -1,4 +1,4 @@
-"""A growing sample of the loop's batches, each read and prepared once."""
+"""A growing sample of the loop's batches, as the data was when they were read."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from sgd_dynamics.objective.collectives import all_reduce, gather
 from sgd_dynamics.objective.data.batch import Batch
@@ -15,10 +16,12 @@ from sgd_dynamics.objective.data.evenness import design_effect
 from sgd_dynamics.objective.data.examples import NO_EXAMPLES, Examples, source_of, usual_size
 from sgd_dynamics.objective.data.loader import WEIGHTED, Reading
 from sgd_dynamics.objective.data.seeded_reads import Seeder, on_copy
-from sgd_dynamics.objective.data.trees import map_tensors, tensors
+from sgd_dynamics.objective.data.sources import fitting
+from sgd_dynamics.objective.data.trees import equal, map_tensors, tensors
 from sgd_dynamics.samplers import Incremental
 
 TRIAL_BATCHES = 4
+COMPARED_EXAMPLES = 128  # of data that code has to read. Tensors are compared whole.
 
 
 class Pool:
@@ -51,6 +54,7 @@ class Pool:
         self.batch_size = reading.batch_size
         self._gathers, self._shares = together and reading.ranks == 1, 1
         self._groups: dict[int, Batch] = {}
+        self._first_read: dict[int, Batch] = {}  # A stream's first batches, before `prepare`
         self._samples: dict[int | None, Examples] = {}
 
     def sample(self, limit: int | None) -> Examples:
@@ -61,6 +65,23 @@ class Pool:
             examples = self._gathered(limit) if self._gathers else self._own(limit)
             self._samples[limit] = replace(examples, mixed=self.source.mixed)
         return self._samples[limit]
+
+    def holds(self, reading: Reading) -> bool:
+        """Whether the data, of which this is a new reading, still gives the batches in the pool."""
+        sizes = [(one.batch_size, one.length) for one in (reading, self.reading)]
+        if sizes[0] != sizes[1] or (source := self.source.renewed(reading)) is None:
+            return False
+        numbers, data = list(self._groups), reading.dataset
+        stored = isinstance(data, Batch) or type(data) is TensorDataset or reading.collate is None
+        if reading.streams or self._prepare or not stored:
+            enough = fitting([group.size for group in self._groups.values()], COMPARED_EXAMPLES)
+            numbers = numbers[: max(enough, TRIAL_BATCHES)]
+        if reading.streams:  # The stream is as it was, but `prepare` may not be.
+            raw = [self._first_read[number] for number in numbers if number in self._first_read]
+        else:
+            raw = source.read(numbers)
+        now = zip(numbers, self._prepared(raw, numbers[: len(raw)]), strict=False)
+        return all(equal(batch.data, self._groups[number].data) for number, batch in now)
 
     def _consider_single_examples(self, limit: int) -> None:
         reading, source = self.reading, self.source
@@ -83,7 +104,10 @@ class Pool:
         source, groups = self.source, self._groups
         numbers = source.choose(limit)
         if new := [number for number in numbers if number not in groups]:
-            groups.update(zip(new, self._prepared(source.read(new), new), strict=True))
+            raw = source.read(new)
+            if self.reading.streams and self._prepare and not groups:
+                self._first_read = dict(zip(new[:TRIAL_BATCHES], raw, strict=False))
+            groups.update(zip(new, self._prepared(raw, new), strict=True))
         if not numbers:
             raise ValueError(NO_EXAMPLES)
         numbers = list(groups)[: len(numbers)]

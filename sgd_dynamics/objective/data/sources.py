@@ -1,7 +1,9 @@
 """Chooses and reads batches from data that has an index."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -12,6 +14,7 @@ from torch.utils.data import TensorDataset, default_collate
 from sgd_dynamics.objective.data.batch import Batch, collated, counted
 from sgd_dynamics.objective.data.loader import Reading
 from sgd_dynamics.objective.data.seeded_reads import Seeder, on_copy
+from sgd_dynamics.objective.data.trees import equal
 from sgd_dynamics.seeds import numpy_generator
 
 GOLDEN = (math.sqrt(5) - 1) / 2
@@ -36,6 +39,9 @@ class Source(Protocol):
 
     def trial(self, count: int) -> list[Batch]:
         """Up to `count` batches, found quickly."""
+
+    def renewed(self, reading: Reading) -> "Source | None":
+        """One that reads the same batches from the data as it is now. None if they are others."""
 
 
 def spread(number: Any, start: float) -> Any:
@@ -64,6 +70,7 @@ class Indexed:
         self.mixed = False
         self._ready: list[Batch] | None = None
         epoch = reading.epoch(seed)
+        self._plan = self._plan_of(reading) if reading.epochs > 1 else epoch
         if reading.items == "batches":
             self._ready = self._ready_batches(epoch)
             self.sizes = [batch.size for batch in self._ready]
@@ -86,10 +93,19 @@ class Indexed:
             order = spread(torch.arange(len(order), dtype=torch.float64), start).argsort().tolist()
         return order[: fitting([self.sizes[number] for number in order], limit)]
 
+    def renewed(self, reading: Reading) -> "Indexed | None":
+        if not equal(self._plan, self._plan_of(reading)):
+            return None
+        other = copy.copy(self)
+        other._reading, other._ready = reading, None
+        return other
+
     def read(self, numbers: Sequence[int]) -> list[Batch]:
         reading, dataset = self._reading, self._reading.dataset
         if self._ready is not None:
             return [self._ready[number].copy() for number in numbers]
+        if reading.items == "batches":
+            return self._ready_batches(self._plan[list(numbers)])
         if type(dataset) is TensorDataset and reading.collate is default_collate:
             dataset = Batch.of(list(dataset.tensors))
         if isinstance(dataset, Batch):
@@ -118,6 +134,9 @@ class Indexed:
     def trial(self, count: int) -> list[Batch]:
         return self.read(self.choose(count * max(self.sizes, default=1))[:count])
 
+    def _plan_of(self, reading: Reading) -> Any:
+        return replace(reading, epochs=1).epoch(self._seed)
+
     def _cut(self, order: Tensor, mixed: bool) -> list[Tensor]:
         reading, n = self._reading, len(order)
         size = reading.batch_size or max(n, 1)
@@ -136,11 +155,14 @@ class Indexed:
         """Every batch is read, since only then is the number of examples known."""
         reading = self._reading
         if reading.collate is None:
-            return reading.dataset
+            return [reading.dataset[index] for index in epoch.tolist()]
 
         def fetch(twins: tuple[Any, Callable[[Any], Any]], seeder: Seeder) -> list[Batch]:
-            seeder(self._seed, 1)
-            return counted([twins[1](twins[0][index]) for index in epoch.tolist()])
+            def one(index: int) -> Any:
+                seeder(self._seed, 1, index)
+                return twins[1](twins[0][index])
+
+            return counted(list(map(one, epoch.tolist())))
 
         batches = on_copy((reading.dataset, reading.collate), fetch, self._device)
         return [batch for batch in batches if batch.size]

@@ -19,13 +19,14 @@ from sgd_dynamics.objective.data.loader import Reading
 from sgd_dynamics.objective.data.private import Copier
 from sgd_dynamics.objective.data.seeded_reads import Seeder, on_copy
 from sgd_dynamics.objective.data.sources import fitting, spread
-from sgd_dynamics.objective.data.trees import cloned
+from sgd_dynamics.objective.data.trees import cloned, equal
 from sgd_dynamics.seeds import numpy_generator
 
 # The reading limit: examples of a stream with a length and of one without, and bytes of either.
 MOST_EXAMPLES, MOST_OF_UNKNOWN_LENGTH, MOST_BYTES = 1_000_000, 100_000, 2 * 2**30
 # A pass keeps up to this much more than was asked for, so that a larger sample needs no other.
 SPARE_EXAMPLES, SPARE_BYTES = 16_384, 2**28
+HEAD_BATCHES = 4  # that show whether a stream has changed
 _CURE = (
     "Pass the DataLoader or Dataset behind it, a function that returns a new batch at each call, "
     "or a list of batches."
@@ -56,6 +57,7 @@ class Streamed:
         self._read = 0  # examples that a pass goes through
         self._kept: list[Batch] = []
         self._capacity = 0.0
+        self._head = self._head_of(reading)
 
     def trial(self, count: int) -> list[Batch]:
         """The first batches that the loop would take."""
@@ -75,6 +77,23 @@ class Streamed:
 
     def read(self, numbers: Sequence[int]) -> list[Batch]:
         return [self._kept[number] for number in numbers]
+
+    def renewed(self, reading: Reading) -> "Streamed | None":
+        head = self._head_of(reading)
+        return self if not head or equal(head, self._head) else None
+
+    def _head_of(self, reading: Reading) -> list[Any]:
+        """The first items of the stream as it is now, wherever its random generators stand."""
+        copier = Copier()
+        start = copier((reading.dataset, reading.collate))
+        count = HEAD_BATCHES * (1 if self._ready else reading.batch_size or 1)
+
+        def read(twins: Any, seeder: Seeder) -> list[Any]:
+            seeder(self._seed, 4)
+            items = list(map(cloned, itertools.islice(_items(twins[0]), count)))
+            return items if self._ready or not items else [items, twins[1](cloned(items[:1]))]
+
+        return [] if copier.consumed else on_copy(start, read, self._device)
 
     def _sample(self, twins: Any, seeder: Seeder, wanted: float) -> None:
         """One pass, which keeps the units of lowest priority: examples if single, else batches."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -65,6 +66,26 @@ def leaves(tree: Any) -> list[Any]:
 
 def tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def equal(first: Any, second: Any) -> bool:
+    """Whether two trees hold the same tensors, numbers and text. Other objects are not compared."""
+
+    def same(a: Any, b: Any) -> bool:
+        if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+            return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+            return a == b if isinstance(a, int | str) or is_text_column(a) else type(a) is type(b)
+        if a.is_nested or b.is_nested:
+            return equal(a.unbind(), b.unbind())
+        if a.is_sparse and b.is_sparse:
+            return equal(*((t.indices(), t.values()) for t in (a.coalesce(), b.coalesce())))
+        a, b = a.to_dense(), b.to_dense().to(a.device)
+        alike = (a.shape, a.dtype) == (b.shape, b.dtype)
+        return alike and (a.equal(b) or torch.allclose(a, b, 0, 0, equal_nan=True))
+
+    ours, theirs = leaves(first), leaves(second)
+    return len(ours) == len(theirs) and all(map(same, ours, theirs))
 
 
 def with_tensors(tree: Any, replacements: list[Tensor]) -> Any:

@@ -11,28 +11,33 @@ from torch.optim import Optimizer
 from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.tracker.frames import stepping_scaler
-from sgd_dynamics.tracker.loop_check import afterwards, preparation
+from sgd_dynamics.tracker.loop_check import afterwards, changes, preparation
+from sgd_dynamics.tracker.loop_check.changes import Shape
 from sgd_dynamics.tracker.loop_check.examination import Examination
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, Findings, Mismatch
+from sgd_dynamics.tracker.loop_check.glance import Glance
 from sgd_dynamics.tracker.loop_check.witness import Witness
 from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss, factor_note
 
 # A loop that steps when `i % 8 == 0` takes its first step after one batch, so two more are counted.
 COUNTED_STEPS = 2
-# Later checks come at measurements, at steps 8, 16, 32, … and then at the longest gap.
-SHORTEST_GAP, LONGEST_GAP = 8, 512
+# Later checks come at measurements, after a spike, when a glance sees a change, and else at gaps of
+# a quarter of the steps so far. An odd step is followed by more looks, to see whether it lasts.
+SHORTEST_GAP, LONGEST_GAP, MOST_LOOKS = 8, 512, 3
 SAME, SAME_AS_TOLD = 0.02, 0.25
+UNFOLLOWED = "The measurements cannot follow that."
 ROUNDING = 1e-3  # A gradient that has shrunk to this share of the first may be mostly rounding.
 
 
 class LoopCheck:
     """Unless `enabled` it sees nothing. Until it has `settled`, it may change `loss` or raise.
 
-    After that it only sets `doubt`, which says why the latest step it saw was not on `loss`.
+    After that `loss` follows a lasting change, or `doubt` says why the latest step seen was not on
+    it. `agreed_at` is the latest step that was seen to be as measured.
     """
 
     def __init__(self, loss: LoopLoss, enabled: bool) -> None:
-        self._loss, self._told = loss, loss.data
+        self._loss, self._told = loss, loss.data.accumulate
         trained = loss.trained if enabled else []
         self._witness = Witness(loss.model, trained) if trained else None
         self.settled = self._witness is None
@@ -40,12 +45,17 @@ class LoopCheck:
         self._first: Findings | None = None
         self._counts: list[int] = []
         self._checked_at, self.due = 0, False
+        self.agreed_at = 0
+        self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
+        self._glance: Glance | None = None
+        self._glanced: list[list[int]] = []  # at the latest check or soon after, and most lately
         self._notes: list[str] = []
         self._withdrawn: list[str] = []  # The notes that a second look has replaced.
 
     def remove(self) -> None:
         if self._witness:
             self._witness.remove()
+        self._end_glance()
         self.settled, self._witness = True, None
 
     def tell(self, batch: Any) -> None:
@@ -59,13 +69,19 @@ class LoopCheck:
 
     def state_dict(self) -> dict[str, Any]:
         first = self._first and asdict(self._first)
-        return {"first": first, "doubt": self.doubt, "checked_at": self._checked_at}
+        later = {"agreed_at": self.agreed_at, "odd": list(map(tuple, self._odd))}
+        later |= {"glanced": self._glanced, "habits": asdict(self._loss.habits)}
+        return {"first": first, "doubt": self.doubt, "checked_at": self._checked_at, **later}
 
     def resume(self, state: Mapping[str, Any] | None) -> None:
         """Go on with a run whose first steps are past."""
         if state and state["first"] and self._witness:
             self._first, self.settled = Findings(**state["first"]), True
             self.doubt, self._checked_at = state["doubt"], state["checked_at"]
+            self.agreed_at, self._glanced = state["agreed_at"], state["glanced"]
+            self._odd = list(map(Shape._make, state["odd"]))
+            if (habits := Habits(**state["habits"])) != self._loss.habits:
+                self._loss.follow(habits)
             self._witness.rest()
         else:
             self.remove()
@@ -84,9 +100,9 @@ class LoopCheck:
             return []
         self.doubt = findings.doubt
         self._witness.watch(self._loss.trained, detailed=findings.preparation is not None)
-        stretch = max(1, min(self._told.accumulate, self._loss.batches) / findings.accumulate)
+        stretch = max(1, min(self._told, self._loss.batches) / findings.accumulate)
         if findings.factor and stretch > 1:
-            planned = self._loss.expected(self._told.accumulate)
+            planned = self._loss.expected(self._told)
             fits = math.isclose(findings.factor * findings.later * stretch, planned, rel_tol=SAME)
             stretch = stretch if fits else 1
         return self._adopt(findings, round(findings.passes * stretch))
@@ -115,36 +131,64 @@ class LoopCheck:
 
     # Later steps
 
-    def expect(self, step: int, measured: bool) -> None:
+    @property
+    def suspicious(self) -> bool:
+        """Whether the latest step was larger than those measured, which may not last."""
+        return bool(self._odd) and self._odd[-1].exceeds(Shape.measured(self._loss))
+
+    def expect(self, step: int, measured: bool, spiked: bool = False) -> None:
         """Call it before the batches of each step, which is `measured` if a record follows it."""
-        if not self.settled or self._witness is None or step < self._checked_at + SHORTEST_GAP:
+        if not self.settled or self._witness is None:
             return
-        if measured or step % min(LONGEST_GAP, 2 ** (step.bit_length() - 1)) == 0:
+        gap = step - self._checked_at
+        changed = self._glanced[:1] != self._glanced[-1:] and gap >= step // 32
+        wanted = measured or changed or gap >= min(LONGEST_GAP, step // 4)
+        if self._odd or spiked or (wanted and gap >= SHORTEST_GAP):
             self._witness.watch(self._loss.trained, detailed=True)
             self.due = True
+        elif step % max(SHORTEST_GAP, min(64, 2 ** step.bit_length() // 128)) == 1:
+            self._glance = Glance(self._loss.trained, Shape.measured(self._loss).size)
 
-    def repeat(self, step: int, optimizer: Optimizer) -> None:
-        """Call it when the step has its gradient. Only what is certain counts now."""
+    def end_step(self) -> None:
+        if seen := self._end_glance():
+            seen = [n for one in gather(seen) for n in one] if self._loss.together else seen
+            self._glanced = [*self._glanced[:1], seen]
+
+    def repeat(self, step: int, optimizer: Optimizer) -> str | None:
+        """Call it when the step has its gradient. It describes a change that has now lasted."""
         if not (self.due and self._witness and self._first):
-            return
+            return None
         findings = self._examine(self._witness, optimizer, ROUNDING * self._first.norm)
         self._witness.rest()
-        self.due, self._checked_at = False, step
-        doubt = findings.refusal or findings.doubt
-        if findings.factor and not doubt:
-            ratio = (
-                findings.factor * self._first.later / (self._loss.factor * self._loss.rate_factor)
-            )
-            # An epoch's last step may have fewer batches.
-            ratios = (ratio, ratio * self._loss.passes / findings.passes)
-            if not any(math.isclose(one, 1, rel_tol=SAME_AS_TOLD) for one in ratios):
-                doubt = f"A step now descends {ratio:.3g} times the loss that is measured."
+        self.due, self._checked_at, self._glanced = False, step, self._glanced[-1:]
+        odd, self._odd = self._odd, []
+        doubt, change = findings.refusal or findings.doubt, None
+        ours, seen = Shape.measured(self._loss), Shape.seen(findings, self._first, self._loss)
+        if doubt or not findings.examined:
+            pass
+        elif seen.is_like(ours, SAME_AS_TOLD if self._loss.is_told else changes.CHANGED):
+            self.agreed_at = step
+            if seen.factor or (self.doubt or "").endswith(UNFOLLOWED):
+                self.doubt = None
+        elif changes.lasting([*odd, seen]):
+            change = None if self.doubt else f"By step {step:,} a step {seen}."
+            if changes.follow(self._loss, seen):
+                change, self.doubt = f"By step {step:,} a step {seen}.", None
+            else:
+                doubt = f"A step now {seen}. {UNFOLLOWED}"
+        elif len(odd) + 1 < MOST_LOOKS:
+            self._odd = [*odd, seen]
+        elif not any(_is_near(one, ours) for one in (*odd, seen)):
+            doubt = f"Its steps differ among themselves; this one {seen}. {UNFOLLOWED}"
         if doubt:
             self.doubt = self.doubt or f"By step {step:,} the loop has changed. {doubt}"
-        elif findings.factor:
-            self.doubt = None
+        return change
 
     # Helpers
+
+    def _end_glance(self) -> list[int] | None:
+        glance, self._glance = self._glance, None
+        return glance.end() if glance else None
 
     def _examine(
         self, witness: Witness, optimizer: Optimizer, floor: float | None = None
@@ -167,6 +211,7 @@ class LoopCheck:
             # A wrong guess at the batch may make the loss warn.
             with untouched(witness.trained[0].device), warnings.catch_warnings(action="ignore"):
                 Examination(witness, self._loss, scale, findings, first).run()
+            findings.examined = True
         except Mismatch as mismatch:
             findings.refusal = str(mismatch)
         except Exception as error:  # If the set-up is at fault, the first measurement says how.
@@ -177,14 +222,14 @@ class LoopCheck:
         """Take every step to be like the first, but with so many backward passes."""
         loss, stretch, notes = self._loss, passes / findings.passes, list(findings.notes)
         accumulate = max(1, round(findings.accumulate * stretch))
-        if accumulate == loss.batches < self._told.accumulate:  # The step is over all the data.
-            accumulate = self._told.accumulate
+        if accumulate == loss.batches < self._told:  # The step is over all the data.
+            accumulate = self._told
         size = findings.batch_size if loss.told_batch_size else None
         habits = Habits(passes, accumulate, size, None, findings.later, findings.uniform)
         loss.adopt(habits)
         if size:
             notes.append(f"The loop's batches hold {size} examples, and that is what was measured.")
-        if accumulate != self._told.accumulate:
+        if accumulate != self._told:
             notes.append(f"The loop takes a step every {accumulate} batches; b and k allow for it.")
         if findings.factor:
             total, expected = findings.factor * findings.later * stretch, loss.expected(accumulate)
@@ -193,3 +238,10 @@ class LoopCheck:
                 notes.append(factor_note(total))
         self._withdrawn, self._notes = self._notes, notes
         return notes
+
+
+def _is_near(seen: Shape, ours: Shape) -> bool:
+    """In the examples of a step, and in its factor."""
+    ratios = [seen.accumulate * seen.size / (ours.accumulate * ours.size)]
+    ratios += [seen.factor / ours.factor] if seen.factor and ours.factor else []
+    return all(math.isclose(ratio, 1, rel_tol=SAME_AS_TOLD) for ratio in ratios)

@@ -40,7 +40,7 @@ class Examination:
         self, witness: Witness, loss: LoopLoss, scale: float, findings: Findings, first: bool
     ) -> None:
         self.first = first
-        self.portions = witness.portions
+        self.portions, self.probed = witness.portions, witness.probed
         self.loss, self.findings, self.last = loss, findings, witness.portions[-1]
         self.calls = self.last.calls
         self.replay = Replay(loss, witness.trained, self.calls, scale)
@@ -66,6 +66,11 @@ class Examination:
             self.by_rows = ours.calls[0].rows == self.groups[0].size
             if self.by_rows:
                 self.findings.count_rows(rows, self.size, self.loss.data.examples.population)
+            if self.probed and not any(call.probing for call in (*calls, *ours.calls)):
+                self.findings.doubt = (
+                    "The loop makes its inputs from a gradient, as adversarial training does, "
+                    "but the data's own are measured. Put that step into forward=."
+                )
         if not 0 < norm(self.gradient) < math.inf:
             return
         fit = None
@@ -104,7 +109,8 @@ class Examination:
             firsts = [tensors(call.inputs)[:1] for call in (self.calls[0], *ours)]
             if all(firsts):
                 theirs, *known = (tensor for (tensor,) in firsts)
-                self.findings.preparation = preparation.find(theirs, known, self.calls[0].variables)
+                held, n = self.calls[0].variables, self.loss.data.examples.population
+                self.findings.preparation = preparation.find(theirs, known, held, n)
         try:
             return self.replay.trial(self.groups[0].data)
         except (RuntimeError, ValueError, TypeError, IndexError) as error:

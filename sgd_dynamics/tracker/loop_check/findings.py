@@ -21,6 +21,8 @@ class Findings:
     Backward gave the gradient of `factor` times our loss, if that could be told. Afterwards the
     loop multiplied it by the constant `later`, and did nothing else but clip it if `uniform`.
     `norm` is that gradient's, and `preparation` a change of the inputs that may be a fixed one.
+    `rows` is the most that the model was given at once, if they are examples. Unless the step was
+    `examined`, only its passes and its norm are known.
     `refusal` says why nothing should be measured, and `doubt` why the criteria do not hold.
     """
 
@@ -34,6 +36,8 @@ class Findings:
     preparation: list[float] | None = None
     refusal: str | None = None
     doubt: str | None = None
+    rows: int | None = None
+    examined: bool = False
     notes: list[str] = field(default_factory=list)
 
     def count_batches(self, theirs: Sequence[Call], ours: Sequence[Call]) -> list[int]:
@@ -45,6 +49,7 @@ class Findings:
 
     def count_rows(self, rows: Sequence[int], size: int, n: int) -> None:
         """Batches under our `size` are pieces of one, an epoch's last, or smaller."""
+        self.rows = max(rows, default=None)
         if not rows or not 0 < min(rows) <= max(rows) < size:
             return
         if sum(rows) % size == 0:

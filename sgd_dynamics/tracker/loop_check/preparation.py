@@ -14,10 +14,13 @@ from sgd_dynamics.tracker.loop_check.candidates import row_keys
 
 MILDEST = 0.02  # A change that is smaller than this share of the inputs' spread does no harm.
 MOST_ROWS, MOST_VALUES = 64, 2**24
+WIDE = 32  # No other change shifts a row of so many values evenly by chance.
 
 
-def find(theirs: Tensor, ours: Sequence[Tensor], variables: Sequence[Any]) -> list[float] | None:
-    """Some of the factors and shifts that make rows of `theirs` from ours, if there are any."""
+def find(
+    theirs: Tensor, ours: Sequence[Tensor], variables: Sequence[Any], n: int
+) -> list[float] | None:
+    """Some of the factors and shifts that make rows of `theirs` from ours, which are of n."""
     alike = [t for t in ours if t.shape[1:] == theirs.shape[1:] and t.dtype == theirs.dtype]
     if not (alike and theirs.is_floating_point() and theirs.dim() > 1):
         return None
@@ -31,7 +34,7 @@ def find(theirs: Tensor, ours: Sequence[Tensor], variables: Sequence[Any]) -> li
             before, after = (t.cpu().flatten(1).T.double() for t in (raw, theirs))
             if found := _affine(before, after, summed=True):
                 return found
-    return _by_likeness(known, theirs[:MOST_ROWS])
+    return _by_likeness(known, theirs[:MOST_ROWS], min(1, len(known) / n))
 
 
 def same(first: Sequence[float], second: Sequence[float]) -> bool:
@@ -39,16 +42,20 @@ def same(first: Sequence[float], second: Sequence[float]) -> bool:
     return a.shape == b.shape and torch.allclose(a, b, rtol=1e-3, atol=1e-3 * float(a.abs().max()))
 
 
-def _by_likeness(known: Tensor, theirs: Tensor) -> list[float] | None:
-    """A row keeps its pattern within each channel, which finds it among ours."""
+def _by_likeness(known: Tensor, theirs: Tensor, share: float) -> list[float] | None:
+    """A row keeps its pattern within each channel, which finds it among our `share` of the data.
+
+    The rows that are found must agree on one map, and of narrow ones most must be found.
+    """
     channels = known.shape[1] if known.dim() > 3 else 1
     known, theirs = (t.reshape(len(t), channels, -1).float() for t in (known, theirs))
     ours, seen = (F.normalize(t - t.mean(2, True), dim=2).flatten(1) for t in (known, theirs))
-    likeness, places = (seen @ ours.T).max(1)
-    for row in likeness.argsort(descending=True)[:4].tolist():
-        if found := _affine(known[places[row]].double(), theirs[row].double()):
-            return found
-    return None
+    places = (seen @ ours.T).argmax(1)
+    pairs = zip(known[places], theirs, strict=True)
+    maps = [found for raw, row in pairs if (found := _affine(raw.double(), row.double()))]
+    agreeing = max(([m for m in maps if same(m, one)] for one in maps), key=len, default=[])
+    needed = 1 if theirs[0].numel() >= WIDE else max(2, 0.6 * share * len(theirs))
+    return agreeing[0] if len(agreeing) >= max(needed, 0.75 * len(maps)) else None
 
 
 def _affine(raw: Tensor, changed: Tensor, summed: bool = False) -> list[float] | None:

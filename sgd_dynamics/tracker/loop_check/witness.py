@@ -27,11 +27,13 @@ class Call:
     """One call of the model. `cotangents` are the loss's gradients in `outputs`, by position.
 
     Calls with the same `batch` seem to work on the same examples. `digest` tells inputs apart.
+    It is `probing` if an input asks for a gradient.
     """
 
     inputs: tuple[tuple[Any, ...], dict[str, Any]]
     digest: int
     rows: int | None
+    probing: bool = False
     batch: int = 0
     number: int = 0
     streams: Any = None
@@ -45,7 +47,8 @@ class Call:
         inputs = map_tensors(host_copy, (args, kwargs))
         given = [tensor for tensor in tensors(inputs) if tensor.dim()]
         digest = hash(tuple(as_bytes(tensor) for tensor in given))
-        return cls(inputs, digest, len(given[0]) if given else None)
+        probing = any(t.requires_grad and t.is_leaf for t in tensors((args, kwargs)))
+        return cls(inputs, digest, len(given[0]) if given else None, probing)
 
     def forget(self) -> None:
         self.inputs, self.variables, self.outputs, self.cotangents = ((), {}), [], [], {}
@@ -116,6 +119,11 @@ class Witness:
     @property
     def passes(self) -> int:
         return sum(portion.passes for portion in self.portions)
+
+    @property
+    def probed(self) -> bool:
+        """Whether the loop has asked for a gradient in the model's inputs."""
+        return any(call.probing for call in self._calls)
 
     def watch(self, trained: Sequence[Tensor], detailed: bool) -> None:
         """Begin anew with the next step. Unless `detailed`, only its passes are counted."""

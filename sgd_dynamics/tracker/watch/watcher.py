@@ -67,6 +67,12 @@ class Watcher:
         """Wait for every step so far. It is a collective operation unless `alone`."""
         self._digest(run, self._transfer.send(wait=True, alone=alone))
 
+    def start_anew(self, run: Run, since: int) -> None:
+        """The loop changed after step `since`, so a leap of its loss since then is no spike."""
+        self.catch_up(run)
+        run.spikes[:] = [spike for spike in run.spikes if spike.step <= since]
+        self.finder, self.spiked = SpikeFinder(), False
+
     def finish(self, run: Run) -> None:
         self.sensor.remove()
         self.catch_up(run, alone=True)

@@ -1,0 +1,68 @@
+"""Tells a lasting change of the loop's batches or its factor from a single odd step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from sgd_dynamics.tracker.loop_check.findings import Findings
+from sgd_dynamics.tracker.loop_loss import LoopLoss
+
+# A factor has changed if it is this far from ours, and lasts if two steps agree this well.
+CHANGED, LASTS = 0.05, 0.01
+
+
+class Shape(NamedTuple):
+    """A step's backward passes, its batches, their size, and its factor on the loss, if known."""
+
+    passes: int
+    accumulate: int
+    size: int
+    factor: float | None
+
+    @classmethod
+    def measured(cls, loss: LoopLoss) -> "Shape":
+        accumulate = int(min(loss.data.accumulate, loss.batches))
+        size = loss.data.examples.batch_size or loss.groups[0].size
+        return cls(loss.passes, accumulate, size, loss.factor * loss.rate_factor)
+
+    @classmethod
+    def seen(cls, findings: Findings, first: Findings, loss: LoopLoss) -> "Shape":
+        size = cls.measured(loss).size
+        if not loss.data.examples.given:  # Else the loop's batches differ in size anyway.
+            # Without a factor the batch was not found, and the model may get several views of it.
+            by_rows = not findings.factor and (first.rows or math.inf) <= size
+            size = findings.batch_size or max(size, (findings.rows or 0) * by_rows)
+        factor = findings.factor and findings.factor * first.later
+        return cls(findings.passes, findings.accumulate, size, factor)
+
+    def is_like(self, other: "Shape", tolerance: float = CHANGED) -> bool:
+        ratio = self.factor / other.factor if self.factor and other.factor else 1
+        return self[:3] == other[:3] and math.isclose(ratio, 1, rel_tol=tolerance)
+
+    def exceeds(self, other: "Shape") -> bool:
+        """No epoch's last step does."""
+        return self.accumulate > other.accumulate or self.size > other.size
+
+    def __str__(self) -> str:
+        batches = "one batch" if self.accumulate == 1 else f"{self.accumulate} batches"
+        factor = f", and descends {self.factor:.3g} times the loss" if self.factor else ""
+        return f"takes {batches} of {self.size} examples{factor}"
+
+
+def lasting(shapes: Sequence[Shape]) -> bool:
+    return len(shapes) > 1 and shapes[-1].is_like(shapes[-2], LASTS)
+
+
+def follow(loss: LoopLoss, shape: Shape) -> bool:
+    """Measure steps of this shape from now on, if the loss of such a step is known."""
+    before, old = loss.habits, Shape.measured(loss)
+    if not shape.factor and shape.accumulate != old.accumulate:
+        return False
+    size = before.batch_size if shape.size == old.size else shape.size
+    habits = replace(before, passes=shape.passes, accumulate=shape.accumulate, batch_size=size)
+    loss.follow(replace(habits, factor=shape.factor or before.factor))
+    if shape.size != old.size and loss.groups[0].size != shape.size:  # They cannot be cut anew.
+        loss.follow(before)
+        return False
+    return True
