@@ -23,7 +23,11 @@ class Probing:
         self._probe = next((one for one in callbacks if isinstance(one, StepProbe)), None)
 
     def needs_weights_before(self, step: int) -> bool:
-        return self._probe is not None and not self._failed and self._probe.due(step)
+        """An epoch's short last step is unlike the others, so the one before it stands in."""
+        if self._probe is None or self._failed:
+            return False
+        own, following = self._probe.due(step), self._probe.due(step + 1)
+        return (own and not self._is_short(step)) or (following and self._is_short(step + 1))
 
     def due(self, step: int, k: int, has_loss: bool) -> bool:
         fixed = has_loss and not self._failed and wants_fixed_loss(step, k)
@@ -43,7 +47,7 @@ class Probing:
                 fixed = [groups[place % len(groups)] for place in places]
                 nowhere = torch.zeros_like(loss.snapshot.theta)
                 values[FIXED_LOSS] = loss.along(nowhere, [0], fixed).mean()
-            if self._probe and self._probe.due(moment.step) and moment.weights_before:
+            if self._probe and self.needs_weights_before(moment.step) and moment.weights_before:
                 update = loss.change_since(moment.weights_before)
                 batches, own = self._loss.data.accumulate, moment.batches
                 values |= self._probe.probe(loss, update, moment.lr, groups, batches, own, state)
@@ -51,3 +55,9 @@ class Probing:
             self._failed, cause = True, report_failure("The step probe", error)
             run.note(f"The step probe failed at step {moment.step:,}, and was stopped: {cause}")
         return split_values(values)[0]
+
+    def _is_short(self, step: int) -> bool:
+        setting = self._loss.setting()
+        k, size = setting.steps_per_epoch, setting.batch_size
+        in_epochs = k > 1 and not setting.replacement
+        return in_epochs and step % k == 0 and 0 < setting.n - (k - 1) * size < size

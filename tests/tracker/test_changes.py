@@ -281,6 +281,7 @@ class Dora(nn.Linear):
         return F.linear(x, self.length * self.weight / norms, self.bias)
 
 
+@pytest.mark.filterwarnings("ignore:The model or loss stops")
 @pytest.mark.parametrize(
     "layer", [Dora, lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(5, 5))]
 )
@@ -294,4 +295,19 @@ def test_a_product_that_is_no_derivative_is_marked_and_gives_no_event(layer):
     assert tracker.run.series("hessian/converged")[1] == [0] * 4
     assert max(tracker.run.series("hessian/lambda_1")[1]) > 2 / 3.0
     assert "alters gradients" in tracker.run.doubts[0]
-    assert tracker.summary().edge_of_stability is None
+    assert set(tracker.summary().events.values()) == {None}
+
+
+def test_the_step_probe_avoids_an_epochs_short_last_step():
+    class Noting(sgd.callbacks.StepProbe):
+        def probe(self, loss, update, lr, groups, batches, own, state):
+            sizes.extend(len(batch.data[0]) for batch in own)
+            return {}
+
+    model, batches, sizes = network(), DataLoader(TensorDataset(X, Y), 9), []
+    tracker, step = tracker_of(model, batches, callbacks=[Noting()])
+    with tracker:
+        for batch in [*batches] * 3:
+            tracker.observe(batch=batch)
+            step(plain(model, batch))
+    assert set(sizes) == {9}

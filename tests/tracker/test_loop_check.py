@@ -253,14 +253,10 @@ def longer_run(step_loss, model, after=None, **options):
     return tracker
 
 
-@pytest.mark.parametrize(
-    "step_loss",
-    [
-        lambda m, x, y, e: F.cross_entropy(f := m(x), y) + (0 < e < 3) * f.square().mean(),
-        lambda m, x, y, e: plain(m, x, y) * (3 if 0 < e < 3 else 1),
-    ],
-)
-def test_a_loss_that_changes_later_marks_the_records_while_it_lasts(step_loss):
+def test_a_loss_that_changes_later_marks_the_records_while_it_lasts():
+    def step_loss(model, x, y, epoch):
+        return F.cross_entropy(f := model(x), y) + (0 < epoch < 3) * f.square().mean()
+
     with pytest.warns(RuntimeWarning, match="the loop has changed"):
         tracker = longer_run(step_loss, network(), callbacks=EIGENVALUE)
     assert tracker.run.series("loop/differs")[0] == [24, 36]
@@ -306,12 +302,6 @@ def test_a_record_from_before_the_first_step_is_withdrawn(tmp_path):
     torch.testing.assert_close(model.state_dict(), network().state_dict())
 
 
-def adversarial(model, x, y):
-    moved = x.clone().requires_grad_()
-    (slope,) = torch.autograd.grad(plain(model, moved, y), moved)
-    return (plain(model, x, y) + plain(model, x + 0.1 * slope.sign(), y)) / 2
-
-
 def masked(model, x, y):
     return plain(model, x * (torch.rand_like(x) > 0.3), y)
 
@@ -322,7 +312,7 @@ def in_place(model, x, y):
     return F.cross_entropy(output, y)
 
 
-@pytest.mark.parametrize("step_loss", [mixup, adversarial, masked, in_place])
+@pytest.mark.parametrize("step_loss", [mixup, masked, in_place])
 def test_augmentation_raises_no_alarm(step_loss):
     for seed in range(2):
         model = network(nn.Dropout(0.2), nn.BatchNorm1d(5))

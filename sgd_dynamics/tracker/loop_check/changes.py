@@ -46,7 +46,8 @@ class Shape(NamedTuple):
 
     def __str__(self) -> str:
         batches = "one batch" if self.accumulate == 1 else f"{self.accumulate} batches"
-        factor = f", and descends {self.factor:.3g} times the loss" if self.factor else ""
+        scaled = self.factor not in (None, 1)
+        factor = f", and descends {self.factor:.3g} times the loss" if scaled else ""
         return f"takes {batches} of {self.size} examples{factor}"
 
 

@@ -142,8 +142,8 @@ class LoopCheck:
             return
         gap = step - self._checked_at
         changed = self._glanced[:1] != self._glanced[-1:] and gap >= step // 32
-        wanted = measured or changed or gap >= min(LONGEST_GAP, step // 4)
-        if self._odd or spiked or (wanted and gap >= SHORTEST_GAP):
+        wanted = measured or gap >= min(LONGEST_GAP, step // 4)
+        if self._odd or spiked or changed or (wanted and gap >= SHORTEST_GAP):
             self._witness.watch(self._loss.trained, detailed=True)
             self.due = True
         elif step % max(SHORTEST_GAP, min(64, 2 ** step.bit_length() // 128)) == 1:
