@@ -99,7 +99,7 @@ def test_it_is_the_mean_push_on_many_replicas_around_a_minimum(scheme):
     theta = dense.theta
     for _ in range(100):
         theta = theta - dense.gradient(theta)
-    thetas, pushes = theta.repeat(5000, 1), []
+    thetas, pushes = theta.repeat(20_000, 1), []
     each = torch.vmap(dense.gradient)
     for orders in scheme.ensemble(n, 5, len(thetas), torch.Generator().manual_seed(0)):
         for rows in orders.split(b, 1):
