@@ -87,6 +87,11 @@ class Trained:
         """After the first steps, and at 1/8, 2/5 and the end of the run."""
         return self.sources.cached(f"run-{self.name}", self._train)
 
+    @property
+    def normalized(self) -> list[nn.Module]:
+        """Its batch-norm layers."""
+        return [module for module in self.model.modules() if isinstance(module, nn.BatchNorm2d)]
+
     def load(self, stage: int) -> None:
         state = self.stages[stage]
         self.model.load_state_dict(state["model"])

@@ -70,7 +70,7 @@ def _seconds_for_each(run: Trained) -> dict[str, float]:
     """Of each peer's products, for one example, at its better batch size."""
     model, loss, entrants = run.model, run.course.loss, {}
     start = torch.cat([p.detach().flatten() for p in model.parameters()])
-    normalized = [m for m in model.modules() if isinstance(m, torch.nn.BatchNorm2d)]
+    normalized = run.normalized
     for module in normalized:
         module.track_running_stats = False  # curvlinops fails on a layer that updates them
     model.eval = lambda: model  # PyHessian would change the mode

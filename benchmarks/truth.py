@@ -9,8 +9,9 @@ from benchmarks.runs import Trained
 from benchmarks.workloads import BATCH_SIZE
 from sgd_dynamics.stability import Proposition8, batch_variance_factor, read_update
 
-# Residuals over values. A value errs by about their square, so these are far within any sample's.
+# Residuals over values. A value that stands apart errs by about their square.
 RESIDUAL = 0.04
+MATRICES = {"covariance": sgd.GradientCovariance, "hessian": sgd.Hessian}
 
 
 def sharpness_matrix(run: Trained, objective: sgd.Objective) -> object:
@@ -22,11 +23,28 @@ def sharpness_matrix(run: Trained, objective: sgd.Objective) -> object:
 
 def whole_set_values(run: Trained, stage: int) -> dict[str, float]:
     run.load(stage)
-    return run.sources.cached(f"truth-{run.name}-{stage}", lambda: _solve(run))
+    values = run.sources.cached(f"truth-{run.name}-{stage}", lambda: _solve(run))
+    if run.normalized:  # There a sample's errors are far larger than those of plain Lanczos.
+        return values
+    return values | run.sources.cached(f"top-{run.name}-{stage}", lambda: _searched(run))
+
+
+def _objective(run: Trained) -> sgd.Objective:
+    return sgd.Objective(run.model, run.course.loss, (run.x, run.y), batch_size=BATCH_SIZE)
+
+
+def _searched(run: Trained) -> dict[str, float]:
+    """Plain Lanczos iteration may take two close eigenvalues for one, so these are searched for."""
+    objective = _objective(run)
+    return {
+        f"{name}/lambda_{rank}": value
+        for name, matrix in MATRICES.items()
+        for rank, value in enumerate(matrix(objective).top(K, tol=0.01).values.tolist(), start=1)
+    }
 
 
 def _solve(run: Trained) -> dict[str, float]:
-    objective = sgd.Objective(run.model, run.course.loss, (run.x, run.y), batch_size=BATCH_SIZE)
+    objective = _objective(run)
     update = read_update(run.optimizer, list(run.model.parameters()), objective.theta)
     norm, moment = float(objective.gradient().norm()), sgd.EmpiricalFisher(objective).trace().value
     values = {
@@ -38,8 +56,7 @@ def _solve(run: Trained) -> dict[str, float]:
     }
     signs = torch.randn(objective.n, generator=torch.Generator().manual_seed(0))
     start = objective.gradient(signs.to(objective.theta))
-    matrices = {"covariance": sgd.GradientCovariance, "hessian": sgd.Hessian}
-    for name, matrix in matrices.items():
+    for name, matrix in MATRICES.items():
         _, top, vectors = lanczos(matrix(objective), start, residual=RESIDUAL)
         values |= {f"{name}/lambda_{rank + 1}": float(top[rank]) for rank in range(K)}
     values["stability/sharpness"] = float(top[0])

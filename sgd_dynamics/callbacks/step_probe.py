@@ -23,7 +23,7 @@ from sgd_dynamics.statistics import jackknife, on_host
 GAPS = ((64, 8), (512, 32), (2048, 64), (math.inf, 128))  # (up to this step, steps between probes)
 LONGEST = 4096.0  # in steps
 REFINEMENTS, TOLERANCE = 12, 0.02
-MOST_EXAMPLES, SAMPLED_EXAMPLES = 2048, 1024  # beside a fixed subset, and beside drawn samples
+MOST_EXAMPLES, SAMPLED_EXAMPLES = 2048, 512  # beside a fixed subset, and beside drawn samples
 STATE = "step probe"
 OWN_BATCHES = "own batches"  # The key under which a context shares those of the latest step.
 
