@@ -19,6 +19,7 @@ from sgd_dynamics.objective.chunking.derivative_check import Derivatives, check_
 from sgd_dynamics.objective.chunking.graph import NOT_ATTRIBUTABLE, Graph
 from sgd_dynamics.objective.chunking.ranks import require_same_on_all_ranks
 from sgd_dynamics.objective.chunking.regrouping import DrawnChunks, may_regroup
+from sgd_dynamics.objective.chunking.steps import pass_loss, step_curvatures
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.data.trees import map_tensors
@@ -30,7 +31,6 @@ from sgd_dynamics.objective.model.copying import dumps
 from sgd_dynamics.objective.model.parameters import Selection, select_parameters
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.model.survey import Survey, survey
-from sgd_dynamics.objective.model.trial import seed_noise
 from sgd_dynamics.objective.per_example.norms import EXACT_PASSES, Norms
 from sgd_dynamics.objective.per_example.splitting import PerExample
 from sgd_dynamics.objective.per_example.stored_gradients import StoredGradients
@@ -362,27 +362,10 @@ class Objective:
         self, batch_size: int, shift: Tensor | None = None, limit: int | None = None
     ) -> tuple[Tensor, Tensor]:
         """gᵀH_B g and ‖g‖², with g = g_B + shift, for the first `limit` consecutive batches B."""
-        chunks, groups, snapshot = self.chunks, self.examples.groups(batch_size), self._snapshot
+        assert self.twice_differentiable
+        groups = self.examples.groups(batch_size)
         groups = [group for group in groups if group.size == batch_size][:limit] or groups[:limit]
-        steps, table = (
-            [chunks.step(group) for group in groups],
-            snapshot.theta.new_zeros(2, len(groups)),
-        )
-        for index in range(chunks.rank, len(groups), chunks.ranks):
-            draws = enumerate(steps[index], index * len(steps[0]))
-            graphs = [
-                (chunks.build(part, draw), self.factor * share) for draw, (part, share) in draws
-            ]
-            gradient = torch.zeros_like(snapshot.theta) if shift is None else shift.clone()
-            for graph, share in graphs:
-                gradient += share * snapshot.flatten(graph.pullback.gradient)
-            (direction,) = self._directions(gradient)
-            for graph, share in graphs:
-                table[0, index] += (
-                    share * gradient @ snapshot.flatten(graph.hessian_product(direction))
-                )
-            table[1, index] = gradient @ gradient
-        curvature, norm = chunks.reduce(table)
+        curvature, norm = step_curvatures(self.chunks, groups, self.factor, shift)
         return curvature, norm
 
     def batch_loss(self, theta: Tensor, indices: Tensor) -> Tensor:
@@ -416,11 +399,7 @@ class Objective:
         return self._snapshot.flatten(pull([loss], [torch.ones_like(loss)], weights))
 
     def _loss_of(self, weights: list[Tensor], data: Any, draw: int) -> Tensor:
-        if self.noisy:
-            seed_noise(self._snapshot.first_draw + draw, self.device)
-        data = self._snapshot.place(data)
-        with self._snapshot.running(weights) as (program, _):
-            return program.loss(*program.predict(data))
+        return pass_loss(self._snapshot, weights, data, draw if self.noisy else None)
 
     @_isolated
     def outputs(self) -> list[tuple[Any, Any]]:

@@ -26,7 +26,8 @@ class Rounds(Examples):
     def dealt(cls, examples: Examples, ranks: int) -> "Rounds":
         size = ranks * (examples.batch_size or len(examples))
         rounds = _dealt(examples.groups(), ranks)
-        return cls(rounds, examples.population, size, examples.given, examples.design_effect, ranks)
+        effect = examples.design_effect
+        return cls(rounds, examples.population, size, examples.given, effect, ranks=ranks)
 
     @property
     def loop_batches(self) -> list[Batch]:
