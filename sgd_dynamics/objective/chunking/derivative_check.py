@@ -72,7 +72,10 @@ def _compared(snapshot: Snapshot, survey: Survey) -> Derivatives:
         return float(graph.loss.detach()), snapshot.flatten(graph.gradient)
 
     graph = graph_at(0.0)
-    gradient, product = snapshot.flatten(graph.gradient), _product(graph, snapshot, direction)
+    gradient = snapshot.flatten(graph.gradient)
+    # A weight with no gradient, as a padding row, never moves.
+    direction.masked_fill_(gradient == 0, 0)
+    product = _product(graph, snapshot, direction)
     del graph
     missing = product if isinstance(product, str) else None
     mismatch, is_gradient = None, False
