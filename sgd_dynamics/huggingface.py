@@ -235,7 +235,7 @@ def _step_loss(trainer: Any, model: nn.Module, batch: Mapping[str, Any]) -> floa
         return float(trainer.compute_loss(model, dict(batch)))
     accumulate = args.gradient_accumulation_steps
     labels = trainer._get_num_items_in_batch([batch] * accumulate, args.device)
-    loss = float(trainer.compute_loss(model, dict(batch), num_items_in_batch=labels))
+    loss = float(trainer.compute_loss(model, dict(batch), num_items_in_batch=labels).detach())
     summed = getattr(trainer, "loss_is_scaled_for_ga", None)
     if summed is None:
         counted = trainer.model_accepts_loss_kwargs and labels is not None

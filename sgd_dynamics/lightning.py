@@ -92,12 +92,12 @@ class DynamicsCallback(ResumeSamplers):
         if self.tracker and pl_module.automatic_optimization and accumulate != first:
             self.tracker.note(
                 f"Some epochs accumulated {accumulate} batches a step, not {first}. "
-                "There b, k, the epoch and every criterion but the edge of stability are wrong."
+                "Epochs, b and k are stated as at the start."
             )
         if self.tracker and trainer.num_training_batches != batches:
             self.tracker.note(
                 "The training loader was replaced by one of another length. "
-                "All values are those of the first one's examples, n, b and k."
+                "All values are those of the first one's examples."
             )
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

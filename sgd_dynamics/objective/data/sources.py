@@ -70,7 +70,7 @@ class Indexed:
         self.mixed = False
         self._ready: list[Batch] | None = None
         epoch = reading.epoch(seed)
-        self._plan = self._plan_of(reading) if reading.epochs > 1 else epoch
+        self._plan: Any = self._plan_of(reading) if reading.epochs > 1 else epoch
         if reading.items == "batches":
             self._ready = self._ready_batches(epoch)
             self.sizes = [batch.size for batch in self._ready]
