@@ -28,6 +28,8 @@ CRITERIA = {
 CONFIRMED = "verified/"
 # In a run with fresh samples, marks criteria that were taken on the fixed subset all the same.
 FIXED_SUBSET = "stability/fixed_subset"
+# Marks a measurement that a spike caused. Sharpness dips just then, so it ends no streak.
+AFTER_SPIKE = "probe/after_spike"
 STREAK = 3
 # On fresh samples, a streak's mean less two standard errors must come this close to the level.
 SLACK = 0.05
@@ -171,6 +173,8 @@ class Watch:
         ratio = confirmed.value if confirmed else own.value + self._offset
 
         met = ratio >= self._level
+        if self._streak and not met and record.get(AFTER_SPIKE):
+            return
         unconfirmed = met and self._on_fixed_subset and not (confirmed or self._streak)
         doubtful = unconfirmed or self._is_doubtful(record, CONFIRMED if confirmed else "")
         longer = [*self._streak, (own.step, ratio, own.stderr)]

@@ -20,6 +20,7 @@ from sgd_dynamics.callbacks.values import report_failure
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.run import Record, Run
+from sgd_dynamics.stability.events import AFTER_SPIKE
 from sgd_dynamics.tracker.grid import Every, make_grid
 from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.loop_check import LoopCheck, Mismatch
@@ -63,6 +64,7 @@ class Follower:
         self._every, self._accuracy, self._seed = every, accuracy, seed
         self._on_refusal, self._grid = on_refusal, self._make_grid()
         self._next_step, self._started, self._spikes_measured = math.inf, False, 0
+        self._spike_step: float | None = None
         self._weights_before: dict[Tensor, Tensor] | None = None
         self._clock: float | None = None
         self._refreshed, self._unread = False, False
@@ -118,6 +120,8 @@ class Follower:
             self.watcher.mixing.measured(
                 measurement.gradient, measurement.examples, measurement.record, self.run.setting
             )
+        if moment and self.step == self._spike_step:
+            measurement.record[AFTER_SPIKE] = 1.0
         self.run.note(*self._loss.data.notes)
         self._look_for_untracked_weights()
         if self.check.doubt:
@@ -294,6 +298,7 @@ class Follower:
         allowed = FREE_SPIKES + (len(self.run.records) - self._spikes_measured) // 2
         if not listed and self._spikes_measured < allowed and self._next_step > self.step + 1:
             self._spikes_measured, self._next_step = self._spikes_measured + 1, self.step + 1
+            self._spike_step = self._next_step
 
     # Helpers
 
