@@ -98,12 +98,8 @@ class Objective(Products):
         A pure function, so that torch.func can differentiate it and map over both arguments.
         """
         with outside_transforms(), untouched(self.device):  # the set-up is no part of the function
-            snapshot, chunks, whole, _ = (
-                self._snapshot,
-                self.chunks,
-                self._whole,
-                self.chunks.adds_up,
-            )
+            snapshot, chunks, whole = self._snapshot, self.chunks, self._whole
+            _ = chunks.adds_up
         with untouched(self.device):
             weights, parts = snapshot.weights(theta), enumerate(chunks.step(whole.take(indices)))
             terms = [

@@ -1,6 +1,7 @@
 """The step probe against the closed form on a quadratic, and against a search on a network."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -97,17 +98,19 @@ def test_on_a_network_it_finds_where_the_loss_rises(lr):
 
 def test_a_default_run_takes_few_forward_passes_for_it():
     probes = sum(map(StepProbe().due, range(1, 5001)))
-    calls = []
+    seen = mock.Mock()  # A library's object, which the private copy shares.
 
     class Counting(nn.Linear):
         def forward(self, x):
-            calls.append(len(x))
+            seen(len(x))
             return super().forward(x)
 
     model, batches = Counting(6, 1).double(), list(zip(X.split(8), Y.split(8), strict=True))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    sgd.track(model, optimizer, F.mse_loss, batches, callbacks=[StepProbe()], every=1000)
+    sgd.track(
+        model, optimizer, F.mse_loss, batches, callbacks=[StepProbe()], every=1000, check_loop=False
+    )
     train(model, optimizer, batches[:1], loss_fn=F.mse_loss)
-    calls.clear()
+    seen.reset_mock()
     train(model, optimizer, batches, loss_fn=F.mse_loss)
-    assert probes == 69 and calls == [8] * (8 + 3 * 2)
+    assert probes == 69 and seen.call_args_list == [mock.call(8)] * (8 + 3 * 2)

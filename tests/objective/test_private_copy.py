@@ -74,6 +74,20 @@ def test_what_a_class_holds_or_names_is_frozen_too(data, monkeypatch):
     assert (STRENGTH, WarmUp.calls, LOGGED) == (9.0, 0, [])
 
 
+def test_what_a_method_closes_over_is_left_alone(data):
+    sizes = []
+
+    class Counting(nn.Linear):
+        def forward(self, x):
+            sizes.append(len(x))
+            return super().forward(x) * len(sizes)
+
+    model = Counting(4, 3)
+    objective = sgd.Objective(model, F.cross_entropy, data, memory=2000)
+    assert_hessian(objective, dense_hessian(model, F.cross_entropy(model(data[0]), data[1])))
+    assert sizes == [12]
+
+
 def test_every_pass_sees_the_same_state(data):
     model = scheduled()
     objective = sgd.Objective(model, F.cross_entropy, data, memory=2000)

@@ -1,28 +1,29 @@
 """The state that a copied object shares with its original: that of its class.
 
-Classes are not copied. So their attributes, and the globals that their methods name, are frozen
+Classes are not copied. So their attributes, and the variables that their methods name, are frozen
 beside the objects, and stand in for the user's own for the length of a pass.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum
 from inspect import unwrap
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from sgd_dynamics.objective.model.copying import Copier, code_names, is_library
 
 
 class Slot(NamedTuple):
-    """An attribute of a class or of the user's own Python module, or a global of a method."""
+    """An attribute of a class, a Python module or a closure's cell, or a global of a method."""
 
-    owner: type | ModuleType | FunctionType
+    owner: type | ModuleType | CellType | FunctionType
     name: str
 
     def get(self) -> Any:
-        owner = self.owner
-        return (owner.__globals__ if isinstance(owner, FunctionType) else vars(owner))[self.name]
+        if isinstance(self.owner, FunctionType):
+            return self.owner.__globals__[self.name]
+        return getattr(self.owner, self.name)
 
     def set(self, value: Any) -> None:
         if self.get() is value:
@@ -35,12 +36,13 @@ class Slot(NamedTuple):
 
 def copy_class_state(copier: Copier) -> tuple[list[Slot], list[Any]]:
     """For all that `copier` has met, and for what that leads to: the slots, and their copies."""
-    copies: dict[Slot, Any] = {}
+    copies: dict[tuple[int, str], tuple[Slot, Any]] = {}
     known = None
     while known != (known := (len(copier.kinds), len(copier.attributes))):
         for slot in [slot for kind in copier.kinds for slot in _slots(kind, copier.attributes)]:
-            copies[slot] = copier(slot.get())
-    return list(copies), list(copies.values())
+            with suppress(ValueError):  # the cell is empty
+                copies[id(slot.owner), slot.name] = slot, copier(slot.get())
+    return [slot for slot, _ in copies.values()], [value for _, value in copies.values()]
 
 
 def _slots(kind: type | ModuleType, attributes: set[str]) -> Iterator[Slot]:
@@ -63,6 +65,7 @@ def _own_slots(kind: type, attributes: set[str]) -> Iterator[Slot]:
             used, named = code_names(method.__code__)
             attributes |= used
             yield from (Slot(method, key) for key in named & method.__globals__.keys())
+            yield from (Slot(cell, "cell_contents") for cell in method.__closure__ or ())
         elif method is None and name in attributes and not special:
             yield Slot(kind, name)
 
