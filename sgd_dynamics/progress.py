@@ -94,24 +94,19 @@ def progress_bar(
 @contextmanager
 def _at_doubling_times(call: Callable[[float], None]) -> Iterator[None]:
     """Call it with the seconds so far, from another thread: one product may take minutes."""
-    timers, ended = [], threading.Event()
+    ended = threading.Event()
 
-    def wait(past: float) -> None:
-        if past and not ended.is_set():
-            call(past)
-        if not ended.is_set():
-            seconds = past or QUIET_SECONDS
-            timers.append(timer := threading.Timer(seconds, wait, [past + seconds]))
-            timer.daemon = True
-            timer.start()
+    def wait() -> None:
+        past = 0.0
+        while not ended.wait(seconds := past or QUIET_SECONDS):
+            call(past := past + seconds)
 
-    wait(0)
+    (thread := threading.Thread(target=wait, daemon=True)).start()
     try:
         yield
     finally:
         ended.set()
-        timers[-1].cancel()
-        timers[-1].join()
+        thread.join()
 
 
 @contextmanager

@@ -25,6 +25,7 @@ _QUIET = sys.stdlib_module_names | {
     "jupyter_client", "pydevd", "rich", "tensorboard", "torch", "tornado", "tqdm", "traitlets",
     "zmq",
 }  # fmt: skip
+_REMINDERS = "sgd_dynamics.progress"
 
 
 class _Global:
@@ -132,7 +133,7 @@ def _others_may_draw() -> bool:
 
 def _may_draw(top: FrameType) -> bool:
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(top))
-    return any(module.partition(".")[0] not in _QUIET for module in modules)
+    return any(name.partition(".")[0] not in _QUIET and name != _REMINDERS for name in modules)
 
 
 class _Routing:

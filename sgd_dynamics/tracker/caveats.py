@@ -8,6 +8,9 @@ from sgd_dynamics.callbacks import Context
 from sgd_dynamics.run import Record
 from sgd_dynamics.stability import rule_owner
 
+# A last step that lacks this share of an epoch is worth a word.
+SHORT_STEP = 0.05
+
 
 def doubts(context: Context, record: Record) -> Iterator[str]:
     unconverged = any(key.endswith("converged") and not value for key, value in record.items())
@@ -24,6 +27,8 @@ def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:
             f"k steps of b examples make {covered:,}, not the n of a whole pass. If b or k is not "
             "your loop's, set batch_size=, accumulate= or steps_per_epoch=."
         )
+    elif in_epochs and covered - setting.n > SHORT_STEP * setting.n:
+        yield "An epoch ends on a short step. The values are those of a full step of b examples."
     if objective.noisy:
         yield "The loss is random, as under dropout. Each measurement holds one draw of it fixed."
     if objective.sharded:

@@ -129,7 +129,8 @@ def test_the_subsets_error_is_honest(reduction):
 
 
 def test_too_few_examples_give_an_unknown_error():
-    _, tracker = attach(problem.network(), problem.data(40), [callbacks.HessianTrace()], examples=5)
+    chosen = [callbacks.HessianTrace()]
+    _, tracker = attach(problem.network(), problem.data(40), chosen, examples=5, batch_size=5)
     assert math.isnan(tracker.measure()["hessian/trace_stderr"])
 
 

@@ -80,6 +80,27 @@ def test_one_ignored_label_is_found_in_any_batch(size, count, memory, place):
     torch.testing.assert_close(objective.gradient(), expected)
 
 
+BENT = {
+    "flooding": lambda f, y: (F.cross_entropy(f, y) - 0.01).abs(),
+    "free bits": lambda f, y: f.square().mean(0).clamp(min=1e-6).sum(),
+    "a branch": lambda f, y: loss if (loss := F.cross_entropy(f, y)) > 0.01 else -loss,
+}
+
+
+@pytest.mark.parametrize("name", BENT)
+def test_a_loss_that_is_a_mean_only_for_now_has_no_per_example_terms(data, name):
+    assert not sgd.Objective(mlp(), BENT[name], data, batch_size=B).separable
+
+
+def test_kinks_in_each_example_or_in_the_weights_keep_the_terms(data):
+    model = mlp()
+
+    def loss_fn(f, y):
+        return (f - y[:, None]).abs().mean() + model[0].weight.abs().sum()
+
+    assert sgd.Objective(model, loss_fn, data, batch_size=B).separable
+
+
 def test_a_penalty_on_the_data_has_no_per_example_terms(data):
     model = mlp()
 

@@ -36,8 +36,9 @@ def test_wandb(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     wandb = pytest.importorskip("wandb")
+    wandb.teardown()  # An earlier test may have made it read the environment.
     quiet = {"x_disable_stats": True, "x_disable_meta": True, "x_disable_machine_info": True}
-    settings = wandb.Settings(silent=True, console="off", disable_git=True, **quiet)
+    settings = wandb.Settings(mode="offline", silent=True, console="off", disable_git=True, **quiet)
     try:
         with wandb.init(settings=settings):
             tracker = tracked(every=4, callbacks=[awkward_values], loggers=[wandb.log])

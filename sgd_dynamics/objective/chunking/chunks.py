@@ -149,7 +149,7 @@ class Chunks:
     # The shares
 
     def _sample(self, graph: Graph) -> Sample:
-        if graph.penalized and not graph.attributable:
+        if self.survey.loss_bends or (graph.penalized and not graph.attributable):
             raise NotAdditive
         return Sample.of(graph.result, graph.outputs, graph.result_layouts, graph.size)
 

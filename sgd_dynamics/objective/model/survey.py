@@ -1,5 +1,6 @@
 """Learns from a few examples how a model treats a batch, and so how the work may be cut up."""
 
+import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -38,6 +39,7 @@ class Survey:
     differentiates: bool  # the model or the loss calls autograd.grad
     loss_differentiates: bool
     penalty_sees_data: bool  # the loss reaches the weights and the examples past the outputs
+    loss_bends: bool  # in a statistic of the batch, so that it is a mean only in places
     kinks: frozenset[str]
     custom_functions: frozenset[str]
     leaves_autograd: bool  # some value or gradient may take a way that autograd does not see
@@ -102,7 +104,8 @@ def _survey(
     except (RuntimeError, TypeError, ValueError):
         second = Trial(calm, rotated, Rewrites)
     rules, interacting = type(second.mode), plain.mode.batch_statistics
-    third = Trial(calm, other or probe.take(slice(FEWER)), rules)
+    smaller = other or probe.take(slice(FEWER))
+    third = Trial(calm, smaller, rules)
     if other is None:
         layouts, mismatch, coupling = _compare(plain, second, third)
         interacting |= coupling > rounding(snapshot)
@@ -136,6 +139,7 @@ def _survey(
         differentiates=plain.mode.gradients > 0,
         loss_differentiates=plain.loss_differentiates,
         penalty_sees_data=_penalties_differ(plain, third),
+        loss_bends=_bends_in_a_statistic(calm, plain, smaller),
         kinks=frozenset(plain.mode.kinks),
         custom_functions=frozenset(plain.custom_functions),
         leaves_autograd=plain.mode.cuts or bool(plain.custom_functions) or unseen,
@@ -147,6 +151,13 @@ def _survey(
 def _mismatch(one: Trial, other: Trial) -> float:
     pairs = zip(one.tensors, other.tensors, strict=False)
     return max((distance(a, b) if a.shape == b.shape else 1.0 for a, b in pairs), default=0.0)
+
+
+def _bends_in_a_statistic(snapshot: Snapshot, plain: Trial, other: Batch) -> bool:
+    """As flooding and free bits do. A statistic's size does not follow the batch's."""
+    if not plain.bends or other.size == plain.size:
+        return 1 in plain.bends and plain.size > 1
+    return any(map(operator.eq, plain.bends, Trial(snapshot, other, Watching).bends))
 
 
 def _penalties_differ(one: Trial, other: Trial) -> bool:

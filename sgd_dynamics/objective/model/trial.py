@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from sgd_dynamics.objective.autograd import node_uses, pull
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import map_tensors, tensors
-from sgd_dynamics.objective.layers.rewrites import Rewrites
+from sgd_dynamics.objective.layers.rewrites import KINKS, Rewrites
 from sgd_dynamics.objective.model.calling import Program
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.random_streams import seed_streams, stream_states
@@ -26,6 +26,7 @@ _ROUTING = {
     "cumsum", "item", "kthvalue", "masked_select", "nonzero", "one_hot", "sort", "tolist", "topk",
     "unique", "where",
 }  # fmt: skip
+_BENDS = {*KINKS, "ge", "gt", "le", "lt", "sign", "where"}
 _LEAVING = {"__float__", "item", "register_hook", "tolist"}
 
 
@@ -42,6 +43,7 @@ class Watching(Rewrites):
         self.calls: list[tuple[Any, ...]] = []
         self.cuts = self.routes = False
         self.produced: list[int] = []
+        self.bent: list[Tensor] = []  # what went into a kink or a comparison
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -58,6 +60,8 @@ class Watching(Rewrites):
         # A term whose weight is still 0 hides what it will do later.
         self.calls.append((name, carried, *(not x for x in given if isinstance(x, float | bool))))
         self.routes |= name in _ROUTING or (name == "__getitem__" and len(inputs) > 1)
+        if name.strip("_") in _BENDS:
+            self.bent += [tensor for tensor in inputs if tensor.requires_grad]
         if carried and not (name.endswith("_like") or name.startswith("new_")):
             followed = (tensor.requires_grad and torch.is_grad_enabled() for tensor in outputs)
             self.cuts |= name in _LEAVING or not all(followed)
@@ -66,7 +70,10 @@ class Watching(Rewrites):
 
 
 class Trial:
-    """What a pass showed. `saved` are the sizes of the activations that it keeps, in bytes."""
+    """What a pass showed. `saved` are the sizes of the activations that it keeps, in bytes.
+
+    `bends` are the sizes of the values, made from the outputs, in which the loss has a kink.
+    """
 
     def __init__(self, snapshot: Snapshot, batch: Batch, rules: type[Rewrites]) -> None:
         self.size = batch.size
@@ -99,7 +106,10 @@ class Trial:
                 with _unwatched(self.mode):
                     self.tensors = [tensor.detach().clone() for tensor in tensors(result)]
                 self.routes, before = getattr(self.mode, "routes", False), self.mode.gradients
+                (bent := getattr(self.mode, "bent", [])).clear()
                 self.loss = program.loss(*result)
+            outputs = {tensor.grad_fn for tensor in tensors(result)} - {None}
+            self.bends = [t.numel() for t in bent if outputs & node_uses([t], outputs).keys()]
             self.loss_differentiates = self.mode.gradients > before
             self.noisy = streams != stream_states(snapshot.device)
             with _unwatched(self.mode):
