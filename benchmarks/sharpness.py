@@ -95,6 +95,10 @@ def _seconds_for_each(run: Trained) -> dict[str, float]:
         model.zero_grad()
 
     peers = {"eigenthings": eigenthings, "curvlinops": with_curvlinops, "PyHessian": with_pyhessian}
+    try:
+        with_curvlinops([(run.x[:BATCH_SIZE], run.y[:BATCH_SIZE])])
+    except RuntimeError:  # Some layers lack the forward-mode derivative that it needs.
+        del peers["curvlinops"]
     for size in [BATCH_SIZE] if normalized else [128, TIMED_EXAMPLES]:
         parts = (tensor[:TIMED_EXAMPLES].split(size) for tensor in (run.x, run.y))
         batches = list(zip(*parts, strict=True))
