@@ -20,7 +20,7 @@ SUBSET_COST, SAMPLE_COST = 50, 22_000
 # Batch norm ties the examples together, so that per-example quantities lose their shortcuts.
 # A recurrent layer is measured step by step, while training has a fused kernel for it.
 SLOW_LAYERS = (_BatchNorm, nn.RNNBase)
-SLOW_SUBSET_COST, SLOW_SAMPLE_COST = 200, 50_000
+SLOW_SUBSET_COST, SLOW_SAMPLE_COST = 200, 120_000
 # A sharded model's samples are whole batches, so it costs about so many training steps.
 SHARDED_STEPS = 1000
 # The share that the widest gap adds, the first gap, and its growth. Drawn samples go with long
