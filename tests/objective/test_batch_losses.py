@@ -84,6 +84,7 @@ BENT = {
     "flooding": lambda f, y: (F.cross_entropy(f, y) - 0.01).abs(),
     "free bits": lambda f, y: f.square().mean(0).clamp(min=1e-6).sum(),
     "a branch": lambda f, y: loss if (loss := F.cross_entropy(f, y)) > 0.01 else -loss,
+    "on a number": lambda f, y: loss if (loss := F.cross_entropy(f, y)).item() > 0.01 else -loss,
 }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,6 +36,22 @@ def seed_noise(draw: int, device: torch.device) -> None:
     seed_streams(derive_seed(_NOISE, draw), device)
 
 
+def _comparison(name: str) -> Any:
+    def compare(item: "_Item", other: Any) -> Any:
+        item.compared()
+        return getattr(float, name)(item, other)
+
+    return compare
+
+
+class _Item(float):
+    """What `item()` gave. A comparison with it is a branch on the tensor that it came from."""
+
+    compared: Callable[[], None]
+
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("__lt__", "__le__", "__gt__", "__ge__"))
+
+
 class Watching(Rewrites):
     """`Rewrites` that notes what the code does. `calls` tells one program from another."""
 
@@ -62,6 +79,9 @@ class Watching(Rewrites):
         self.routes |= name in _ROUTING or (name == "__getitem__" and len(inputs) > 1)
         if name.strip("_") in _BENDS:
             self.bent += [tensor for tensor in inputs if tensor.requires_grad]
+        if name == "item" and carried and isinstance(result, float):
+            result = _Item(result)
+            result.compared = partial(self.bent.append, inputs[0])
         if carried and not (name.endswith("_like") or name.startswith("new_")):
             followed = (tensor.requires_grad and torch.is_grad_enabled() for tensor in outputs)
             self.cuts |= name in _LEAVING or not all(followed)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -64,10 +64,10 @@ class ShardedObjective(Objective):
     def first_draw(self) -> int:
         return self._draw
 
-    def redrawn(self, draw: int) -> Objective:
+    def redrawn(self, draw: int) -> Self:
         return self._with(_draw=draw)
 
-    def part(self, examples: Examples, draw: int = 0) -> Objective:
+    def part(self, examples: Examples, draw: int = 0) -> Self:
         return self._with(examples=examples, _draw=draw)
 
     def batch_scale(self, batch: Batch) -> float:

@@ -14,6 +14,7 @@ from sgd_dynamics.tracker.data import TrainingData
 from sgd_dynamics.tracker.loop_check.witness import Portion, as_bytes
 
 MOST_GUESSES = 12
+EXPECTED_ROWS = 16  # of ours in one of the loop's batches, for their absence to mean something
 
 
 def from_variables(portion: Portion, ours: Batch, largest: int, by_rows: bool) -> list[Any]:
@@ -82,6 +83,18 @@ def among(data: TrainingData, portion: Portion, reach: int) -> Any:
         examples = data.pool(reach * len(examples))
         places = _places_in(examples, given[0])
     return None if None in places else examples.take(torch.tensor(places)).batches[0].data
+
+
+def holds_ours(data: TrainingData, items: Sequence[Any], rows: int) -> bool | None:
+    """Whether any of these tensors has a row of our inputs. None if none need have one."""
+    runs, n = merge(data.examples.batches), data.examples.population
+    if len(runs) > 1 or not runs[0].divisible or rows * runs[0].size < EXPECTED_ROWS * n:
+        return None
+    column = tensors(runs[0].data)[0]
+    kind = column.dtype, (rows, *column.shape[1:])
+    alike = [t for t in tensors(list(items)) if (t.dtype, t.shape) == kind and not t.is_sparse]
+    keys = set(row_keys(column)) if alike else set()
+    return any(not keys.isdisjoint(row_keys(tensor)) for tensor in alike) if alike else None
 
 
 def _places_in(examples: Examples, inputs: Tensor) -> list[int | None]:

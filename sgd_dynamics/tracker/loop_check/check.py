@@ -26,6 +26,7 @@ COUNTED_STEPS = 2
 SHORTEST_GAP, LONGEST_GAP, MOST_LOOKS = 8, 512, 3
 SAME, SAME_AS_TOLD = 0.02, 0.25
 UNFOLLOWED = "The measurements cannot follow that."
+OTHER_DATA = "Its examples are not in the data that is measured. Start a tracker for the new data."
 ROUNDING = 1e-3  # A gradient that has shrunk to this share of the first may be mostly rounding.
 
 
@@ -163,6 +164,8 @@ class LoopCheck:
         self.due, self._checked_at, self._glanced = False, step, self._glanced[-1:]
         odd, self._odd = self._odd, []
         doubt, change = findings.refusal or findings.doubt, None
+        if self._first.from_data and findings.from_data is False:
+            doubt = doubt or OTHER_DATA
         ours, seen = Shape.measured(self._loss), Shape.seen(findings, self._first, self._loss)
         if doubt or not findings.examined:
             pass

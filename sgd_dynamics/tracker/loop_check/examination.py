@@ -20,7 +20,7 @@ from sgd_dynamics.tracker.loop_check import candidates, inputs, preparation, siz
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Findings, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import Fit, norm, rounded, worst_layer
 from sgd_dynamics.tracker.loop_check.replay import Replay, Trial, as_layer, same_outputs
-from sgd_dynamics.tracker.loop_check.witness import Witness
+from sgd_dynamics.tracker.loop_check.witness import Call, Witness
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 TOLERANCE, HALF_TOLERANCE = 0.02, 0.08
@@ -66,6 +66,8 @@ class Examination:
             self.by_rows = ours.calls[0].rows == self.groups[0].size
             if self.by_rows:
                 self.findings.count_rows(rows, self.size, self.loss.data.examples.population)
+            if self.by_rows and self.calls:
+                self._look_for_our_examples(self.calls[0])
             if self.probed and not any(call.probing for call in (*calls, *ours.calls)):
                 self.findings.doubt = (
                     "The loop makes its inputs from a gradient, as adversarial training does, "
@@ -82,6 +84,7 @@ class Examination:
             self._settle(fit)
         elif not self.findings.factor:
             self._require_no_other_term()
+            self._doubt_arguments()
             if self.first:
                 self._compare_sizes(batches)
 
@@ -121,6 +124,19 @@ class Examination:
                 f"The loop gives the model {', '.join(kinds[0])}, but the data gives it "
                 f"{', '.join(kinds[1])}, on which it fails. {PREPARE}"
             ) from error
+
+    def _look_for_our_examples(self, call: Call) -> None:
+        setting, data = self.loss.setting(), self.loss.data
+        if setting.replacement or "stream" in setting.scheme or not call.rows:
+            return
+        given = candidates.holds_ours(data, [call.inputs], call.rows)
+        held = given or candidates.holds_ours(data, call.variables, call.rows)
+        self.findings.from_data = held if given is not None else None
+        if held and given is False:
+            self.findings.notes.append(
+                "The loop changes its inputs, as augmentation does, but the data's own are "
+                "measured. To include that change, pass it as prepare=."
+            )
 
     def _require_alike(self, theirs: Any, ours: Sequence[Any]) -> None:
         for tensor, *known in zip(tensors(theirs), *map(tensors, ours), strict=False):
@@ -232,6 +248,19 @@ class Examination:
                 f"{distance:.0%} of the loop's gradient in {self._name(layer)} comes from a term "
                 f"that loss_fn lacks, such as a penalty on the weights. {WHOLE_LOSS}"
             )
+
+    def _doubt_arguments(self) -> None:
+        """The same tensors gave other outputs, and the model was given other plain values."""
+        for trial in self.trials if len(self.calls) == 1 else ():
+            if len(trial.calls) == 1 and trial.calls[0].digest == self.calls[0].digest:
+                (ours,), (theirs,) = trial.calls, self.calls
+                if theirs.options != ours.options and not same_outputs(
+                    ours.outputs, theirs.outputs
+                ):
+                    self.findings.doubt = (
+                        f"The loop gives the model other arguments ({theirs.options or 'none'}) "
+                        "than the measurements do. Pass forward=, which calls it as the loop does."
+                    )
 
     def _compare_sizes(self, batches: int) -> None:
         self.findings.notes.append(

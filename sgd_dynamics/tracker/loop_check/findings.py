@@ -23,6 +23,7 @@ class Findings:
     `norm` is that gradient's, and `preparation` a change of the inputs that may be a fixed one.
     `rows` is the most that the model was given at once, if they are examples. Unless the step was
     `examined`, only its passes and its norm are known.
+    `from_data` is whether the loop held some of our examples, or None if that cannot be told.
     `refusal` says why nothing should be measured, and `doubt` why the criteria do not hold.
     """
 
@@ -38,6 +39,7 @@ class Findings:
     doubt: str | None = None
     rows: int | None = None
     examined: bool = False
+    from_data: bool | None = None
     notes: list[str] = field(default_factory=list)
 
     def count_batches(self, theirs: Sequence[Call], ours: Sequence[Call]) -> list[int]:

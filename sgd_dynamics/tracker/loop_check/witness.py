@@ -50,6 +50,13 @@ class Call:
         probing = any(t.requires_grad and t.is_leaf for t in tensors((args, kwargs)))
         return cls(inputs, digest, len(given[0]) if given else None, probing)
 
+    @property
+    def options(self) -> str:
+        """The arguments that are plain values."""
+        named = [*(("", value) for value in self.inputs[0]), *self.inputs[1].items()]
+        plain = ((name, value) for name, value in named if isinstance(value, int | float | str))
+        return ", ".join(f"{name}={value!r}".removeprefix("=") for name, value in plain)
+
     def forget(self) -> None:
         self.inputs, self.variables, self.outputs, self.cotangents = ((), {}), [], [], {}
 
