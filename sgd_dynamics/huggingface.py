@@ -218,7 +218,7 @@ def _check_loss(trainer: Any, tracker: Tracker, loss_fn: Any, forward: Any) -> N
             return
         # A compute_loss_func may not work without a count of labels.
         theirs = stepped if trainer.compute_loss_func else trainer.compute_loss(model, dict(batch))
-    require_same_loss(ours, float(theirs), LOSS_TOL)
+    require_same_loss(ours, float(torch.as_tensor(theirs).detach()), LOSS_TOL)
     factor = stepped / ours
     if math.isclose(factor, round(factor), rel_tol=LOSS_TOL):
         # A head that ignores the count of labels has its batches added up, not averaged.
@@ -232,7 +232,7 @@ def _step_loss(trainer: Any, model: nn.Module, batch: Mapping[str, Any]) -> floa
     """What `training_step` would descend in one step, if each of its batches were this one."""
     args = trainer.args
     if args.n_gpu > 1:  # Under DataParallel the count is shaped for the wrapped model.
-        return float(trainer.compute_loss(model, dict(batch)))
+        return float(trainer.compute_loss(model, dict(batch)).detach())
     accumulate = args.gradient_accumulation_steps
     labels = trainer._get_num_items_in_batch([batch] * accumulate, args.device)
     loss = float(trainer.compute_loss(model, dict(batch), num_items_in_batch=labels).detach())
