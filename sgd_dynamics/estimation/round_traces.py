@@ -62,7 +62,7 @@ class RoundTraces:
 
     def _part(self, group: Batch, draw: int) -> ShardedObjective:
         examples = replace(self._examples, batches=[group])
-        return self._objective.part(examples, derive_seed(self._seed, 2, draw))  # type: ignore[return-value]
+        return self._objective.part(examples, derive_seed(self._seed, 2, draw))
 
     def _probed(self, probe: Callable[[ShardedObjective, int], float]) -> Estimate:
         """Where the rounds run out, each is probed again."""
