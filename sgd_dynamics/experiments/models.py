@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from sgd_dynamics.experiments import networks
 from sgd_dynamics.experiments.config import check_choice
 from sgd_dynamics.experiments.data.split import check_memory
+from sgd_dynamics.objective.isolation import seed_streams, untouched
 
 ACTIVATIONS: dict[str, networks.Activation] = {
     "tanh": nn.Tanh,
@@ -56,8 +57,8 @@ def build_model(
 ) -> nn.Module:
     """A model on the CPU, initialized from `seed` without moving the global random stream."""
     shape = tuple(input_shape)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with untouched():
+        seed_streams(seed)
         if name in _DENSE:
             return _if_it_fits(_DENSE[name], shape, classes, activation or "tanh", width)
         if name in _CONVOLUTIONAL:

@@ -10,7 +10,8 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import FrameType, MethodType, ModuleType
+from functools import partial
+from types import FrameType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ _QUIET = sys.stdlib_module_names | {
     "jupyter_client", "pydevd", "rich", "tensorboard", "torch", "tornado", "tqdm", "traitlets",
     "zmq",
 }  # fmt: skip
+_TORCH_FUNCTIONS = ["manual_seed", "get_rng_state", "set_rng_state"]
 _REMINDERS = "sgd_dynamics.progress"
 
 
@@ -34,12 +36,12 @@ class _Global:
 
     def torch_state(self, device: torch.device) -> torch.Tensor:
         if device.type == "cpu":
-            return torch.get_rng_state()
+            return torch.default_generator.get_state()
         return torch.get_device_module(device).get_rng_state(device)
 
     def set_torch_state(self, device: torch.device, state: torch.Tensor) -> None:
         if device.type == "cpu":
-            torch.set_rng_state(state)
+            torch.default_generator.set_state(state)
         else:
             torch.get_device_module(device).set_rng_state(state, device)
 
@@ -58,6 +60,20 @@ class _Own(_Global):
             state = _GLOBAL.torch_state(device)
             self._generators[device.type] = torch.Generator(device).set_state(state)
         return self._generators[device.type]
+
+    @property
+    def pytorch(self) -> Any:
+        """In place of the functions of `torch` that seed, save and restore its stream."""
+        return SimpleNamespace(
+            manual_seed=self._manual_seed,
+            get_rng_state=partial(self.torch_state, CPU),
+            set_rng_state=partial(self.set_torch_state, CPU),
+        )
+
+    def _manual_seed(self, seed: int) -> torch.Generator:
+        for generator in self._generators.values():
+            generator.manual_seed(int(seed))
+        return self.generator(CPU).manual_seed(int(seed))
 
     def torch_state(self, device: torch.device) -> torch.Tensor:
         return self.generator(device).get_state()
@@ -137,7 +153,7 @@ def _may_draw(top: FrameType) -> bool:
 
 
 class _Routing:
-    """Replaces the functions of `random` and `numpy.random` by ones that ask which thread calls."""
+    """Replaces the functions on the global streams by ones that ask which thread calls."""
 
     def __init__(self) -> None:
         self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
@@ -147,8 +163,10 @@ class _Routing:
         with self._lock:
             self._users += 1
             if self._users == 1:
-                self._route(random, random.Random, "python")
-                self._route(np.random, np.random.RandomState, "numpy")
+                self._route(random, dir(random.Random), "python")
+                self._route(np.random, dir(np.random.RandomState), "numpy")
+                for module in (torch, torch.random):
+                    self._route(module, _TORCH_FUNCTIONS, "pytorch")
         try:
             yield
         finally:
@@ -157,8 +175,8 @@ class _Routing:
                 if not self._users:
                     self._undo.close()
 
-    def _route(self, module: ModuleType, kind: type, stream: str) -> None:
-        for name in set(module.__all__) & set(dir(kind)):
+    def _route(self, module: ModuleType, names: list[str], stream: str) -> None:
+        for name in set(module.__all__) & set(names):
             self._undo.callback(setattr, module, name, original := getattr(module, name))
             setattr(module, name, _routed(original, stream, name))
 

@@ -1,4 +1,5 @@
 import sys
+import threading
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 from sgd_dynamics.experiments.models import LOSSES, build_model
+from sgd_dynamics.objective import untouched
 
 
 def size(model):
@@ -82,3 +84,14 @@ def test_a_users_function_gets_the_arguments_it_names(users_file, name, paramete
 def test_faults_are_named(users_file, name, options, message):
     with pytest.raises(ValueError, match=message):
         build_model(name, (4,), 3, **options)
+
+
+def test_the_seed_sets_the_weights_also_beside_another_thread():
+    expected, done = build_model("mlp", (4,), 3, seed=5).state_dict(), threading.Event()
+    (thread := threading.Thread(target=lambda: done.wait())).start()
+    try:
+        with untouched():
+            found = build_model("mlp", (4,), 3, seed=5).state_dict()
+    finally:
+        done.set(), thread.join()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -186,11 +186,14 @@ def test_another_threads_streams_are_never_rewound(data):
         objective = sgd.Objective(model, F.cross_entropy, data, dropout=True)
         first, second = (objective.at(objective.theta).gradient() for _ in range(2))
         with untouched():
-            draws()
+            with torch.random.fork_rng(devices=[]):
+                seed()
+                seeded = draws()
+            assert draws()[2] != seeded[2]
     finally:
         done = True
         asked.release(), thread.join()
     seen.append(draws())
     seed()
     assert len(seen) > 4 and seen == [draws() for _ in seen]
-    assert first.equal(second)
+    assert first.equal(second) and seeded == seen[0]

@@ -88,13 +88,15 @@ def test_a_users_loader_forward_and_optimizer_with_dropout_turned_off(model, dat
 
 def test_under_batch_norm_all_twins_measure_one_objective(data):
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 2)).double()
-    options = {**ONE_SCHEME, "batch_size": 4, "lr": 1e-3}
+    # probe/gradient_norm estimates that of the mean over all groupings, and GD descends one.
+    own_norm = [lambda context: {"norm": context.objective.gradient().norm()}]
+    options = {**ONE_SCHEME, "batch_size": 4, "lr": 1e-3, "callbacks": own_norm}
     comparison = sgd.compare(model, F.cross_entropy, TensorDataset(*data), **options)
     descent, shuffled = (run.records for (run,) in comparison.runs.values())
     assert descent[0]["probe/loss"] == pytest.approx(shuffled[0]["probe/loss"])
     # Three small steps of GD lower the loss that they descend by 3η‖g‖².
     fall = descent[0]["probe/loss"] - descent[1]["probe/loss"]
-    assert fall == pytest.approx(3e-3 * descent[0]["probe/gradient_norm"] ** 2, rel=0.02)
+    assert fall == pytest.approx(3e-3 * descent[0]["norm"] ** 2, rel=0.02)
     assert model[1].num_batches_tracked == 0
 
 
