@@ -1,11 +1,7 @@
 """What happens around each optimizer step: the check, the watch, the probe and the measurements."""
 
-import math
-import time
-import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,28 +12,24 @@ from torch.optim import Optimizer
 
 from sgd_dynamics.callbacks import Callback
 from sgd_dynamics.callbacks.context import START
-from sgd_dynamics.callbacks.values import report_failure
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.run import Record, Run
 from sgd_dynamics.stability.events import AFTER_SPIKE
-from sgd_dynamics.tracker.grid import Every, make_grid
+from sgd_dynamics.tracker.grid import Every
 from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.loop_check import LoopCheck, Mismatch
 from sgd_dynamics.tracker.loop_loss import LoopLoss
-from sgd_dynamics.tracker.measurement import Moment, distrust, measure
+from sgd_dynamics.tracker.measurement import Moment
 from sgd_dynamics.tracker.probing import Probing
+from sgd_dynamics.tracker.recorder import MARKED, Recorder
+from sgd_dynamics.tracker.schedule import Schedule
 from sgd_dynamics.tracker.sharded import ShardedCheck, ShardedLoss
 from sgd_dynamics.tracker.steps import StepHooks
-from sgd_dynamics.tracker.untracked import Untracked
 from sgd_dynamics.tracker.watch import Watcher
 
-# Spikes may cause this many measurements, and one more for every two on the grid.
-FREE_SPIKES = 3
 UNEVEN_STEPS = 16
-MARKED = "The records of such steps are marked by loop/differs, and no event rests on them."
 FOLLOWED = "Later records follow that, but epochs, n, b and k are still stated as at the start."
-REREAD = "The data changed during the run, so each record is of the data at its step."
 # A spike may be found so many steps after it began, and a check then takes a few more.
 SPIKE_DELAY = 32
 
@@ -58,17 +50,12 @@ class Follower:
         on_refusal: Callable[[], None],
     ) -> None:
         self.step = 0
-        self.callback_state: dict[str, Any] = {}
         self.batches: deque[Any] = deque(maxlen=256)
-        self._loss, self._journal, self._callbacks = loss, journal, callbacks
-        self._every, self._accuracy, self._seed = every, accuracy, seed
-        self._on_refusal, self._grid = on_refusal, self._make_grid()
-        self._next_step, self._started, self._spikes_measured = math.inf, False, 0
-        self._spike_step: float | None = None
+        self._loss, self._journal, self._on_refusal = loss, journal, on_refusal
+        self._schedule = Schedule(every, self.run.setting, loss.model, accuracy)
+        self._recorder = Recorder(loss, journal, callbacks, accuracy, seed)
+        self._probing, self._started = Probing(loss, callbacks), False
         self._weights_before: dict[Tensor, Tensor] | None = None
-        self._clock: float | None = None
-        self._refreshed, self._unread = False, False
-        self._probing, self._untracked = Probing(loss, callbacks), Untracked(loss.model)
         self._sharded = isinstance(loss, ShardedLoss)
         self.check = (ShardedCheck if self._sharded else LoopCheck)(loss, check_loop)
         self.watcher = Watcher(loss)
@@ -87,7 +74,7 @@ class Follower:
     def finish(self) -> None:
         """Call it after the last measurement. No step will show whether an odd one was a change."""
         if self.check.suspicious and self._journal.distrust_after(self.check.agreed_at):
-            self._put_first(f"The last step took more examples than those before it. {MARKED}")
+            self._recorder.warn(f"The last step took more examples than those before it. {MARKED}")
         self.watcher.finish(self.run)
 
     def measure(
@@ -96,46 +83,24 @@ class Follower:
         """Measure now. A `moment` is given from inside a step."""
         self._journal.claim()
         self.watcher.catch_up(self.run)
-        self._refresh()
-        self._refreshed = False
-        objective_on = partial(self._objective, self.hooks.present_modes())
-        sizes, draws = self._loss.sizes(), self._loss.data.draws
+        self._recorder.refresh()
         now = replace(moment or self._moment(), clip=self.watcher.clip)
-        now = replace(now, sizes=sizes | ({"n": draws} if draws else {}))
-        fresh = sizes.get("fresh", self.run.setting.fresh)
-        with self._timed():
-            measurement = measure(
-                objective_on,
-                self._callbacks,
-                self.run,
-                now if criteria else replace(now, optimizers=(), groups=None),
-                self.callback_state,
-                accuracy=self._accuracy if fresh else None,
-                seed=self._seed,
-                together=self._loss.together,
-            )
-        if measurement.failed:
-            self._loss.forget()
+        measurement = self._recorder.measure(
+            partial(self._objective, self.hooks.present_modes()),
+            now if criteria else replace(now, optimizers=(), groups=None),
+            self.check.doubt,
+        )
         if moment:
             self.watcher.mixing.measured(
                 measurement.gradient, measurement.examples, measurement.record, self.run.setting
             )
-        if moment and self.step == self._spike_step:
+        if moment and self.step == self._schedule.spike_step:
             measurement.record[AFTER_SPIKE] = 1.0
-        self.run.note(*self._loss.data.notes)
-        self._look_for_untracked_weights()
-        if self.check.doubt:
-            self._put_first(f"{self.check.doubt} {MARKED}")
-        if self.check.doubt or self._unread:
-            distrust(measurement.record)
-        for name in ("n", "batch_size"):
-            if name in sizes and sizes[name] != getattr(self.run.setting, name):
-                measurement.record[f"loop/{name}"] = float(sizes[name])
         self._journal.add(measurement, final)
         return measurement.record
 
     def state_dict(self) -> dict[str, Any]:
-        memory = self.callback_state
+        memory = self._recorder.state
         if self._sharded:  # One rank's state must serve all, and its vectors are only its own part.
             memory = {key: item for key, item in memory.items() if not str(key).startswith(START)}
         return {
@@ -144,32 +109,34 @@ class Follower:
             "latest_step": self.hooks.state_dict(),
             "watch": self.watcher.state_dict(),
             "check": self.check.state_dict(),
-            "spikes_measured": self._spikes_measured,
+            "spikes_measured": self._schedule.spikes_measured,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.step, self.callback_state = state["step"], state["callbacks"]
+        self.step, self._recorder.state = state["step"], state["callbacks"]
         self.hooks.load_state_dict(state["latest_step"])
         if "watch" in state:
             self.watcher.load_state_dict(state["watch"])
-            self._spikes_measured = state["spikes_measured"]
+            self._schedule.spikes_measured = state["spikes_measured"]
         if self.step and self.run.records:  # Its loop was checked when it began.
             self.check.resume(state.get("check"))
-            measured = self.step + 1 >= self._make_grid()(self.step)
+            self._schedule.fit(self.run.setting)
+            measured = self.step + 1 >= self._schedule.after(self.step)
             self.check.expect(self.step + 1, measured, self.watcher.spiked)
 
     # One step
 
     def _before(self, has_closure: bool) -> None:
         if not self._started:
-            self._grid = self._make_grid()
-            self._next_step = self._grid(self.step)
-        if self.watcher.spiked:
-            self._answer_spike()
+            self._schedule.fit(self.run.setting)
+            self._schedule.plan(self.step)
         step = self.step + 1
+        if self.watcher.spiked:
+            self.watcher.spiked = False
+            self._schedule.answer_spike(step, len(self.run.records))
         # A closure may be called at other weights, and so may the first step's check move the grid.
         first = not self._started and (has_closure or not self.check.settled)
-        if first or step >= self._next_step or self._probing.needs_weights_before(step):
+        if first or step >= self._schedule.next_step or self._probing.needs_weights_before(step):
             trained = {*self._loss.trained, *self._loss.model.parameters()}
             self._weights_before = {p: p.detach().clone() for p in trained if p.requires_grad}
 
@@ -189,30 +156,32 @@ class Follower:
         self.step, self._started = self.step + 1, True
         k, values, moment = self.run.setting.steps_per_epoch, {}, None
         probing = self._probing.due(self.step, k, self.watcher.has_loss)
-        if probing or self.step >= self._next_step:
+        if probing or self.step >= self._schedule.next_step:
             moment = replace(self._moment(), weights_before=self._weights_before)
         if moment and probing:
-            with self._timed():
+            with self._recorder.timed():
                 modes = self.hooks.present_modes()
-                values = self._probing.values(self.run, moment, modes, self.callback_state)
+                values = self._probing.values(self.run, moment, modes, self._recorder.state)
         self._weights_before, rows = None, len(self.run.watched)
         self.batches.clear()
         self.check.end_step()
         self.watcher.add(self.run, self.step, (self.hooks.groups or [{}])[0].get("lr"), values)
         if self.hooks.uneven == UNEVEN_STEPS:
             self.run.doubt("Not every optimizer takes every step, but the criteria assume so.")
-        if self.step >= self._next_step:
-            self._next_step = self._grid(self.step)
+        if self.step >= self._schedule.next_step:
+            self._schedule.plan(self.step)
             self.measure(moment, final=self.check.settled and not self.check.suspicious)
         elif len(self.run.watched) > rows:
             self._journal.write_if_due()
-        self._refreshed = False
-        self.check.expect(self.step + 1, self.step + 1 >= self._next_step, self.watcher.spiked)
+        self._recorder.refreshed = False
+        self.check.expect(
+            self.step + 1, self.step + 1 >= self._schedule.next_step, self.watcher.spiked
+        )
 
     def _begin(self, optimizer: Optimizer) -> None:
         notes = None
         if not self.run.records:
-            self._refresh()
+            self._recorder.refresh()
         if self.check.settled:  # The run is resumed, or not checked.
             self._check_again(optimizer)
         elif self._at_rest():
@@ -231,47 +200,32 @@ class Follower:
             self.run.note("The first step had another number of batches, so its records are gone.")
             self.measure(self._moment())
         if self.check.settled:
-            self._look_for_untracked_weights()
+            self._recorder.look_for_untracked_weights()
             self._journal.send()
 
     def _check_again(self, optimizer: Optimizer) -> None:
         if not self.check.due:
             return
-        self._refresh()
-        with self._timed():
+        self._recorder.refresh()
+        with self._recorder.timed():
             change = self.check.repeat(self.step + 1, optimizer)
         if change:
             agreed_at, self.check.agreed_at = self.check.agreed_at, self.step
             self.watcher.start_anew(self.run, max(agreed_at, self.step - SPIKE_DELAY))
             if self._journal.distrust_after(agreed_at) and not self.check.doubt:
-                self._put_first(f"{change} The records just before it are marked by loop/differs.")
+                self._recorder.warn(
+                    f"{change} The records just before it are marked by loop/differs."
+                )
             if not self.check.doubt:
                 self.run.note(f"{change} {FOLLOWED}")
         if not self.check.suspicious:
             self._journal.send()
 
-    def _refresh(self) -> None:
-        """Take the data as it is now, once in a step."""
-        if self._refreshed:
-            return
-        self._refreshed, self._unread = True, False
-        try:
-            with self._timed():
-                changed = self._loss.refresh()
-        except Exception as error:
-            self._unread, cause = True, report_failure("Reading the data again", error)
-            self.run.doubt(f"The data could not be read again, and may have changed: {cause}")
-            return
-        if changed and self.run.records:
-            self.run.note(REREAD)
-        elif changed:
-            self.run.setting = self._loss.setting()
-
     def _checked(
         self, check: Callable[[Optimizer], list[str] | None], optimizer: Optimizer
     ) -> list[str] | None:
         try:
-            with self._timed():
+            with self._recorder.timed():
                 return check(optimizer)
         except Mismatch:
             self._journal.retract()
@@ -283,22 +237,14 @@ class Follower:
         changed = self._loss.has_changed()
         if changed:
             self._journal.retract()
-            self.callback_state.clear()
+            self._recorder.state.clear()
             self.watcher.mixing.sketches = []
             self.run.setting = self._loss.setting()
-            self._grid = self._make_grid()
-            self._next_step = max(self._grid(self.step), self.step + 1 + (not self._weights_before))
+            self._schedule.fit(self.run.setting)
+            self._schedule.plan(self.step, self.step + 1 + (not self._weights_before))
         self.run.notes[:] = [note for note in self.run.notes if self.check.upholds(note)]
         self.run.note(*notes)
         return changed
-
-    def _answer_spike(self) -> None:
-        """A list of steps is kept to exactly, since runs that are compared must line up."""
-        self.watcher.spiked, listed = False, not isinstance(self._every, str | int | None)
-        allowed = FREE_SPIKES + (len(self.run.records) - self._spikes_measured) // 2
-        if not listed and self._spikes_measured < allowed and self._next_step > self.step + 1:
-            self._spikes_measured, self._next_step = self._spikes_measured + 1, self.step + 1
-            self._spike_step = self._next_step
 
     # Helpers
 
@@ -318,24 +264,3 @@ class Follower:
         return Moment(
             self.step, loss.model, loss.optimizers, self.hooks.groups, None, own, loss.rate_factor
         )
-
-    def _make_grid(self) -> Callable[[int], float]:
-        accuracy = self._accuracy if self.run.setting.fresh else None
-        return make_grid(self._every, self.run.setting, self._loss.model, accuracy)
-
-    def _look_for_untracked_weights(self) -> None:
-        for doubt in self._untracked.look(self._loss.weights):
-            self._put_first(doubt)
-
-    def _put_first(self, doubt: str) -> None:
-        if doubt not in self.run.doubts:
-            warnings.warn(doubt, RuntimeWarning, stacklevel=2)
-            self.run.doubts.insert(0, doubt)
-
-    @contextmanager
-    def _timed(self) -> Iterator[None]:
-        start, seconds = time.perf_counter(), self.run.seconds
-        yield
-        end, since = time.perf_counter(), self._clock or start
-        seconds["measuring"] = seconds.get("measuring", 0.0) + end - start
-        seconds["total"], self._clock = seconds.get("total", 0.0) + end - since, end
