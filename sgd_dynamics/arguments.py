@@ -1,7 +1,10 @@
-"""Checks of the numbers that callers pass, whose errors name the argument."""
+"""Checks of the values that callers pass, whose errors name the argument."""
 
 import math
+import os
+import re
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 
@@ -17,3 +20,14 @@ def positive(name: str, value: float) -> float:
     if not 0 < value < math.inf:
         raise ValueError(f"{name} must be positive and finite, not {value!r}")
     return value
+
+
+def local_folder(name: str, folder: str | os.PathLike[str]) -> Path:
+    """`folder` as an absolute path, or a ValueError for a URL, which `Path` would take for one."""
+    # `Path` drops a URL's second slash. A single letter before the colon is a drive.
+    if re.match(r"[\w+.-]{2,}:[:/]", os.fspath(folder)):
+        raise ValueError(
+            f"{name} is the URL {os.fspath(folder)}, but a run can be written only to a local "
+            "folder. Pass one as log_dir=, and upload it afterwards."
+        )
+    return Path(folder).expanduser().absolute()

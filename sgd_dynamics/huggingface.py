@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,7 @@ from sgd_dynamics.samplers import EpochSampler, RandomReshuffle, scheme_of
 from sgd_dynamics.samplers.nesting import nesting
 from sgd_dynamics.tracker import Tracker, check_options
 from sgd_dynamics.tracker.loss_check import rehearsal, require_same_loss
+from sgd_dynamics.tracker.options import TrackOptions
 
 STATE_FILE = "dynamics.pt"
 IGNORED = -100
@@ -48,7 +49,7 @@ class DynamicsCallback(TrainerCallback):
         loss_fn: Callable[[Any, Any], Tensor] | None = None,
         *,
         check_loss: bool = True,
-        **options: Any,
+        **options: Unpack[TrackOptions],
     ) -> None:
         check_options(options, Tracker)
         self.loss_fn, self.check_loss, self.options = loss_fn, check_loss, options
@@ -72,7 +73,7 @@ class DynamicsCallback(TrainerCallback):
         plain = type(trainer)._prepare_inputs is Trainer._prepare_inputs
         self._observes = plain and "prepare" not in self.options
         loss_fn = self.loss_fn or partial(_head_loss, model, args.label_smoothing_factor)
-        options = {
+        options: dict[str, Any] = {
             "accumulate": args.gradient_accumulation_steps,
             "averages_batches": True,
             "forward": _head_forward,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -12,12 +12,14 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 
+from sgd_dynamics.arguments import local_folder
 from sgd_dynamics.objective.data.loader import read_loader
 from sgd_dynamics.objective.model.calling import Forward, LossFn, Program
 from sgd_dynamics.run import Record, scalars
 from sgd_dynamics.run.numbered import claim_folder, release_folder
 from sgd_dynamics.samplers.lightning import ResumeSamplers
 from sgd_dynamics.tracker import Tracker, check_options, outcome_of
+from sgd_dynamics.tracker.options import TrackOptions
 
 __all__ = ["DynamicsCallback", "ResumeSamplers"]
 
@@ -31,7 +33,9 @@ class DynamicsCallback(ResumeSamplers):
     travels in Lightning's checkpoints.
     """
 
-    def __init__(self, loss_fn: LossFn, *, check_loss: bool = True, **options: Any) -> None:
+    def __init__(
+        self, loss_fn: LossFn, *, check_loss: bool = True, **options: Unpack[TrackOptions]
+    ) -> None:
         check_options(options, Tracker)
         self.loss_fn, self.check_loss, self.options = loss_fn, check_loss, options
         self.tracker: Tracker | None = None
@@ -63,7 +67,11 @@ class DynamicsCallback(ResumeSamplers):
         if trainer.precision == "64-true":
             forward = partial(_in_float64, self.loss_fn, forward)
         state = self.state_dict() if trainer.global_step else {}
-        options = {**_known_options(trainer), "check_loop": self.check_loss, **self.options}
+        options: dict[str, Any] = {
+            **_known_options(trainer),
+            "check_loop": self.check_loss,
+            **self.options,
+        }
         # A trial run leaves nothing behind.
         if "log_dir" not in options and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             options["log_dir"] = self._folder = _own_folder(trainer, state.get("id"))
@@ -164,7 +172,7 @@ def _in_float64(loss_fn: LossFn, forward: Forward | None, model: Any, batch: Any
 
 
 def _own_folder(trainer: Trainer, identity: str | None) -> Path:
-    parent = Path(trainer.log_dir or trainer.default_root_dir).expanduser().absolute()
+    parent = local_folder("The trainer's log folder", trainer.log_dir or trainer.default_root_dir)
     return trainer.strategy.broadcast(
         claim_folder(parent, identity) if trainer.is_global_zero else parent
     )

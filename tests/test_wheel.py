@@ -1,15 +1,18 @@
 """What a user gets from the wheel: types for every public name, and a quick `--help`."""
 
+import inspect
 import os
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_type_hints
 
 import pytest
 
 import sgd_dynamics as sgd
+from sgd_dynamics.tracker.options import TrackOptions
 
 ROOT = Path(__file__).parent.parent
 MISTAKES = {
@@ -18,6 +21,10 @@ MISTAKES = {
     "sgd.track(x, x, x, x, evry=5)": 'Unexpected keyword argument "evry"',
     "sgd.track(x, x, x, x, accuracy='high')": 'Argument "accuracy"',
     "sgd.track(x, x, x, x).summary().evnts": 'has no attribute "evnts"',
+    "sgd.measure_checkpoints(x, x, x, x, every=5)": 'Unexpected keyword argument "every"',
+    "lightning.DynamicsCallback(x, evry=5)": 'Unexpected keyword argument "evry"',
+    "huggingface.DynamicsCallback(evry=5)": 'Unexpected keyword argument "evry"',
+    "huggingface.DynamicsCallback(every=5, seed='one')": 'Argument "seed"',
     "sgd.Hessian(x).top(5).valeus": 'has no attribute "valeus"',
 }
 # Checking the libraries too would take minutes.
@@ -64,6 +71,7 @@ def test_mypy_knows_every_name_and_rejects_mistakes(python):
     names = [f"{prefix}.{name}" for prefix, module in modules.items() for name in module.__all__]
     lines = [*MISTAKES, "sgd.track(x, x, x, x, every=5)", *(f"reveal_type({n})" for n in names)]
     header = "import typing, sgd_dynamics as sgd; x: typing.Any"
+    header += "; from sgd_dynamics import huggingface, lightning"
     report = python("-m", "mypy", "-c", "\n".join([header, *lines])).stdout
 
     found = re.findall(r"^<string>:(\d+): error: (.*)", report, re.M)
@@ -73,6 +81,11 @@ def test_mypy_knows_every_name_and_rejects_mistakes(python):
     types = dict(zip(names, re.findall(r'Revealed type is "(.*)"', report), strict=True))
     assert [name for name in names if types[name] == "Any"] == []
     assert "every:" in types["sgd.track"]
+
+
+def test_the_options_that_are_passed_on_have_the_types_of_tracks_own():
+    own, names = get_type_hints(sgd.track.__init__), inspect.getfullargspec(sgd.track).kwonlyargs
+    assert get_type_hints(TrackOptions) == {name: own[name] for name in names}
 
 
 def test_help_does_not_import_torch(python):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from sgd_dynamics.objective import untouched
 from sgd_dynamics.progress import progress_bar
 from sgd_dynamics.run import Run, hold_folder
 from sgd_dynamics.tracker import Tracker, check_options, outcome_of
+from sgd_dynamics.tracker.options import MeasureOptions
 
 # Hidden, so that it is never taken for a checkpoint.
 MEMORY = ".measured.pt"
@@ -36,7 +37,7 @@ def measure_checkpoints(
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
     follow: bool | float = False,
     notes: Iterable[str] = (),
-    **options: Any,
+    **options: Unpack[MeasureOptions],
 ) -> Run:
     """Measure saved weights as `track` measures live ones, and return the run, in step order.
 
@@ -97,7 +98,7 @@ class _Measurer:
         data: Any,
         optimizers: list[Optimizer],
         notes: list[str],
-        options: dict[str, Any],
+        options: MeasureOptions,
         stack: ExitStack,
     ) -> None:
         self.tracker: Tracker | None = None

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch.distributed as dist
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset, IterableDataset
 
-from sgd_dynamics.arguments import positive, whole_number
+from sgd_dynamics.arguments import local_folder, positive, whole_number
 from sgd_dynamics.callbacks import Callback, defaults
 from sgd_dynamics.callbacks.context import START
 from sgd_dynamics.objective import Examples
@@ -148,7 +147,7 @@ class Tracker:
         if steps_per_epoch is not None:
             steps = whole_number("steps_per_epoch", steps_per_epoch, minimum=1)
             self._loss.described["steps_per_epoch"] = steps
-        path = None if log_dir is None else Path(log_dir).expanduser().absolute()
+        path = None if log_dir is None else local_folder("log_dir", log_dir)
         run = Run(self._loss.setting(), config=plain_config(config), path=path)
         self._journal = Journal(run, checked_loggers(loggers), not (together and dist.get_rank()))
         self._closed_state: dict[str, Any] | None = None

@@ -128,6 +128,17 @@ def test_every_run_gets_a_folder_of_its_own_and_a_resumed_one_keeps_it(logger, t
     assert ends == [6, 12]
 
 
+def test_a_remote_log_folder_is_not_taken_for_a_local_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    remote = "memory://bucket/runs"
+    with pytest.raises(ValueError, match=f"URL {remote}.*log_dir="):
+        fit(Module(), loader(), remote, DynamicsCallback(F.cross_entropy))
+    with pytest.raises(ValueError, match="log_dir is the URL"):
+        fit(Module(), loader(), tmp_path, DynamicsCallback(F.cross_entropy, log_dir=remote))
+    fit(Module(), loader(), remote, DynamicsCallback(F.cross_entropy, log_dir="a", callbacks=[]))
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
+
+
 def test_values_reach_the_trainers_loggers_and_your_own(tmp_path):
     own, logger = [], CSVLogger(tmp_path)
     callback = DynamicsCallback(F.cross_entropy, loggers=[own.append], **OPTIONS)
