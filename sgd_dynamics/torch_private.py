@@ -85,6 +85,12 @@ def after_backward(callback: Callable[[], None]) -> None:
         queue(lambda: queue(callback))  # DDP's own callback is queued by then.
 
 
+def operations_recorded() -> int:
+    """How many operations autograd has recorded in this thread, or always 0."""
+    count = _find("torch.autograd", "_get_sequence_nr")
+    return count() if count else 0
+
+
 def _fsdp_groups(modules: Iterable[Any]) -> list[Any]:
     getters = (_attribute(module, "_get_fsdp_state") for module in modules)
     groups: list[Any] = []

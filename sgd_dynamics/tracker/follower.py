@@ -75,6 +75,7 @@ class Follower:
         """Call it after the last measurement. No step will show whether an odd one was a change."""
         if self.check.suspicious and self._journal.distrust_after(self.check.agreed_at):
             self._recorder.warn(f"The last step took more examples than those before it. {MARKED}")
+        self.run.note(*self.check.caveats())
         self.watcher.finish(self.run)
 
     def measure(
@@ -96,7 +97,9 @@ class Follower:
             )
         if moment and self.step == self._schedule.spike_step:
             measurement.record[AFTER_SPIKE] = 1.0
+        self.run.note(*self.check.caveats())
         self._journal.add(measurement, final)
+        self.check.spoil_count()
         return measurement.record
 
     def state_dict(self) -> dict[str, Any]:
@@ -143,7 +146,9 @@ class Follower:
     def _ready(self, optimizer: Optimizer, first: bool) -> None:
         self.watcher.sensor.read(optimizer)
         if not first:
+            self.check.see_later_optimizer(self.step + 1, optimizer)
             return
+        self.check.count(self.step + 1)
         if not self._started:
             self._begin(optimizer)
         elif not self.check.settled:
@@ -164,7 +169,8 @@ class Follower:
                 values = self._probing.values(self.run, moment, modes, self._recorder.state)
         self._weights_before, rows = None, len(self.run.watched)
         self.batches.clear()
-        self.check.end_step()
+        self.check.end_step(self.step)
+        self._mark_doubted()
         self.watcher.add(self.run, self.step, (self.hooks.groups or [{}])[0].get("lr"), values)
         if self.hooks.uneven == UNEVEN_STEPS:
             self.run.doubt("Not every optimizer takes every step, but the criteria assume so.")
@@ -204,7 +210,7 @@ class Follower:
             self._journal.send()
 
     def _check_again(self, optimizer: Optimizer) -> None:
-        if not self.check.due:
+        if not self.check.wants_step():
             return
         self._recorder.refresh()
         with self._recorder.timed():
@@ -218,8 +224,15 @@ class Follower:
                 )
             if not self.check.doubt:
                 self.run.note(f"{change} {FOLLOWED}")
+        self._mark_doubted()
         if not self.check.suspicious:
             self._journal.send()
+
+    def _mark_doubted(self) -> None:
+        """A doubt may reach back over records that are made already."""
+        since, self.check.doubted_since = self.check.doubted_since, None
+        if since is not None and self._journal.distrust_after(since):
+            self._recorder.warn(f"{self.check.doubt} {MARKED}")
 
     def _checked(
         self, check: Callable[[Optimizer], list[str] | None], optimizer: Optimizer

@@ -4,7 +4,7 @@ import inspect
 import sys
 import threading
 from collections import UserDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.amp.grad_scaler import GradScaler
 _BACKWARD = inspect.unwrap(torch.autograd.backward).__code__
 _SCALED_STEP = GradScaler.step.__code__
 _CONTAINERS = (tuple, list, dict, UserDict)
+_NOT_THE_LOOPS = ("torch.", "sgd_dynamics.tracker", "_pytest", "pluggy")
 # A longer container holds a data set, not a batch.
 LONGEST = 32
 
@@ -44,13 +45,27 @@ def stepping_scaler() -> GradScaler | None:
     return next((scaler for scaler in scalers if scaler.is_enabled()), None)
 
 
+def loss_scale() -> float:
+    """The factor that a gradient scaler has put on this step's loss."""
+    scaler = stepping_scaler()
+    return scaler.get_scale() if scaler else 1.0
+
+
+def _loops_frames(thread: int | None) -> Iterator[FrameType]:
+    for frame in frames(thread):
+        if not frame.f_globals.get("__name__", "").startswith(_NOT_THE_LOOPS):
+            yield frame
+
+
+def site(thread: int | None = None) -> int:
+    """A number for the place in the loop's code that has led here."""
+    return hash(tuple((frame.f_code, frame.f_lasti) for frame in _loops_frames(thread)))
+
+
 def variables(thread: int | None = None) -> list[Any]:
     """The tensors and short containers that the loop's functions hold, from the innermost."""
     found = {}
-    for frame in frames(thread):
-        module = frame.f_globals.get("__name__", "")
-        if module.startswith(("torch.", "sgd_dynamics.tracker", "_pytest", "pluggy")):
-            continue
+    for frame in _loops_frames(thread):
         names = frame.f_locals
         held = {name: value for name, value in names.items() if _may_be_data(value)}
         found.update({id(value): value for value in held.values()})
@@ -60,6 +75,15 @@ def variables(thread: int | None = None) -> list[Any]:
             for name in [name for name, value in names.items() if isinstance(value, Tensor)]:
                 del names[name]
     return list(found.values())
+
+
+def tensors_in(held: Sequence[Any]) -> list[Tensor]:
+    """The tensors among these variables, and directly inside them."""
+    opened = (list(item.values()) if isinstance(item, Mapping) else item for item in held)
+    parts = (
+        part for item in opened for part in (item if isinstance(item, list | tuple) else [item])
+    )
+    return list({id(part): part for part in parts if issubclass(type(part), Tensor)}.values())
 
 
 def _may_be_data(value: Any) -> bool:

@@ -21,7 +21,7 @@ from sgd_dynamics.objective.sharded.layout import common_mesh, outer_units, stor
 from sgd_dynamics.objective.sharded.objective import ShardedObjective
 from sgd_dynamics.objective.sharded.passes import Passes, ShardedForwardLoss
 from sgd_dynamics.objective.sharded.rounds import Rounds
-from sgd_dynamics.tracker.frames import running_loss, stepping_scaler
+from sgd_dynamics.tracker.frames import loss_scale, running_loss
 from sgd_dynamics.tracker.loop_check import afterwards
 from sgd_dynamics.tracker.loop_check.check import LoopCheck
 from sgd_dynamics.tracker.loop_check.findings import WHOLE_LOSS, Findings
@@ -150,9 +150,8 @@ class ShardedCheck(LoopCheck):
         return Findings(**gather(asdict(self._compare(witness, optimizer)))[0])
 
     def _compare(self, witness: _Counter, optimizer: Optimizer) -> Findings:
-        loss, passes, scaler = self._loss, witness.passes, stepping_scaler()
+        loss, passes, scale = self._loss, witness.passes, loss_scale()
         findings = Findings(passes, accumulate=max(1, passes))
-        scale = scaler.get_scale() if scaler else 1.0
         seen = gather(sum(map(float, witness.losses)) / scale)
         if not passes:
             return findings

@@ -327,7 +327,8 @@ def test_erasing_with_large_values_raises_no_alarm():
         return plain(model, torch.where(torch.arange(200) < 50, 3 * torch.randn_like(x), x), y)
 
     data = TensorDataset(torch.rand(96, 200), Y)
-    assert run(erased, model=nn.Linear(200, 3), data=data, callbacks=[]).run.notes == []
+    result = run(erased, model=nn.Linear(200, 3), data=data, callbacks=[]).run
+    assert not result.doubts and ["changes its inputs" in note for note in result.notes] == [True]
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,40 +1,243 @@
-"""Loops that feed the model something else than the tracker was told."""
+"""Loops whose steps are not all on the tracker's loss and data, and loops that only look so."""
+
+import itertools
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
 
 import sgd_dynamics as sgd
+from sgd_dynamics.tracker.loop_check import examination
 from tests.curvature.models import Net
-from tests.tracker.training import dataset, loader, network, train
+from tests.tracker.dense import EIGENVALUE, top_eigenvalue
+from tests.tracker.training import dataset, network
+
+X, Y = dataset(256).tensors
+OTHER_X, OTHER_Y = 2 * X.flip(1) + 1, Y.roll(1)
+FEW = {"examples": 32}  # A batch of 16 then holds two of the measured examples.
 
 
-def attach(model, batches):
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    return optimizer, sgd.track(model, optimizer, F.cross_entropy, batches, callbacks=[])
+def plain(model, x, y):
+    return F.cross_entropy(model(x), y)
+
+
+def run(body, steps=24, model=None, data=None, split=False, loss_fn=F.cross_entropy, **options):
+    """`body(model, x, y, index)` makes the gradients, or returns "skip", or a function to call
+    between two optimizers."""
+    torch.manual_seed(0)
+    random.seed(0)
+    model = model or network()
+    batches = DataLoader(data or TensorDataset(X, Y), 16, shuffle=True)
+    weights = list(model.parameters())
+    first, *second = [
+        torch.optim.SGD(p, 0.05) for p in ([weights[:2], weights[2:]] * split or [weights])
+    ]
+    options = {"callbacks": [], "every": 8, **options}
+    with sgd.track(model, [first, *second], loss_fn, batches, **options) as tracker:
+        stream = (batch for _ in range(steps) for batch in batches)
+        for index in range(steps):
+            model.zero_grad()
+            if (result := body(model, *next(stream), index)) != "skip":
+                first.step()
+                for optimizer in second:
+                    result()
+                    optimizer.step()
+    return tracker
+
+
+def marked(tracker):
+    return [bool(record.get("loop/differs")) for record in tracker.records]
+
+
+def skips(model, x, y, index):
+    loss = plain(model, x, y)
+    return "skip" if index % 11 == 10 else loss.backward()
+
+
+def skips_after_backward(model, x, y, index):
+    plain(model, x, y).backward()
+    return "skip" if index % 11 == 10 else None
+
+
+def penalizes_now_and_then(model, x, y, index):
+    output = model(x)
+    (F.cross_entropy(output, y) + (output.square().mean() if index % 10 == 9 else 0)).backward()
+
+
+def takes_turns(model, x, y, index):
+    (plain(model, x, y) * (1, 3)[index % 2]).backward()
+
+
+def sam(model, x, y, _):
+    plain(model, x, y).backward()
+    saved = [p.detach().clone() for p in model.parameters()]
+    for p in model.parameters():
+        p.data += 0.5 * p.grad
+    model.zero_grad()
+    plain(model, x, y).backward()
+    for p, value in zip(model.parameters(), saved, strict=True):
+        p.data.copy_(value)
+
+
+def by_hand(change):
+    def body(model, x, y, _):
+        gradients = torch.autograd.grad(plain(model, x, y), list(model.parameters()))
+        for p, gradient in zip(model.parameters(), gradients, strict=True):
+            p.grad = change(gradient)
+
+    return body
+
+
+def afterwards(change):
+    def body(model, x, y, _):
+        plain(model, x, y).backward()
+        change(model[0].weight)
+
+    return body
+
+
+def rescales_between(model, x, y, _):
+    plain(model, x, y).backward()
+    return lambda: [p.grad.mul_(100) for p in list(model.parameters())[2:]]
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "message"),
+    [
+        (skips, {}, "leaves them out"),
+        (skips_after_backward, {}, "leaves them out"),
+        (penalizes_now_and_then, {}, "another loss term"),
+        (takes_turns, {}, "Some steps differ"),
+        (sam, {}, "other weights"),
+        (by_hand(torch.sign), {}, "without backward"),
+        (afterwards(lambda p: p.grad.neg_()), {}, "common factor"),
+        (afterwards(lambda p: setattr(p, "grad", None)), {}, "common factor"),
+        (rescales_between, {"split": True}, "common factor"),
+    ],
+)
+def test_steps_on_something_else_mark_every_record(body, options, message):
+    with pytest.warns(RuntimeWarning, match=message):
+        assert all(marked(run(body, 36, **options)))
+
+
+def replays(model, x, y, _):
+    plain(model, x, y).backward()
+    (0.5 * plain(model, OTHER_X[:16], OTHER_Y[:16])).backward()
+
+
+def sums_tasks(model, x, y, _):
+    sum(plain(model, *task) for task in [(x, y), (OTHER_X[:16], OTHER_Y[:16])]).backward()
+
+
+def takes_the_hardest(model, x, y, _):
+    with torch.no_grad():
+        rows = F.cross_entropy(model(x), y, reduction="none").topk(8).indices
+    x_hard, y_hard = x[rows], y[rows]
+    plain(model, x_hard, y_hard).backward()
+
+
+@pytest.mark.parametrize("options", [{}, FEW])
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [(replays, "replayed"), (sums_tasks, "replayed"), (takes_the_hardest, "some rows")],
+)
+def test_a_first_step_with_other_examples_is_refused(body, message, options):
+    with pytest.raises(ValueError, match=message):
+        run(body, 1, **options)
+
+
+def test_another_loss_is_refused_when_only_part_of_the_batch_can_be_looked_up(monkeypatch):
+    def smooths(model, x, y, _):
+        F.cross_entropy(model(x), y, label_smoothing=0.2).backward()
+
+    monkeypatch.setattr(examination, "LOOKUP", 6)
+    with pytest.raises(ValueError, match="another loss term"):
+        run(smooths, 1, **FEW)
+
+
+def test_a_later_loss_is_marked_though_the_batch_cannot_be_looked_up(monkeypatch):
+    def smooths_later(model, x, y, index):
+        F.cross_entropy(model(x), y, label_smoothing=0.2 * (index > 10)).backward()
+
+    monkeypatch.setattr(examination, "LOOKUP", 1)
+    with pytest.warns(RuntimeWarning, match="no longer gives"):
+        assert marked(run(smooths_later, examples=64)) == [False, False, True, True]
 
 
 def test_another_argument_is_marked():
-    model, batches = Net(lambda m, x, gain=1: gain * m.body(x), body=network()), loader()
-    optimizer, tracker = attach(model, batches)
-    with pytest.warns(RuntimeWarning, match=r"other arguments \(1.3\)"), tracker:
-        train(lambda x: model(x, 1.3), optimizer, batches)
-    assert all(record["loop/differs"] for record in tracker.records)
+    model = Net(lambda m, x, gain=1: gain * m.body(x), body=network())
+    with pytest.warns(RuntimeWarning, match=r"other arguments \(1.3\)"):
+        tracker = run(lambda m, x, y, _: F.cross_entropy(m(x, 1.3), y).backward(), model=model)
+    assert all(marked(tracker))
 
 
-def test_another_loader_is_marked():
-    model, (x, y) = network(), dataset(256).tensors
-    first, second = (loader(torch.utils.data.TensorDataset(x[i::2], y[i::2]), 32) for i in (0, 1))
-    optimizer, tracker = attach(model, first)
-    with pytest.warns(RuntimeWarning, match="not in the data that is measured"), tracker:
-        train(model, optimizer, first, epochs=2)
-        train(model, optimizer, second, epochs=4)
-    assert "loop/differs" not in tracker.records[0] and tracker.records[-1]["loop/differs"]
+@pytest.mark.parametrize("options", [{}, FEW])
+def test_another_loader_is_marked(options):
+    other = itertools.cycle(DataLoader(TensorDataset(OTHER_X, OTHER_Y), 16))
+
+    def moves_on(model, x, y, index):
+        for old, new in zip((x, y), next(other), strict=True) if index >= 26 else ():
+            old.copy_(new)  # The first loader's batch is in no variable any more.
+        plain(model, x, y).backward()
+
+    with pytest.warns(RuntimeWarning, match="not in the data that is measured"):
+        assert marked(run(moves_on, 64, **options)) == [False] * 4 + [True] * 5
 
 
 def test_noise_added_by_the_loop_is_said_to_be_left_out():
-    model, batches = network(), loader(dataset(128), 32)
-    optimizer, tracker = attach(model, batches)
-    with tracker:
-        train(lambda x: model(x + 0.3 * torch.randn_like(x)), optimizer, batches)
-    assert "The loop changes its inputs" in str(tracker.summary()) and not tracker.run.doubts
+    tracker = run(lambda m, x, y, _: plain(m, x + 0.3 * torch.randn_like(x), y).backward())
+    assert "the loop changes its inputs" in str(tracker.summary()) and not tracker.run.doubts
+
+
+def test_gradients_that_are_set_by_hand_have_their_factor():
+    tracker = run(by_hand(lambda gradient: 4 * gradient), 1, callbacks=EIGENVALUE, examples=None)
+    expected = 4 * top_eigenvalue(network(), lambda m, batch: plain(m, *batch), [(X, Y)])
+    assert tracker.records[0]["hessian/lambda_1"] == pytest.approx(expected, rel=2e-3)
+
+
+def evaluates_carelessly(model, x, y, index):
+    for start in (0, 16) if index % 5 == 4 else ():
+        plain(model, X[start : start + 16], Y[start : start + 16])
+    plain(model, x, y).backward()
+
+
+def mixes_at_random(model, x, y, _):
+    share = random.choice([1, random.random()])
+    output = model(x.mul_(share).add_((1 - share) * x.flip(0)))
+    (
+        share * F.cross_entropy(output, y) + (1 - share) * F.cross_entropy(output, y.flip(0))
+    ).backward()
+
+
+def flips_whole_batches(model, x, y, index):
+    plain(model, x.neg_() if index and random.random() < 0.5 else x, y).backward()
+
+
+def clips_both(model, x, y, _):
+    plain(model, x, y).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    return lambda: None
+
+
+class SeldomPlain(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + 0.1 * random.randrange(12), y
+
+
+@pytest.mark.parametrize(
+    ("body", "options"),
+    [
+        (evaluates_carelessly, {}),
+        (mixes_at_random, {}),
+        (flips_whole_batches, {}),
+        (clips_both, {"split": True}),
+        (lambda m, x, y, _: plain(m, x, y).backward(), FEW),
+        (lambda m, x, y, _: plain(m, x, y).backward(), {"data": SeldomPlain(X, Y)}),
+    ],
+)
+def test_a_loop_that_only_looks_odd_raises_no_alarm(body, options):
+    tracker = run(body, 64, **options)
+    assert not tracker.run.doubts and not any(marked(tracker))

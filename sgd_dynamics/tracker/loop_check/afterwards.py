@@ -12,6 +12,12 @@ from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.gradients import rounded, whole_ratio
 from sgd_dynamics.tracker.watch.mixing import sketch
 
+HARMLESS = 0.02
+UNEVEN = (
+    "After backward the loop changes the gradients by more than one common factor, as a mask, "
+    "clipping by value or an added term does."
+)
+
 
 def compare(
     findings: Findings,
@@ -38,19 +44,22 @@ def compare(
         everyone = gather({i: values.tolist() for i, values in before.items()})
         by_hand = any(theirs != everyone[0] for theirs in everyone)
         before = {i: _mean([theirs.get(i) for theirs in everyone]) for i in before}
-    pairs = [(float(before[i].norm()), float(after[i].norm())) for i in before if i in after]
-    first, last = (math.hypot(*(pair[side] for pair in pairs)) for side in range(2))
+    pairs = [(before[i], after.get(i, 0 * before[i])) for i in before]
+    first, last = (math.hypot(*(float(pair[side].norm()) for pair in pairs)) for side in range(2))
     if not (0 < first < math.inf and last > 0):
         return
-    findings.norm, ratio = first, last / first
+    findings.norm = first
+    findings.ratio = ratio = last / first
     findings.uniform = not by_hand
-    if any(abs(b - ratio * a) > 0.02 * max(b, 0.01 * last) for a, b in pairs):
+    change = max(
+        float((b - ratio * a).norm()) / max(float(b.norm()), 0.01 * last) for a, b in pairs
+    )
+    rounding = max(1e-5, 4 * max(torch.finfo(weights[i].dtype).eps for i in after))
+    if change > rounding:
         findings.uniform = False
-        if together or ranks == 1:  # One rank alone cannot tell this from averaging by hand.
-            findings.doubt = (
-                "After backward the loop changes the gradients by more than one common factor, "
-                "as a mask or clipping by value does."
-            )
+        # One rank alone cannot tell this from averaging by hand.
+        if change > max(HARMLESS, rounding) and (together or ranks == 1):
+            findings.doubt = UNEVEN
     elif constant := whole_ratio(ratio, 2e-6, 4096):  # Clipping gives no such factor but by chance.
         findings.later = constant
     elif by_hand:

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.objective import Examples
-from sgd_dynamics.objective.data.batch import Batch, merge
+from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import map_leaves, tensors, with_tensors
 from sgd_dynamics.tracker.data import TrainingData
+from sgd_dynamics.tracker.loop_check.census import index_of
 from sgd_dynamics.tracker.loop_check.witness import Portion, as_bytes
 
 MOST_GUESSES = 12
-EXPECTED_ROWS = 16  # of ours in one of the loop's batches, for their absence to mean something
+VOUCHING_ROWS = 8  # So many targets do not agree by chance.
 
 
 def from_variables(portion: Portion, ours: Batch, largest: int, by_rows: bool) -> list[Any]:
@@ -70,49 +71,48 @@ def _combinations(pools: list[list[Tensor]], same_rows: bool) -> Iterator[Sequen
 
 
 def among(data: TrainingData, portion: Portion, reach: int) -> Any:
-    """Our copy of the batch, if the model's first input is rows of our examples as they stand.
+    """Our copy of the batch, if the model's first input is rows of our examples as they stand."""
+    examples, places = _looked_up(data, portion, reach)
+    known = [place for place in places if place is not None]
+    whole = known and len(known) == len(places)
+    return examples.take(torch.tensor(known)).batches[0].data if whole else None
+
+
+def vouched(data: TrainingData, portion: Portion, reach: int, guesses: Sequence[Any]) -> Any:
+    """A guess that agrees in all its tensors with our copies of those rows that we have."""
+    examples, places = _looked_up(data, portion, reach)
+    rows = [row for row, place in enumerate(places) if place is not None]
+    if len(rows) < VOUCHING_ROWS:
+        return None
+    ours = tensors(examples.take(torch.tensor([places[row] for row in rows])).batches[0].data)
+
+    def agrees(theirs: Tensor, own: Tensor) -> bool:
+        return len(theirs) == len(places) and as_bytes(theirs[rows]) == as_bytes(own)
+
+    return next((guess for guess in guesses if all(map(agrees, tensors(guess), ours))), None)
+
+
+def _looked_up(
+    data: TrainingData, portion: Portion, reach: int
+) -> tuple[Examples, list[int | None]]:
+    """Examples, and the one among them that holds each row of the model's input.
 
     If only some are among the measured ones, `reach` times as many are read.
     """
-    given = [t for t in tensors(portion.calls[0].inputs) if t.dim()] if portion.calls else []
-    if not given or not given[0].numel():
-        return None
+    given = tensors(portion.calls[0].inputs) if portion.calls else []
+
+    def places_in(examples: Examples) -> list[int | None]:
+        index = index_of(examples)
+        alike = [t for t in given if t.dim() and index.may_hold(t, len(t))]
+        # Where inputs repeat, they do not tell their targets.
+        return max((list(index.places(t)) for t in alike if index.unique), key=_known, default=[])
+
     examples = data.examples
-    places = _places_in(examples, given[0])
-    if None in places and any(place is not None for place in places):
+    if 0 < _known(places := places_in(examples)) < len(places):
         examples = data.pool(reach * len(examples))
-        places = _places_in(examples, given[0])
-    return None if None in places else examples.take(torch.tensor(places)).batches[0].data
+        places = places_in(examples)
+    return examples, places
 
 
-def holds_ours(data: TrainingData, items: Sequence[Any], rows: int) -> bool | None:
-    """Whether any of these tensors has a row of our inputs. None if none need have one."""
-    runs, n = merge(data.examples.batches), data.examples.population
-    if len(runs) > 1 or not runs[0].divisible or rows * runs[0].size < EXPECTED_ROWS * n:
-        return None
-    column = tensors(runs[0].data)[0]
-    kind = column.dtype, (rows, *column.shape[1:])
-    alike = [t for t in tensors(list(items)) if (t.dtype, t.shape) == kind and not t.is_sparse]
-    keys = set(row_keys(column)) if alike else set()
-    return any(not keys.isdisjoint(row_keys(tensor)) for tensor in alike) if alike else None
-
-
-def _places_in(examples: Examples, inputs: Tensor) -> list[int | None]:
-    """For each row of `inputs`, the one example that holds exactly that row."""
-    runs = merge(examples.batches)
-    if len(runs) == 1 and runs[0].divisible:
-        for column in tensors(runs[0].data):
-            if column.dtype != inputs.dtype or column.shape[1:] != inputs.shape[1:]:
-                continue
-            index = {key: place for place, key in enumerate(row_keys(column))}
-            places = [index.get(key) for key in row_keys(inputs)]
-            # Where inputs repeat, they do not tell their targets.
-            if len(index) == len(column) and any(place is not None for place in places):
-                return places
-    return [None] * len(inputs)
-
-
-def row_keys(tensor: Tensor) -> Iterator[int]:
-    data = as_bytes(tensor)
-    width = max(1, len(data) // len(tensor))
-    return (hash(data[start : start + width]) for start in range(0, len(data), width))
+def _known(places: list[int | None]) -> int:
+    return len(places) - places.count(None)

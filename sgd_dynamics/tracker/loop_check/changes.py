@@ -9,16 +9,20 @@ from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 # A factor has changed if it is this far from ours, and lasts if two steps agree this well.
-CHANGED, LASTS = 0.05, 0.01
+CHANGED, LASTS, NEAR = 0.05, 0.01, 0.25
 
 
 class Shape(NamedTuple):
-    """A step's backward passes, its batches, their size, and its factor on the loss, if known."""
+    """A step's backward passes, its batches, their size, and its factor on the loss, if known.
+
+    It is `short` if it has fewer examples than those that are measured.
+    """
 
     passes: int
     accumulate: int
     size: int
     factor: float | None
+    short: bool = False
 
     @classmethod
     def measured(cls, loss: LoopLoss) -> "Shape":
@@ -28,17 +32,28 @@ class Shape(NamedTuple):
 
     @classmethod
     def seen(cls, findings: Findings, first: Findings, loss: LoopLoss) -> "Shape":
-        size = cls.measured(loss).size
+        size = (ours := cls.measured(loss)).size
         if not loss.data.examples.given:  # Else the loop's batches differ in size anyway.
             # Without a factor the batch was not found, and the model may get several views of it.
             by_rows = not findings.factor and (first.rows or math.inf) <= size
             size = findings.batch_size or max(size, (findings.rows or 0) * by_rows)
         factor = findings.factor and findings.factor * first.later
-        return cls(findings.passes, findings.accumulate, size, factor)
+        short = findings.accumulate < ours.accumulate or findings.smallest < ours.size
+        return cls(findings.passes, findings.accumulate, size, factor, short)
 
     def is_like(self, other: "Shape", tolerance: float = CHANGED) -> bool:
         ratio = self.factor / other.factor if self.factor and other.factor else 1
         return self[:3] == other[:3] and math.isclose(ratio, 1, rel_tol=tolerance)
+
+    def is_near(self, other: "Shape") -> bool:
+        """In the examples of a step, and in its factor."""
+        ratios = [self.accumulate * self.size / (other.accumulate * other.size)]
+        ratios += [self.factor / other.factor] if self.factor and other.factor else []
+        return all(math.isclose(ratio, 1, rel_tol=NEAR) for ratio in ratios)
+
+    def strays_from(self, other: "Shape") -> bool:
+        """Whether it is far from the other, and not as an epoch's last step may be."""
+        return not self.is_near(other) and (self.exceeds(other) or not self.short)
 
     def exceeds(self, other: "Shape") -> bool:
         """No epoch's last step does."""

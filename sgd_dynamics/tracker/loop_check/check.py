@@ -1,250 +1,244 @@
-"""Runs the check on a loop's first steps, and again now and then."""
+"""Goes on checking a loop after its first steps: now and then, and where a step is unusual."""
 
-import math
-import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields
 from typing import Any
 
 from torch.optim import Optimizer
 
-from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.collectives import gather
-from sgd_dynamics.tracker.frames import stepping_scaler
-from sgd_dynamics.tracker.loop_check import afterwards, changes, preparation
+from sgd_dynamics.tracker.loop_check import changes
+from sgd_dynamics.tracker.loop_check.census import DUE_ROWS, FEWEST_LOOKS, Census, Look
 from sgd_dynamics.tracker.loop_check.changes import Shape
-from sgd_dynamics.tracker.loop_check.examination import Examination
-from sgd_dynamics.tracker.loop_check.findings import PREPARE, Findings, Mismatch
+from sgd_dynamics.tracker.loop_check.findings import Findings
+from sgd_dynamics.tracker.loop_check.first import COUNTED_STEPS, SAME_AS_TOLD, SKIPS, FirstCheck
 from sgd_dynamics.tracker.loop_check.glance import Glance
-from sgd_dynamics.tracker.loop_check.witness import Witness
-from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss, factor_note
+from sgd_dynamics.tracker.loop_check.rhythm import Kind, Rhythm
+from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss
 
-# A loop that steps when `i % 8 == 0` takes its first step after one batch, so two more are counted.
-COUNTED_STEPS = 2
-# Later checks come at measurements, after a spike, when a glance sees a change, and else at gaps of
-# a quarter of the steps so far. An odd step is followed by more looks, to see whether it lasts.
+# Checks come at measurements, after a spike, when a glance sees a change, and else at gaps of a
+# quarter of the steps so far. An odd step is followed by more looks, to see whether it lasts.
 SHORTEST_GAP, LONGEST_GAP, MOST_LOOKS = 8, 512, 3
-SAME, SAME_AS_TOLD = 0.02, 0.25
+# So many steps in a row are checked at the start, and before a doubt ends: a loop may take turns.
+IN_A_ROW = 4
+ROUNDING = 1e-3  # A gradient that has shrunk to this share of the first may be mostly rounding.
 UNFOLLOWED = "The measurements cannot follow that."
 OTHER_DATA = "Its examples are not in the data that is measured. Start a tracker for the new data."
-ROUNDING = 1e-3  # A gradient that has shrunk to this share of the first may be mostly rounding.
+OTHER_LOSS = "On the data's own inputs, loss_fn no longer gives the loop's gradient."
+SCARCE = (
+    "The model gets inputs that are not among the measured examples. If the data set augments at "
+    "random, that is expected. If the loop changes its inputs or adds others, the values leave "
+    "that out; to include a change, pass it as prepare=."
+)
+INEXACT = "Unlike the first, some later steps could not be repeated exactly, as under mixup."
 
 
-class LoopCheck:
-    """Unless `enabled` it sees nothing. Until it has `settled`, it may change `loss` or raise.
+class LoopCheck(FirstCheck):
+    """Once it has settled, `loss` follows a lasting change, or there is a `doubt`.
 
-    After that `loss` follows a lasting change, or `doubt` says why the latest step seen was not on
-    it. `agreed_at` is the latest step that was seen to be as measured.
+    `agreed_at` is the latest step that was seen to be as measured. A new doubt holds for all steps
+    after `doubted_since`; whoever acts on that resets it.
     """
 
     def __init__(self, loss: LoopLoss, enabled: bool) -> None:
-        self._loss, self._told = loss, loss.data.accumulate
-        trained = loss.trained if enabled else []
-        self._witness = Witness(loss.model, trained) if trained else None
-        self.settled = self._witness is None
-        self.doubt: str | None = None
-        self._first: Findings | None = None
-        self._counts: list[int] = []
-        self._checked_at, self.due = 0, False
-        self.agreed_at = 0
+        super().__init__(loss, enabled)
+        self.agreed_at = self._checked_at = 0
+        self.doubted_since: int | None = None
         self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
+        self._agreeing = 0  # Steps in a row that were, since the latest doubt.
+        self._strayed_at: int | None = None
+        self._inexact = False
         self._glance: Glance | None = None
         self._glanced: list[list[int]] = []  # at the latest check or soon after, and most lately
-        self._notes: list[str] = []
-        self._withdrawn: list[str] = []  # The notes that a second look has replaced.
+        self._rhythm, self._counted = Rhythm(), loss.data
+        self._kind: Kind | None = None
+        self._due = self._waiting = self._awaited = False
 
     def remove(self) -> None:
-        if self._witness:
-            self._witness.remove()
-        self._end_glance()
-        self.settled, self._witness = True, None
-
-    def tell(self, batch: Any) -> None:
-        if self._witness:
-            self._witness.tell(batch)
-
-    def upholds(self, note: str) -> bool:
-        """Whether an earlier note still holds."""
-        told = note == factor_note(self._loss.told_factor)
-        return note not in self._withdrawn and not (told and self._loss.habits.factor)
+        super().remove()
+        if self._glance:
+            self._glance.remove()
+        self._glance, self._due, self._waiting = None, False, False
 
     def state_dict(self) -> dict[str, Any]:
-        first = self._first and asdict(self._first)
-        later = {"agreed_at": self.agreed_at, "odd": list(map(tuple, self._odd))}
-        later |= {"glanced": self._glanced, "habits": asdict(self._loss.habits)}
-        return {"first": first, "doubt": self.doubt, "checked_at": self._checked_at, **later}
+        state = {name.lstrip("_"): getattr(self, name) for name in _PLAIN}
+        state |= {"first": self._first and asdict(self._first), "odd": list(map(tuple, self._odd))}
+        parts: dict[str, Any] = {
+            "habits": self._loss.habits,
+            "census": self._census,
+            "rhythm": self._rhythm,
+        }
+        return state | {name: asdict(part) for name, part in parts.items()}
 
     def resume(self, state: Mapping[str, Any] | None) -> None:
         """Go on with a run whose first steps are past."""
-        if state and state["first"] and self._witness:
-            self._first, self.settled = Findings(**state["first"]), True
-            self.doubt, self._checked_at = state["doubt"], state["checked_at"]
-            self.agreed_at, self._glanced = state["agreed_at"], state["glanced"]
-            self._odd = list(map(Shape._make, state["odd"]))
-            if (habits := Habits(**state["habits"])) != self._loss.habits:
-                self._loss.follow(habits)
-            self._witness.rest()
-        else:
+        if not (state and state["first"] and self._witness):
             self.remove()
-
-    # The first steps
-
-    def begin(self, optimizer: Optimizer) -> list[str]:
-        """Call it when the first step has its gradient. It returns notes, or raises `Mismatch`."""
-        if self._witness is None:
-            return []
-        findings = self._first = self._examine(self._witness, optimizer)
-        if findings.refusal:
-            raise Mismatch(findings.refusal)
-        if not findings.passes:  # The loop makes its gradient without backward().
-            self.remove()
-            return []
-        self.doubt = findings.doubt
-        self._witness.watch(self._loss.trained, detailed=findings.preparation is not None)
-        stretch = max(1, min(self._told, self._loss.batches) / findings.accumulate)
-        if findings.factor and stretch > 1:
-            planned = self._loss.expected(self._told)
-            fits = math.isclose(findings.factor * findings.later * stretch, planned, rel_tol=SAME)
-            stretch = stretch if fits else 1
-        return self._adopt(findings, round(findings.passes * stretch))
-
-    def settle(self, optimizer: Optimizer) -> list[str] | None:
-        """The same for the next steps, until it has settled. Notes mean that `loss` has changed."""
-        if self._witness is None or self._first is None:
-            return None
-        self._counts.append(self._witness.passes)
-        if suspected := self._first.preparation:
-            seen = self._examine(self._witness, optimizer).preparation
-            if seen and preparation.same(seen, suspected):
-                raise Mismatch(
-                    f"The loop multiplies the data's inputs by {seen[0]:.3g} and adds "
-                    f"{seen[1]:.3g} before the model sees them. {PREPARE}"
-                )
-        if len(self._counts) < COUNTED_STEPS:
-            self._witness.watch(self._loss.trained, detailed=bool(suspected))
-            return None
+            return
+        names = {one.name for one in fields(Findings)} & state["first"].keys()
+        self._first, self.settled = Findings(**{name: state["first"][name] for name in names}), True
+        for name in _PLAIN:
+            setattr(self, name, state.get(name.lstrip("_"), getattr(self, name)))
+        self._odd = [Shape(*shape) for shape in state["odd"]]
+        self._census = Census(**state.get("census", {}))
+        self._rhythm = Rhythm.restored(state.get("rhythm", {}))
+        if (habits := Habits(**state["habits"])) != self._loss.habits:
+            self._loss.follow(habits)
+        self._counted = self._loss.data
         self._witness.rest()
-        self.settled, counts = True, {*self._counts}
-        counts = set().union(*gather(counts)) if self._loss.together else counts
-        if len(counts) > 1 or counts <= {0, self._loss.passes}:
-            return None
-        return self._adopt(self._first, counts.pop())
-
-    # Later steps
 
     @property
     def suspicious(self) -> bool:
         """Whether the latest step was larger than those measured, which may not last."""
         return bool(self._odd) and self._odd[-1].exceeds(Shape.measured(self._loss))
 
+    def caveats(self) -> list[str]:
+        return [SCARCE] * (self._census.scarce and not self.doubt) + [INEXACT] * self._inexact
+
+    # One step
+
     def expect(self, step: int, measured: bool, spiked: bool = False) -> None:
         """Call it before the batches of each step, which is `measured` if a record follows it."""
-        if not self.settled or self._witness is None:
+        if self._witness is None:
             return
-        gap = step - self._checked_at
+        self._rhythm.begin()
+        if not self.settled:
+            return
+        gap, census = step - self._checked_at, self._census
         changed = self._glanced[:1] != self._glanced[-1:] and gap >= step // 32
-        wanted = measured or gap >= min(LONGEST_GAP, step // 4)
-        if self._odd or spiked or changed or (wanted and gap >= SHORTEST_GAP):
+        wanted = (measured or gap >= min(LONGEST_GAP, step // 4)) and gap >= SHORTEST_GAP
+        in_a_row = step <= 1 + COUNTED_STEPS + IN_A_ROW or bool(self.doubt and self._agreeing)
+        # A glance sees only the loop's variables, and a loop may keep its batch in none.
+        unheld = census.undecided and not census.held and census.looks < FEWEST_LOOKS
+        unheld = unheld and census.due * FEWEST_LOOKS >= DUE_ROWS * census.looks
+        lost = census.lost and self._checked_at < step - 1 and not (self.doubt or self._inexact)
+        self._due = bool(self._odd or spiked or changed or wanted or in_a_row or unheld or lost)
+        awaited = self._awaited if self._loss.together else self._rhythm.awaits(step)
+        self._waiting = awaited and not self._due
+        if self._due or self._waiting:
             self._witness.watch(self._loss.trained, detailed=True)
-            self.due = True
-        elif step % max(SHORTEST_GAP, min(64, 2 ** step.bit_length() // 128)) == 1:
+        elif (census.undecided and census.held) or step % _glance_gap(step) == 1:
             self._glance = Glance(self._loss.trained, Shape.measured(self._loss).size)
 
-    def end_step(self) -> None:
-        if seen := self._end_glance():
-            seen = [n for one in gather(seen) for n in one] if self._loss.together else seen
-            self._glanced = [*self._glanced[:1], seen]
+    def count(self, step: int) -> None:
+        """Call it first when a step has its gradient."""
+        self._kind = self._rhythm.see(step)
+
+    def spoil_count(self) -> None:
+        self._rhythm.spoil()
+
+    def wants_step(self) -> bool:
+        """Whether `repeat` is to be called. A step that was watched in vain is let go."""
+        if self._waiting and self._witness:
+            new = bool(self._kind and not self._kind.examined)
+            self._due = any(self._from_all(new))
+            self._rhythm.waited += 1
+            self._rhythm.checks += self._due
+            if not self._due:
+                self._witness.rest()
+        return self._due
 
     def repeat(self, step: int, optimizer: Optimizer) -> str | None:
         """Call it when the step has its gradient. It describes a change that has now lasted."""
-        if not (self.due and self._witness and self._first):
-            return None
+        assert self._witness and self._first
         findings = self._examine(self._witness, optimizer, ROUNDING * self._first.norm)
         self._witness.rest()
-        self.due, self._checked_at, self._glanced = False, step, self._glanced[-1:]
+        self._checked_at, self._glanced = step, self._glanced[-1:]
+        if self._counted is not self._loss.data:  # It was read again.
+            self._counted, self._census.due, self._census.looks = self._loss.data, 0, 0
+        self._census.see(step, list(map(Look._make, findings.looks)))
         odd, self._odd = self._odd, []
         doubt, change = findings.refusal or findings.doubt, None
-        if self._first.from_data and findings.from_data is False:
-            doubt = doubt or OTHER_DATA
-        ours, seen = Shape.measured(self._loss), Shape.seen(findings, self._first, self._loss)
-        if doubt or not findings.examined:
-            pass
-        elif seen.is_like(ours, SAME_AS_TOLD if self._loss.is_told else changes.CHANGED):
-            self.agreed_at = step
-            if seen.factor or (self.doubt or "").endswith(UNFOLLOWED):
-                self.doubt = None
-        elif changes.lasting([*odd, seen]):
-            change = None if self.doubt else f"By step {step:,} a step {seen}."
-            if changes.follow(self._loss, seen):
-                change, self.doubt = f"By step {step:,} a step {seen}.", None
-            else:
-                doubt = f"A step now {seen}. {UNFOLLOWED}"
-        elif len(odd) + 1 < MOST_LOOKS:
-            self._odd = [*odd, seen]
-        elif not any(_is_near(one, ours) for one in (*odd, seen)):
-            doubt = f"Its steps differ among themselves; this one {seen}. {UNFOLLOWED}"
-        if doubt:
-            self.doubt = self.doubt or f"By step {step:,} the loop has changed. {doubt}"
+        if findings.tried and findings.norm and self._first.factor and not findings.factor:
+            doubt = doubt or (OTHER_LOSS if findings.other_loss else None)
+            self._inexact |= not doubt
+        if self._kind:
+            self._kind.examined, self._kind.doubt = True, doubt
+        if self._census.lost and findings.factor:
+            self._raise_doubt(step, OTHER_DATA, self._census.found_at)
+        elif doubt:
+            self._raise_doubt(step, doubt, self._since(step, doubt))
+        elif findings.examined:
+            change = self._compare_shape(step, Shape.seen(findings, self._first, self._loss), odd)
         return change
 
-    # Helpers
+    def see_later_optimizer(self, step: int, optimizer: Optimizer) -> None:
+        if doubt := self.see_another(optimizer):
+            self._raise_doubt(step, doubt, self._checked_at - 1)
 
-    def _end_glance(self) -> list[int] | None:
-        glance, self._glance = self._glance, None
-        return glance.end() if glance else None
+    def end_step(self, step: int) -> None:
+        glance, self._glance, self._left = self._glance, None, None
+        watched, self._due, self._waiting = self._due or self._waiting, False, False
+        if glance:
+            glance.remove()
+            look = Look.at(self._loss, glance.size, glance.held, None)
+            seen = self._from_all((glance.passes, bool(glance.held), look and tuple(look)))
+            self._glanced = [*self._glanced[:1], [n for one in seen for n in one[:2]]]
+            self._census.see(step, [Look(*seen[0][2])] if seen[0][2] else [])
+        if self._loss.together and (glance or watched):  # Only then do the ranks talk anyway.
+            self._awaited = any(gather(self._rhythm.awaits(step + 1)))
 
-    def _examine(
-        self, witness: Witness, optimizer: Optimizer, floor: float | None = None
-    ) -> Findings:
-        """The most telling of the ranks' findings. `floor` is given in a later check."""
-        findings = Findings(witness.passes, accumulate=max(1, len(witness.portions)))
-        scaler, loss = stepping_scaler(), self._loss
-        scale = scaler.get_scale() if scaler else 1.0
-        afterwards.compare(findings, witness.left, optimizer, scale, loss.ranks, loss.together)
-        witness.leave_model()
-        if witness.portions and (floor is None or findings.norm >= floor):
-            self._fill_in(findings, witness, scale, first=floor is None)
-        if not self._loss.together:
-            return findings
-        found = [Findings(**fields) for fields in gather(asdict(findings))]
-        return max(found, key=lambda one: (bool(one.refusal), bool(one.doubt), bool(one.factor)))
+    # Judging a step
 
-    def _fill_in(self, findings: Findings, witness: Witness, scale: float, first: bool) -> None:
-        try:
-            # A wrong guess at the batch may make the loss warn.
-            with untouched(witness.trained[0].device), warnings.catch_warnings(action="ignore"):
-                Examination(witness, self._loss, scale, findings, first).run()
-            findings.examined = True
-        except Mismatch as mismatch:
-            findings.refusal = str(mismatch)
-        except Exception as error:  # If the set-up is at fault, the first measurement says how.
-            cause = f"{type(error).__name__}: {error}".splitlines()[0]
-            findings.notes.append(f"The loss could not be checked against the loop's ({cause}).")
+    def _compare_shape(self, step: int, seen: Shape, odd: list[Shape]) -> str | None:
+        loss, ours = self._loss, Shape.measured(self._loss)
+        if seen.is_like(ours, SAME_AS_TOLD if loss.is_told else changes.CHANGED):
+            if odd and odd[0].strays_from(ours):
+                twice, self._strayed_at = self._strayed_at, step
+                if twice is not None and step - twice < IN_A_ROW:
+                    self._raise_doubt(step, f"Some steps differ: one {odd[0]}. {UNFOLLOWED}", None)
+                    return None
+            self._agree(step, certain=bool(seen.factor))
+        elif changes.lasting([*odd, seen]):
+            change = f"By step {step:,} a step {seen}."
+            if changes.follow(loss, seen):
+                self.doubt = None
+                return change
+            change_is_new = not self.doubt
+            self._raise_doubt(step, f"A step now {seen}. {UNFOLLOWED}", None)
+            return change if change_is_new else None
+        elif len(odd) + 1 < MOST_LOOKS:
+            self._odd = [*odd, seen]
+        elif not any(one.is_near(ours) for one in (*odd, seen)):
+            differing = f"Its steps differ among themselves; this one {seen}. {UNFOLLOWED}"
+            self._raise_doubt(step, differing, None)
+        return None
 
-    def _adopt(self, findings: Findings, passes: int) -> list[str]:
-        """Take every step to be like the first, but with so many backward passes."""
-        loss, stretch, notes = self._loss, passes / findings.passes, list(findings.notes)
-        accumulate = max(1, round(findings.accumulate * stretch))
-        if accumulate == loss.batches < self._told:  # The step is over all the data.
-            accumulate = self._told
-        size = findings.batch_size if loss.told_batch_size else None
-        habits = Habits(passes, accumulate, size, None, findings.later, findings.uniform)
-        loss.adopt(habits)
-        if size:
-            notes.append(f"The loop's batches hold {size} examples, and that is what was measured.")
-        if accumulate != self._told:
-            notes.append(f"The loop takes a step every {accumulate} batches; b and k allow for it.")
-        if findings.factor:
-            total, expected = findings.factor * findings.later * stretch, loss.expected(accumulate)
-            if not math.isclose(total, expected, rel_tol=SAME_AS_TOLD if loss.is_told else SAME):
-                loss.adopt(replace(habits, factor=total))
-                notes.append(factor_note(total))
-        self._withdrawn, self._notes = self._notes, notes
-        return notes
+    def _agree(self, step: int, certain: bool) -> None:
+        self.agreed_at = step
+        if not self.doubt:
+            return
+        recurring = self._rhythm.doubted(step, self._loss.setting().steps_per_epoch)
+        cleared = certain or self.doubt.endswith(UNFOLLOWED)
+        self._agreeing = self._agreeing + 1 if cleared and not any(self._from_all(recurring)) else 0
+        if self._agreeing >= IN_A_ROW:
+            self.doubt, self._agreeing = None, 0
+
+    def _raise_doubt(self, step: int, doubt: str, since: int | None) -> None:
+        """One that comes among the first steps has been true from the start."""
+        early = step <= 2 + COUNTED_STEPS + IN_A_ROW
+        if not self.doubt:
+            changed = f"By step {step:,} the loop has changed. {doubt}"
+            self.doubt = doubt if early or doubt == SKIPS else changed
+            self.doubted_since = -1 if early else since
+        self._agreeing = 0
+
+    def _since(self, step: int, doubt: str) -> int:
+        """Back to the first such step. What comes now and then was there an epoch before that."""
+        kind = self._kind if self._waiting or doubt == SKIPS else None
+        recurs = doubt == SKIPS or (kind and kind.comes_and_goes)
+        first = (kind.first if kind else step) - bool(recurs) * self._loss.setting().steps_per_epoch
+        return min(self._from_all(first)) - 1
+
+    def _from_all(self, value: Any) -> list[Any]:
+        return gather(value) if self._loss.together else [value]
 
 
-def _is_near(seen: Shape, ours: Shape) -> bool:
-    """In the examples of a step, and in its factor."""
-    ratios = [seen.accumulate * seen.size / (ours.accumulate * ours.size)]
-    ratios += [seen.factor / ours.factor] if seen.factor and ours.factor else []
-    return all(math.isclose(ratio, 1, rel_tol=SAME_AS_TOLD) for ratio in ratios)
+_PLAIN = (
+    *("doubt", "agreed_at", "_checked_at", "_glanced"),
+    *("_agreeing", "_strayed_at", "_inexact", "_awaited"),
+)
+
+
+def _glance_gap(step: int) -> int:
+    return max(SHORTEST_GAP, min(64, 2 ** step.bit_length() // 128))

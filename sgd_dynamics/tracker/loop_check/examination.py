@@ -10,52 +10,24 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import torch
-
-from sgd_dynamics import torch_private
 from sgd_dynamics.objective.data.batch import Batch
-from sgd_dynamics.objective.data.trees import tensors, with_tensors
+from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.objective.random_streams import stream_states
-from sgd_dynamics.tracker.loop_check import candidates, inputs, preparation, sizes
-from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Findings, Mismatch
-from sgd_dynamics.tracker.loop_check.gradients import Fit, norm, rounded, worst_layer
-from sgd_dynamics.tracker.loop_check.replay import Replay, Trial, as_layer, same_outputs
-from sgd_dynamics.tracker.loop_check.witness import Call, Witness
-from sgd_dynamics.tracker.loop_loss import LoopLoss
+from sgd_dynamics.tracker.frames import tensors_in
+from sgd_dynamics.tracker.loop_check import candidates, inputs, preparation, unmatched
+from sgd_dynamics.tracker.loop_check.census import DUE_ROWS, Look, row_keys
+from sgd_dynamics.tracker.loop_check.evidence import INPUT_BATCHES, Evidence
+from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Mismatch
+from sgd_dynamics.tracker.loop_check.gradients import Fit, norm, rounded, whole_ratio
+from sgd_dynamics.tracker.loop_check.replay import Trial, same_outputs
+from sgd_dynamics.tracker.loop_check.witness import Portion
 
-TOLERANCE, HALF_TOLERANCE = 0.02, 0.08
-# How many of our batches show the range of inputs, and that of losses and gradients.
-INPUT_BATCHES, GRADIENT_BATCHES = 64, 6
 MOST_BATCHES = 512
 LOOKUP = 16  # The loop's examples are looked for among this many times the measured ones.
 
 
-class Examination:
-    """Fills in `findings`, or raises `Mismatch`. `scale` is the gradient scaler's.
-
-    Only at the `first` steps, where augmentation's effect is small, are sizes compared.
-    """
-
-    def __init__(
-        self, witness: Witness, loss: LoopLoss, scale: float, findings: Findings, first: bool
-    ) -> None:
-        self.first = first
-        self.portions, self.probed = witness.portions, witness.probed
-        self.loss, self.findings, self.last = loss, findings, witness.portions[-1]
-        self.calls = self.last.calls
-        self.replay = Replay(loss, witness.trained, self.calls, scale)
-        self.weights = list(self.replay.weights.values())
-        self.gradient = [
-            as_layer(self.last.gradient.get(p, torch.zeros(p.shape, dtype=p.dtype, device="cpu")))
-            for p in self.weights
-        ]
-        self.groups = loss.groups[:INPUT_BATCHES]
-        self.size = loss.data.examples.batch_size or self.groups[0].size
-        dtypes = {*(p.dtype for p in self.weights), *(call.autocast for call in self.calls)}
-        half = dtypes & {torch.float16, torch.bfloat16} or scale != 1 or not self.calls
-        self.tolerance = HALF_TOLERANCE if half else TOLERANCE
-        self.trials: list[Trial] = []
-        self.by_rows = False  # Whether the model's first input has a row for each example.
+class Examination(Evidence):
+    """`run` fills in `findings`, or raises `Mismatch`."""
 
     def run(self) -> None:
         ours, batches = self._first_trial(), len(self.portions)
@@ -66,40 +38,29 @@ class Examination:
             self.by_rows = ours.calls[0].rows == self.groups[0].size
             if self.by_rows:
                 self.findings.count_rows(rows, self.size, self.loss.data.examples.population)
-            if self.by_rows and self.calls:
-                self._look_for_our_examples(self.calls[0])
             if self.probed and not any(call.probing for call in (*calls, *ours.calls)):
                 self.findings.doubt = (
                     "The loop makes its inputs from a gradient, as adversarial training does, "
                     "but the data's own are measured. Put that step into forward=."
                 )
+        self._look_for_our_examples()
         if not 0 < norm(self.gradient) < math.inf:
             return
         fit = None
         if batches <= len(self.portions):
             guesses = candidates.from_variables(self.last, self.groups[0], self.size, self.by_rows)
             fit = self._fit_on_told() or next(filter(None, map(self._fit_on, guesses)), None)
-            fit = fit or self._fit_on_our_copy()
+            if fit and self._is_part_of_a_batch():
+                fit = self._fit_on_whole_batch()
+            elif self.last.by_hand:
+                self._judge_by_hand(guesses)
+                return
+            else:
+                fit = fit or self._fit_on_our_copy(guesses)
         if fit:
             self._settle(fit)
-        elif not self.findings.factor:
-            self._require_no_other_term()
-            self._doubt_arguments()
-            if self.first:
-                self._compare_sizes(batches)
-
-    @property
-    def _times(self) -> int:
-        """The step's factor over that of one portion. Pieces of a summed batch add up to it."""
-        count, accumulate = len(self.portions), self.findings.accumulate
-        return accumulate if count > accumulate and self.loss.is_sum else count
-
-    @property
-    def _share(self) -> float:
-        """The factor on one portion's loss, if the loop is as we were told."""
-        seen = self.findings.accumulate
-        planned = max(seen, self.loss.data.accumulate)
-        return self.loss.expected(planned) * seen / (planned * self._times * self.findings.later)
+        elif not (self.findings.factor or self.last.by_hand):
+            unmatched.examine(self, len(ours.calls), batches)
 
     # What goes into the model
 
@@ -125,18 +86,16 @@ class Examination:
                 f"{', '.join(kinds[1])}, on which it fails. {PREPARE}"
             ) from error
 
-    def _look_for_our_examples(self, call: Call) -> None:
-        setting, data = self.loss.setting(), self.loss.data
-        if setting.replacement or "stream" in setting.scheme or not call.rows:
-            return
-        given = candidates.holds_ours(data, [call.inputs], call.rows)
-        held = given or candidates.holds_ours(data, call.variables, call.rows)
-        self.findings.from_data = held if given is not None else None
-        if held and given is False:
-            self.findings.notes.append(
-                "The loop changes its inputs, as augmentation does, but the data's own are "
-                "measured. To include that change, pass it as prepare=."
-            )
+    def _look_for_our_examples(self) -> None:
+        for portion in self.portions[-2:]:
+            call = portion.calls[0] if portion.calls else None
+            if call and not (self.by_rows and call.rows):
+                continue
+            held = tensors_in(call.variables if call else portion.variables)
+            rows, given = (call.rows or 0, tensors(call.inputs)) if call else (self.size, [])
+            if look := Look.at(self.loss, rows, held, given):
+                self.findings.looks.append(tuple(look))
+                self.findings.unchanged = (look.given or 0) >= max(2, look.due / 2)
 
     def _require_alike(self, theirs: Any, ours: Sequence[Any]) -> None:
         for tensor, *known in zip(tensors(theirs), *map(tensors, ours), strict=False):
@@ -185,10 +144,9 @@ class Examination:
                     self._refuse(Fit.of(self.last.loss, self.gradient, trial), trial)
         return fit
 
-    def _fit_on_our_copy(self) -> Fit | None:
+    def _fit_on_our_copy(self, guesses: Sequence[Any]) -> Fit | None:
         """If the loop's inputs are examples as they stand, we know its targets and must agree."""
-        reach = 1 if self.loss.together else LOOKUP  # Reading more may need all ranks.
-        batch, tried = candidates.among(self.loss.data, self.last, reach), len(self.trials)
+        batch, tried = self._our_copy(guesses), len(self.trials)
         if batch is None:
             return None
         fit = self._fit_on(batch)
@@ -199,99 +157,98 @@ class Examination:
                 self._refuse(Fit.of(self.last.loss, self.gradient, trial), trial)
         return fit
 
+    def _our_copy(self, guesses: Sequence[Any]) -> Any:
+        reach = 1 if self.loss.together else LOOKUP  # Reading more may need all ranks.
+        batch = candidates.among(self.loss.data, self.last, reach)
+        return (
+            candidates.vouched(self.loss.data, self.last, reach, guesses)
+            if batch is None
+            else batch
+        )
+
+    def _is_part_of_a_batch(self) -> bool:
+        """Whether the loop holds a whole batch, of which the step took only some rows."""
+        rows = sum(call.rows or 0 for portion in self.portions for call in portion.calls)
+        if not (self.by_rows and self.calls and rows < self.size < self.loss.setting().n):
+            return False
+        given = tensors(self.calls[0].inputs)[0]
+        keys, shape = set(row_keys(given)), (self.size, *given.shape[1:])
+        held = (t for t in tensors_in(self.calls[0].variables) if not t.is_nested)
+        return any(t.shape == shape and keys <= set(row_keys(t)) for t in held)
+
+    def _fit_on_whole_batch(self) -> Fit | None:
+        """`loss_fn` may leave out the same rows."""
+        guesses = candidates.from_variables(self.last, self.groups[0], self.size, by_rows=False)
+        whole = (guess for guess in guesses if Batch.of(guess).size == self.size)
+        self.findings.batch_size = None
+        if fit := next(filter(None, map(self._fit_on, whole)), None):
+            return fit
+        raise Mismatch(
+            "The loop trains on some rows of each batch, but all would be measured. Choose them "
+            f"in forward= too. {WHOLE_LOSS}"
+        )
+
+    def _judge_by_hand(self, guesses: Sequence[Any]) -> None:
+        """The loop set the gradients itself, so its loss is unknown and they may be clipped."""
+        if (batch := self._our_copy(guesses)) is not None:
+            self._fit_on(batch)
+        fits = (Fit.of(math.nan, self.gradient, trial) for trial in self.trials)
+        fit = min(fits, key=lambda one: one.distance, default=None)
+        if fit and fit.distance < self.tolerance and fit.factor > 0:
+            whole = whole_ratio(fit.factor, 1e-4, 4096)
+            self.findings.factor = whole or (rounded(fit.factor, 1e-4) if fit.factor > 1 else None)
+        elif batch is not None and self.replay.is_repeatable():
+            self.findings.doubt = (
+                "The loop makes its gradients without backward(), and on its own batch they are "
+                "not those of loss_fn."
+            )
+
     def _refuse(self, fit: Fit, trial: Trial) -> None:
-        if math.isclose(fit.loss_factor, self._share, rel_tol=1e-5):
-            self.findings.factor = self._share * self._times
-            self._doubt_hooks(fit.layer)
+        if math.isclose(fit.loss_factor, self.share, rel_tol=1e-5):
+            self.findings.factor = self.share * self.times
+            self.doubt_hooks(fit.layer)
         elif math.isfinite(fit.distance):
             scale = self.replay.scale
             raise Mismatch(
                 f"On the loop's own batch, loss_fn gives {trial.loss / scale:.6g} where the loop "
                 f"descends {self.last.loss / scale:.6g}, and no constant factor explains it: the "
-                f"gradients of {self._name(fit.layer)} differ by {fit.distance:.1%}. So the loop "
+                f"gradients of {self.name(fit.layer)} differ by {fit.distance:.1%}. So the loop "
                 f"has another loss term, or prepares its batches (prepare=). {WHOLE_LOSS}"
             )
 
     def _settle(self, fit: Fit) -> None:
-        factor = rounded(fit.factor * self._times, max(1e-4, 2 * fit.distance))
-        expected = self._share * self._times
-        if len(self.portions) > 1 and 1 / 3 < factor / expected < 3 and self._varies(fit):
-            factor = expected  # The loop weighs its batches, as by their numbers of tokens.
+        factor = rounded(fit.factor * self.times, max(1e-4, 2 * fit.distance))
+        if len(self.portions) > 1:
+            factor = self._allow_for_earlier(fit, factor)
         self.findings.factor = factor
 
-    def _varies(self, fit: Fit) -> bool:
-        """Whether the batch before the last had another factor on its loss."""
-        if math.isclose(fit.factor, self._share, rel_tol=1e-3):
-            return False
-        earlier, factors = self.portions[-2], []
-        self.replay.calls = earlier.calls
-        guesses = candidates.from_variables(earlier, self.groups[0], self.size, self.by_rows)
-        for batch in (*guesses, candidates.among(self.loss.data, earlier, 1)):
+    def _allow_for_earlier(self, fit: Fit, factor: float) -> float:
+        """The step's factor, given that the batch before the last may have another on its loss."""
+        earlier, expected = self.portions[-2], self.share * self.times
+        ways = {(p.site, *(call.site for call in p.calls)) for p in self.portions[-2:]}
+        apart = len(ways) > 1 and len(self.portions) == 2
+        if not apart and math.isclose(fit.factor, self.share, rel_tol=1e-3):
+            return factor
+        factors = self._factors_on(earlier)
+        alike = any(math.isclose(f, fit.loss_factor, rel_tol=self.tolerance / 4) for f in factors)
+        totals = [(f + fit.loss_factor) * self.times / 2 for f in factors]
+        weighed = any(math.isclose(total, expected, rel_tol=self.tolerance) for total in totals)
+        counts = [Look(*look) for look in self.findings.looks]
+        known = [bool(one.found) for one in counts if one.due >= DUE_ROWS]
+        if apart and ((factors and not alike and not weighed) or len(set(known)) > 1):
+            raise Mismatch(
+                "A step has backward passes from two places in the loop, with other weights or on "
+                f"other data, as for replayed examples. {WHOLE_LOSS}"
+            )
+        if factors and not alike and 1 / 3 < factor / expected < 3:
+            return expected  # The loop weighs its batches, as by their numbers of tokens.
+        return factor
+
+    def _factors_on(self, portion: Portion) -> list[float]:
+        """The loop's loss over ours, for each guess at that batch."""
+        self.replay.calls, factors = portion.calls, []
+        guesses = candidates.from_variables(portion, self.groups[0], self.size, self.by_rows)
+        for batch in (*guesses, candidates.among(self.loss.data, portion, 1)):
             with suppress(Exception):  # The guess was no batch at all.
-                factors.append(earlier.loss / self.replay.trial(batch).loss)
-        close = (math.isclose(f, fit.loss_factor, rel_tol=self.tolerance / 4) for f in factors)
-        return bool(factors) and not any(close)
-
-    # Where it is not
-
-    def _require_no_other_term(self) -> None:
-        seen = self.calls and all(call.outputs for call in self.calls)
-        if not seen or (through := self.replay.through_outputs()) is None:
-            return
-        distance, layer = worst_layer(self.gradient, through)
-        if distance < self.tolerance:
-            return
-        if torch_private.hook_count(self.weights[layer]) > 1:
-            self._doubt_hooks(layer)
-        elif not norm(self.replay.trial(self.groups[0].data, detached=True).gradient):
-            raise Mismatch(
-                f"{distance:.0%} of the loop's gradient in {self._name(layer)} comes from a term "
-                f"that loss_fn lacks, such as a penalty on the weights. {WHOLE_LOSS}"
-            )
-
-    def _doubt_arguments(self) -> None:
-        """The same tensors gave other outputs, and the model was given other plain values."""
-        for trial in self.trials if len(self.calls) == 1 else ():
-            if len(trial.calls) == 1 and trial.calls[0].digest == self.calls[0].digest:
-                (ours,), (theirs,) = trial.calls, self.calls
-                if theirs.options != ours.options and not same_outputs(
-                    ours.outputs, theirs.outputs
-                ):
-                    self.findings.doubt = (
-                        f"The loop gives the model other arguments ({theirs.options or 'none'}) "
-                        "than the measurements do. Pass forward=, which calls it as the loop does."
-                    )
-
-    def _compare_sizes(self, batches: int) -> None:
-        self.findings.notes.append(
-            "The loop's first batch could not be repeated exactly, as under mixup, so only the "
-            "sizes of its loss and gradient were compared with loss_fn's."
-        )
-        ours = [self.replay.trial(group.data) for group in self.groups[:GRADIENT_BATCHES]]
-        *others, targets = tensors(self.groups[0].data)
-        with suppress(Exception):  # Mixed or noisy targets take the loss towards wrong ones'.
-            wrong = with_tensors(self.groups[0].data, [*others, targets.roll(1, 0)])
-            ours.append(self.replay.trial(wrong))
-        theirs = Trial(self.last.loss / self._share, [g / self._share for g in self.gradient], [])
-        factor = sizes.factor(theirs, ours, self.trials)
-        if factor and 1 / sizes.MARGIN < factor / batches < sizes.MARGIN:  # It never divides.
-            self.findings.factor = self._share * self._times * batches
-        elif factor:
-            raise Mismatch(
-                f"In its first step the loop's loss and gradient are about {factor:.2g} times "
-                "loss_fn's. If it descends a multiple of the loss, call "
-                f"tracker.scale_loss(factor) before the first step. {PREPARE}"
-            )
-        elif odd := sizes.odd_layer(theirs, ours, self.trials):
-            raise Mismatch(
-                f"In its first step the loop's gradient in {self._name(odd[0])} is {odd[1]:.2g} "
-                f"times that of the data's batches, so its inputs or its loss differ. {PREPARE}"
-            )
-
-    def _doubt_hooks(self, layer: int) -> None:
-        self.findings.doubt = (
-            f"A hook, such as a mask, changes the gradient of {self._name(layer)}."
-        )
-
-    def _name(self, layer: int) -> str:
-        return list(self.replay.weights)[layer]
+                factors.append(portion.loss / self.replay.trial(batch).loss)
+        return factors

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from sgd_dynamics.tracker.loop_check.witness import Call
 
@@ -20,10 +21,11 @@ class Findings:
 
     Backward gave the gradient of `factor` times our loss, if that could be told. Afterwards the
     loop multiplied it by the constant `later`, and did nothing else but clip it if `uniform`.
-    `norm` is that gradient's, and `preparation` a change of the inputs that may be a fixed one.
-    `rows` is the most that the model was given at once, if they are examples. Unless the step was
-    `examined`, only its passes and its norm are known.
-    `from_data` is whether the loop held some of our examples, or None if that cannot be told.
+    `norm` is that gradient's, and `ratio` all that it was multiplied by. `preparation` is a change
+    of the inputs that may be a fixed one. `rows` and `smallest` are the most and the fewest
+    examples that the model got at once. Unless the step was `tried` and then `examined`, only its
+    passes and its norm are known. `looks` are the census's. If `unchanged`, the model got our own
+    rows, and with `other_loss` nothing random explains why our gradient on them is not the loop's.
     `refusal` says why nothing should be measured, and `doubt` why the criteria do not hold.
     """
 
@@ -34,12 +36,17 @@ class Findings:
     later: float = 1.0
     uniform: bool = True
     norm: float = 0.0
+    ratio: float | None = None
     preparation: list[float] | None = None
     refusal: str | None = None
     doubt: str | None = None
     rows: int | None = None
+    smallest: int = 0
+    tried: bool = False
     examined: bool = False
-    from_data: bool | None = None
+    looks: list[tuple[Any, ...]] = field(default_factory=list)
+    unchanged: bool = False
+    other_loss: bool = False
     notes: list[str] = field(default_factory=list)
 
     def count_batches(self, theirs: Sequence[Call], ours: Sequence[Call]) -> list[int]:
@@ -51,7 +58,7 @@ class Findings:
 
     def count_rows(self, rows: Sequence[int], size: int, n: int) -> None:
         """Batches under our `size` are pieces of one, an epoch's last, or smaller."""
-        self.rows = max(rows, default=None)
+        self.rows, self.smallest = max(rows, default=None), min(rows, default=0)
         if not rows or not 0 < min(rows) <= max(rows) < size:
             return
         if sum(rows) % size == 0:

@@ -12,8 +12,8 @@ from sgd_dynamics.objective.data.trees import map_tensors, tensors
 from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.calling import Program
 from sgd_dynamics.objective.model.snapshot import Snapshot
-from sgd_dynamics.objective.random_streams import seed_streams, set_torch_states
-from sgd_dynamics.tracker.loop_check.witness import Call, host_copy
+from sgd_dynamics.objective.random_streams import seed_streams, set_torch_states, stream_states
+from sgd_dynamics.tracker.loop_check.witness import Call, as_bytes, host_copy
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 Layers = list[Tensor]  # A gradient on the host, with one flat tensor for each weight.
@@ -120,6 +120,21 @@ class Replay:
                     outputs[index].register_hook(lambda g, whole=cotangent: whole.to(g))
                     roots.append(outputs[index].sum())
         return _gradient(roots, weights)
+
+    def is_repeatable(self) -> bool:
+        """Whether the model's outputs follow from its inputs, its weights and PyTorch's streams."""
+        results, device = [], self._snapshot.device
+        with self._running() as (program, _):
+            if any(isinstance(module, nn.SyncBatchNorm) for module in program.model.modules()):
+                return False
+            before = stream_states(device)[:-2]
+            for call in [*self.calls[:1]] * 2:
+                set_torch_states(call.streams)
+                args, kwargs = self._placed(call.inputs)
+                results.append(list(map(as_bytes, tensors(program.model(*args, **kwargs)))))
+            return (
+                bool(results) and results[0] == results[1] and stream_states(device)[:-2] == before
+            )
 
     def _placed(self, tree: Any) -> Any:
         return self._snapshot.place(map_tensors(lambda tensor: tensor.detach().clone(), tree))

@@ -1,10 +1,11 @@
 """Takes down what a loop does before an optimizer step, through hooks that change nothing."""
 
+import math
 import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,11 +16,11 @@ from torch.utils.hooks import RemovableHandle
 from sgd_dynamics import torch_private
 from sgd_dynamics.objective.data.trees import map_tensors, tensors
 from sgd_dynamics.objective.random_streams import stream_states, torch_states
-from sgd_dynamics.tracker.frames import running_loss, variables
+from sgd_dynamics.tracker.frames import running_loss, site, variables
 from sgd_dynamics.tracker.watch.mixing import sketch
 
 # Only so many of the latest calls are kept whole, and on the host, so that memory stays small.
-KEPT_CALLS = 8
+KEPT_CALLS, MOST_CALLS = 8, 1024
 
 
 @dataclass(eq=False)
@@ -27,7 +28,8 @@ class Call:
     """One call of the model. `cotangents` are the loss's gradients in `outputs`, by position.
 
     Calls with the same `batch` seem to work on the same examples. `digest` tells inputs apart.
-    It is `probing` if an input asks for a gradient.
+    It is `probing` if an input asks for a gradient. `site` stands for the place in the loop's code,
+    and for the model's mode.
     """
 
     inputs: tuple[tuple[Any, ...], dict[str, Any]]
@@ -36,6 +38,8 @@ class Call:
     probing: bool = False
     batch: int = 0
     number: int = 0
+    site: int = 0
+    reached: bool = False
     streams: Any = None
     autocast: torch.dtype | None = None
     variables: list[Any] = field(default_factory=list)
@@ -76,12 +80,14 @@ class Portion:
     """The backward passes of one batch: their summed loss and gradient, and the calls reached."""
 
     batch: int
+    site: int
     variables: list[Any]
     told: Told | None = None
     loss: float = 0.0
     passes: int = 0
     calls: list[Call] = field(default_factory=list)
     gradient: dict[Tensor, Tensor] = field(default_factory=dict)
+    by_hand: bool = False
 
 
 # The hooks are plain functions, so that a copy or a pickle of the model holds no witness.
@@ -112,7 +118,8 @@ class Witness:
         self.portions: list[Portion] = []
         self.left: dict[Tensor, Tensor] = {}
         self._model, self._thread = model, threading.get_ident()
-        self._calls: deque[Call] = deque()
+        self._calls: deque[Call] = deque(maxlen=MOST_CALLS)
+        self._ways: set[tuple[int, int | None]] = set()
         self._open: list[Call | None] = []
         self._detailed, self._called = True, False
         self._batch, self._digest = 0, 0
@@ -131,6 +138,26 @@ class Witness:
     def probed(self) -> bool:
         """Whether the loop has asked for a gradient in the model's inputs."""
         return any(call.probing for call in self._calls)
+
+    def dropped(self, reached: bool) -> int:
+        """How many batches went the way of those that are trained on, and then were left out.
+
+        Either those that backward has `reached` are counted, or the others.
+        """
+        used = [call for portion in self.portions for call in portion.calls]
+        self._ways |= {(call.site, call.rows) for call in used}
+        batches, digests = {call.batch for call in used}, {call.digest for call in used}
+        others = (c for c in self._calls if c.batch not in batches and c.digest not in digests)
+        alike = (c for c in others if (c.site, c.rows) in self._ways and c.reached == reached)
+        return len({call.batch for call in alike})
+
+    def take_gradients_as_they_are(self) -> None:
+        """Make one portion of a step that had no backward pass."""
+        given = {p: host_copy(p.grad.to_dense()) for p in self.trained if p.grad is not None}
+        calls = [call for call in self._calls if call.variables]
+        if given:
+            portion = Portion(self._batch, site(), variables(), None, math.nan, 1, calls, given)
+            self.portions = [replace(portion, by_hand=True)]
 
     def watch(self, trained: Sequence[Tensor], detailed: bool) -> None:
         """Begin anew with the next step. Unless `detailed`, only its passes are counted."""
@@ -188,6 +215,7 @@ class Witness:
         except (RuntimeError, TypeError):  # Such as sparse inputs, or those of torch.func.
             return
         call.streams, call.variables = torch_states(device), variables()
+        call.site = hash((site(), self._model.training))
         if torch.is_autocast_enabled(device.type):
             call.autocast = torch.get_autocast_dtype(device.type)
         if call.digest != self._digest or not self._calls:
@@ -196,7 +224,7 @@ class Witness:
         call.number = self._calls[-1].number + 1 if self._calls else 0
         self._calls.append(call)
         if len(self._calls) > KEPT_CALLS:
-            self._calls.popleft().forget()
+            self._calls[-KEPT_CALLS - 1].forget()
 
     def after_call(self, output: Any) -> None:
         if not self._open or (call := self._open.pop()) is None:
@@ -222,7 +250,7 @@ class Witness:
             return
         if call not in portion.calls:
             portion.calls = sorted([*portion.calls, call], key=lambda one: one.number)
-            call.cotangents = {}
+            call.cotangents, call.reached = {}, True
         if call.outputs:
             call.cotangents[index] = host_copy(cotangent) + call.cotangents.get(index, 0)
 
@@ -246,7 +274,7 @@ class Witness:
             told, self._told = self._told, None
             if told:
                 told.after = stream_states(self.trained[0].device)
-            self.portions.append(Portion(self._batch, held, told))
+            self.portions.append(Portion(self._batch, site(self._thread), held, told))
             for earlier in self.portions[-2:-1]:
                 earlier.gradient = {}
             for earlier in self.portions[-3:-2]:

@@ -1,0 +1,58 @@
+"""What is known of one step of the loop, and the means to run its batch again."""
+
+import torch
+
+from sgd_dynamics.tracker.loop_check.findings import Findings
+from sgd_dynamics.tracker.loop_check.replay import Replay, Trial, as_layer
+from sgd_dynamics.tracker.loop_check.witness import Witness
+from sgd_dynamics.tracker.loop_loss import LoopLoss
+
+TOLERANCE, HALF_TOLERANCE = 0.02, 0.08
+INPUT_BATCHES = 64  # So many of our batches show the range of inputs.
+
+
+class Evidence:
+    """`calls` and `gradient` are of the step's `last` portion. `scale` is the gradient scaler's.
+
+    Only at the `first` steps, where augmentation's effect is small, are sizes compared.
+    """
+
+    def __init__(
+        self, witness: Witness, loss: LoopLoss, scale: float, findings: Findings, first: bool
+    ) -> None:
+        self.first = first
+        self.portions, self.probed = witness.portions, witness.probed
+        self.loss, self.findings, self.last = loss, findings, witness.portions[-1]
+        self.calls = self.last.calls
+        self.replay = Replay(loss, witness.trained, self.calls, scale)
+        self.weights = list(self.replay.weights.values())
+        self.gradient = [
+            as_layer(self.last.gradient.get(p, torch.zeros(p.shape, dtype=p.dtype, device="cpu")))
+            for p in self.weights
+        ]
+        self.groups = loss.groups[:INPUT_BATCHES]
+        self.size = loss.data.examples.batch_size or self.groups[0].size
+        dtypes = {*(p.dtype for p in self.weights), *(call.autocast for call in self.calls)}
+        half = dtypes & {torch.float16, torch.bfloat16} or scale != 1 or not self.calls
+        self.tolerance = HALF_TOLERANCE if half else TOLERANCE
+        self.trials: list[Trial] = []
+        self.by_rows = False  # Whether the model's first input has a row for each example.
+
+    @property
+    def times(self) -> int:
+        """The step's factor over that of one portion. Pieces of a summed batch add up to it."""
+        count, accumulate = len(self.portions), self.findings.accumulate
+        return accumulate if count > accumulate and self.loss.is_sum else count
+
+    @property
+    def share(self) -> float:
+        """The factor on one portion's loss, if the loop is as we were told."""
+        seen = self.findings.accumulate
+        planned = max(seen, self.loss.data.accumulate)
+        return self.loss.expected(planned) * seen / (planned * self.times * self.findings.later)
+
+    def doubt_hooks(self, layer: int) -> None:
+        self.findings.doubt = f"A hook, such as a mask, changes the gradient of {self.name(layer)}."
+
+    def name(self, layer: int) -> str:
+        return list(self.replay.weights)[layer]

@@ -1,0 +1,111 @@
+"""What can still be told of a step whose gradient no guess at its batch has given."""
+
+import math
+from contextlib import suppress
+
+from sgd_dynamics import torch_private
+from sgd_dynamics.objective.data.trees import tensors, with_tensors
+from sgd_dynamics.tracker.loop_check import sizes
+from sgd_dynamics.tracker.loop_check.evidence import TOLERANCE, Evidence
+from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Mismatch
+from sgd_dynamics.tracker.loop_check.gradients import norm, worst_layer
+from sgd_dynamics.tracker.loop_check.replay import Trial, same_outputs
+from sgd_dynamics.tracker.loop_check.witness import as_bytes
+
+GRADIENT_BATCHES = 6  # So many of our batches show the range of losses and gradients.
+
+
+def examine(step: Evidence, our_calls: int, batches: int) -> None:
+    """We call the model `our_calls` times for one batch, and the step took so many `batches`."""
+    _require_no_other_calls(step, our_calls)
+    _require_no_other_term(step)
+    _doubt_arguments(step)
+    if step.first:
+        _compare_sizes(step, batches)
+    elif step.findings.unchanged:  # A model or a loss with a state of its own is never repeated.
+        losses = (
+            step.replay.trial(step.groups[0].data, again=again).loss for again in (False, True)
+        )
+        step.findings.other_loss = (
+            math.isclose(*losses, rel_tol=1e-6) and step.replay.is_repeatable()
+        )
+
+
+def _require_no_other_term(step: Evidence) -> None:
+    seen = step.calls and all(call.outputs for call in step.calls)
+    if not seen:
+        return
+    if (through := step.replay.through_outputs()) is None:
+        if step.tolerance == TOLERANCE and step.replay.is_repeatable():
+            step.findings.doubt = (
+                "On the same inputs, the model gave the loop other outputs than it gives now. So "
+                "the step's gradient is taken at other weights or settings, as in SAM."
+            )
+        return
+    distance, layer = worst_layer(step.gradient, through)
+    if distance < step.tolerance:
+        return
+    if torch_private.hook_count(step.weights[layer]) > 1:
+        step.doubt_hooks(layer)
+    elif not norm(step.replay.trial(step.groups[0].data, detached=True).gradient):
+        raise Mismatch(
+            f"{distance:.0%} of the loop's gradient in {step.name(layer)} comes from a term "
+            f"that loss_fn lacks, such as a penalty on the weights. {WHOLE_LOSS}"
+        )
+
+
+def _require_no_other_calls(step: Evidence, ours: int) -> None:
+    """Accumulation calls the model from one place, and on pieces or on batches in turn."""
+    calls = [call for call in step.calls if call.batch == step.calls[-1].batch]
+    pieces = step.by_rows and sum(call.rows or 0 for call in calls) <= step.size
+    in_turn = step.last.passes > 1 or step.loss.data.accumulate > 1
+    theirs = max(len({call.site for call in step.calls}), len(calls) * (not in_turn))
+    if 0 < ours < theirs and not pieces:
+        raise Mismatch(
+            f"For one batch the loop runs the model {theirs} times, and loss_fn with forward= "
+            f"only {ours}. So it has another term, as for a second view or replayed examples. "
+            + WHOLE_LOSS
+        )
+
+
+def _doubt_arguments(step: Evidence) -> None:
+    """The same first input gave other outputs, and the model was given other things beside it."""
+    for trial in step.trials if len(step.calls) == 1 else ():
+        if len(trial.calls) != 1:
+            continue
+        (ours,), (theirs,) = trial.calls, step.calls
+        own, given = (list(map(as_bytes, tensors(call.inputs))) for call in (ours, theirs))
+        other = theirs.options != ours.options or len(own) != len(given)
+        if other and own[:1] == given[:1] and not same_outputs(ours.outputs, theirs.outputs):
+            named = f" ({theirs.options})" if theirs.options else ""
+            step.findings.doubt = (
+                f"The loop gives the model other arguments{named} than the measurements do. Pass "
+                "forward=, which calls it as the loop does."
+            )
+
+
+def _compare_sizes(step: Evidence, batches: int) -> None:
+    step.findings.notes.append(
+        "The loop's first batch could not be repeated exactly, as under mixup, so only the "
+        "sizes of its loss and gradient were compared with loss_fn's."
+    )
+    ours = [step.replay.trial(group.data) for group in step.groups[:GRADIENT_BATCHES]]
+    *others, targets = tensors(step.groups[0].data)
+    with suppress(Exception):  # Mixed or noisy targets take the loss towards wrong ones'.
+        wrong = with_tensors(step.groups[0].data, [*others, targets.roll(1, 0)])
+        ours.append(step.replay.trial(wrong))
+    theirs = Trial(step.last.loss / step.share, [g / step.share for g in step.gradient], [])
+    factor = sizes.factor(theirs, ours, step.trials)
+    if factor and 1 / sizes.MARGIN < factor / batches < sizes.MARGIN:  # It never divides.
+        step.findings.factor = step.share * step.times * batches
+    elif factor:
+        raise Mismatch(
+            f"In its first step the loop's loss and gradient are about {factor:.2g} times "
+            "loss_fn's. If it descends a multiple of the loss, call "
+            f"tracker.scale_loss(factor) before the first step. {PREPARE}"
+        )
+    elif odd := sizes.odd_layer(theirs, ours, step.trials):
+        raise Mismatch(
+            f"In its first step the loop's gradient in {step.name(odd[0])} is {odd[1]:.2g} "
+            f"times that of the data's batches, so its inputs or its loss differ. {PREPARE}"
+        )
