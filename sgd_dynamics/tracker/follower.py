@@ -155,7 +155,7 @@ class Follower:
             self._settle(optimizer)
         else:
             self._check_again(optimizer)
-        self.watcher.see_gradient(optimizer)
+        self.watcher.see_gradient(optimizer, self.check.verbatim)
 
     def _after(self) -> None:
         self.step, self._started = self.step + 1, True

@@ -26,7 +26,7 @@ from sgd_dynamics.tracker.loop_check import afterwards
 from sgd_dynamics.tracker.loop_check.check import LoopCheck
 from sgd_dynamics.tracker.loop_check.findings import WHOLE_LOSS, Findings
 from sgd_dynamics.tracker.loop_loss import LoopLoss
-from sgd_dynamics.tracker.watch.mixing import sketch
+from sgd_dynamics.tracker.sketches import sketch
 
 SUPPORTED = (*map(type, callbacks.defaults()), callbacks.HessianTrace)
 COMPARED_ROUNDS = 16

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.gradients import rounded, whole_ratio
-from sgd_dynamics.tracker.watch.mixing import sketch
+from sgd_dynamics.tracker.sketches import sketch
 
 HARMLESS = 0.02
 UNEVEN = (

@@ -47,7 +47,7 @@ class LoopCheck(FirstCheck):
         self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
         self._agreeing = 0  # Steps in a row that were, since the latest doubt.
         self._strayed_at: int | None = None
-        self._inexact = False
+        self._inexact = self._altered = False
         self._glance: Glance | None = None
         self._glanced: list[list[int]] = []  # at the latest check or soon after, and most lately
         self._rhythm, self._counted = Rhythm(), loss.data
@@ -91,6 +91,13 @@ class LoopCheck(FirstCheck):
     def suspicious(self) -> bool:
         """Whether the latest step was larger than those measured, which may not last."""
         return bool(self._odd) and self._odd[-1].exceeds(Shape.measured(self._loss))
+
+    @property
+    def verbatim(self) -> bool:
+        """Whether each step that was checked was repeated on the data's own examples."""
+        first = self._first
+        exact = bool(first and first.unchanged and first.factor)
+        return exact and not (self._inexact or self._altered)
 
     def caveats(self) -> list[str]:
         return [SCARCE] * (self._census.scarce and not self.doubt) + [INEXACT] * self._inexact
@@ -147,6 +154,7 @@ class LoopCheck(FirstCheck):
         if self._counted is not self._loss.data:  # It was read again.
             self._counted, self._census.due, self._census.looks = self._loss.data, 0, 0
         self._census.see(step, list(map(Look._make, findings.looks)))
+        self._altered |= bool(findings.looks) and not findings.unchanged
         odd, self._odd = self._odd, []
         doubt, change = findings.refusal or findings.doubt, None
         if findings.tried and findings.norm and self._first.factor and not findings.factor:
@@ -236,7 +244,7 @@ class LoopCheck(FirstCheck):
 
 _PLAIN = (
     *("doubt", "agreed_at", "_checked_at", "_glanced"),
-    *("_agreeing", "_strayed_at", "_inexact", "_awaited"),
+    *("_agreeing", "_strayed_at", "_inexact", "_altered", "_awaited"),
 )
 
 

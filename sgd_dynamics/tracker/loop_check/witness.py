@@ -17,7 +17,7 @@ from sgd_dynamics import torch_private
 from sgd_dynamics.objective.data.trees import map_tensors, tensors
 from sgd_dynamics.objective.random_streams import stream_states, torch_states
 from sgd_dynamics.tracker.frames import running_loss, site, variables
-from sgd_dynamics.tracker.watch.mixing import sketch
+from sgd_dynamics.tracker.sketches import sketch
 
 # Only so many of the latest calls are kept whole, and on the host, so that memory stays small.
 KEPT_CALLS, MOST_CALLS = 8, 1024

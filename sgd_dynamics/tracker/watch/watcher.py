@@ -42,17 +42,25 @@ class Watcher:
     @property
     def clip(self) -> float:
         """The mean factor by which the latest steps were clipped, or else the one under way."""
-        clips = self._clips or [self._present_clip()]
+        clips = self._clips or [self._clip(self._present())]
         known = [factor for factor in clips if factor > 0]
         return sum(known) / len(known) if known else 1.0
 
-    def see_gradient(self, optimizer: Optimizer) -> None:
-        """Call it once the first optimizer's gradient is read and step 0 is measured."""
-        if self.mixing.sketches:
-            clip, scale = self._present_clip(), getattr(optimizer, "grad_scale", None)
-            factor = self._loss.rate_factor * (clip if clip > 0 else 1.0)
-            weights = dict(plain_module(self._loss.model).named_parameters())
-            self._extra |= self.mixing.see(weights, factor * float(1 if scale is None else scale))
+    def see_gradient(self, optimizer: Optimizer, verbatim: bool) -> None:
+        """Call it once the first optimizer's gradient is read and step 0 is measured.
+
+        The loop is `verbatim` if it is known to take the data's examples as they are.
+        """
+        if not self.mixing.sketches:
+            return
+        self.mixing.verbatim = verbatim
+        if not self._loss.habits.uniform:  # The loop adds to its gradient, perhaps noise.
+            self.mixing.noise = 0.0
+        raw, scale = self._present(), getattr(optimizer, "grad_scale", None)
+        factor = self._loss.rate_factor * (clip if (clip := self._clip(raw)) > 0 else 1.0)
+        factor *= float(1 if scale is None else scale)
+        weights = dict(plain_module(self._loss.model).named_parameters())
+        self._extra |= self.mixing.see(weights, factor, self._loss_in(raw))
 
     def add(self, run: Run, step: int, lr: Any, extra: Mapping[str, Any]) -> None:
         """Take the step that has just ended, with `extra` values for its row."""
@@ -120,7 +128,8 @@ class Watcher:
         del self._clips[:-RECENT]
 
     def _alert(self, run: Run) -> None:
-        order = self.mixing.alert()
+        # A sampler that is known to shuffle fully is not the cause of whatever noise there is.
+        order = None if self._loss.shuffled else self.mixing.alert()
         # In a poorly mixed order, an epoch's start also brings other kinds of examples.
         staircase = self.staircase.alert() if run.setting.uniform and not order else None
         for topic, sentence in (("order", order), ("staircase", staircase)):
@@ -129,11 +138,14 @@ class Watcher:
                 run.alerts[topic] = sentence
 
     def _step(self, known: Mapping[str, Any], raw: Raw) -> Step:
-        habits, clip = self._loss.habits, self._clip(raw)
-        loss = raw.loss * self._loss.passes * habits.later / (raw.scale * self._loss.rate_factor)
+        clip = self._clip(raw)
         lr = (raw.lr if raw.lr >= 0 else 0.0) if known["lr"] is None else known["lr"]
         norm = raw.norm / clip if clip > 0 else raw.norm
-        return Step(known["step"], lr, loss if math.isnan(raw.told) else raw.told, norm, clip)
+        return Step(known["step"], lr, self._loss_in(raw), norm, clip)
+
+    def _loss_in(self, raw: Raw) -> float:
+        loss = raw.loss * self._loss.passes * self._loss.habits.later
+        return loss / (raw.scale * self._loss.rate_factor) if math.isnan(raw.told) else raw.told
 
     def _clip(self, raw: Raw) -> float:
         habits = self._loss.habits
@@ -142,5 +154,5 @@ class Watcher:
         factor = raw.used * raw.scale / (raw.left * habits.later)
         return 1.0 if factor > 1 - UNCLIPPED else factor
 
-    def _present_clip(self) -> float:
-        return self._clip(Raw._make(map(float, self.sensor.peek())))
+    def _present(self) -> Raw:
+        return Raw._make(map(float, self.sensor.peek()))
