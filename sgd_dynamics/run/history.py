@@ -12,6 +12,7 @@ from sgd_dynamics.stability.readings import Reading, readings
 Record = dict[str, Any]
 Outcome = Literal["running", "finished", "diverged", "interrupted", "failed"]
 ERROR = "error/"
+ORDER = "order"  # The topic of the alert for badly mixed data.
 _BLOW_UP = 100
 
 

@@ -24,6 +24,7 @@ CRITERIA = {
     "break_even": ("stability/break_even", 0.95),
     "stochastic_edge": ("stability/batch_sharpness_ratio", 0.95),
 }
+EDGES = ("edge_of_stability", "break_even", "stochastic_edge")
 # TensorBoard lists groups alphabetically, and these single points belong after the curves.
 CONFIRMED = "verified/"
 # In a run with fresh samples, marks criteria that were taken on the fixed subset all the same.

@@ -112,7 +112,7 @@ class Follower:
             "latest_step": self.hooks.state_dict(),
             "watch": self.watcher.state_dict(),
             "check": self.check.state_dict(),
-            "spikes_measured": self._schedule.spikes_measured,
+            **self._schedule.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -120,11 +120,12 @@ class Follower:
         self.hooks.load_state_dict(state["latest_step"])
         if "watch" in state:
             self.watcher.load_state_dict(state["watch"])
-            self._schedule.spikes_measured = state["spikes_measured"]
+        self._schedule.load_state_dict(state)
         if self.step and self.run.records:  # Its loop was checked when it began.
             self.check.resume(state.get("check"))
             self._schedule.fit(self.run.setting)
-            measured = self.step + 1 >= self._schedule.after(self.step)
+            self._schedule.plan(self.step)
+            measured = self.step + 1 >= self._schedule.next_step
             self.check.expect(self.step + 1, measured, self.watcher.spiked)
 
     # One step
@@ -177,6 +178,7 @@ class Follower:
         if self.step >= self._schedule.next_step:
             self._schedule.plan(self.step)
             self.measure(moment, final=self.check.settled and not self.check.suspicious)
+            self._schedule.follow_up(self.run)
         elif len(self.run.watched) > rows:
             self._journal.write_if_due()
         self._recorder.refreshed = False

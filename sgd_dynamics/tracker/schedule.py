@@ -1,14 +1,21 @@
-"""Which step is measured next: the grid's, or an earlier one after a spike."""
+"""Which step is measured next: the grid's, or an earlier one after a spike or near an edge."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
-from sgd_dynamics.stability import Setting
+from sgd_dynamics.run import Run
+from sgd_dynamics.stability import Setting, find_event
+from sgd_dynamics.stability.events import AFTER_SPIKE, CRITERIA, EDGES, counted
 from sgd_dynamics.tracker.grid import Every, make_grid
 
 # Spikes may cause this many measurements, and one more for every two on the grid.
 FREE_SPIKES = 3
+# The default grid is too wide to show three measurements in a row at an edge. So a ratio of NEAR
+# brings the next one forward, to an eighth of the steps so far but no less than SOONEST.
+MOST_FOLLOW_UPS, NEAR, SOONEST = 4, 0.9, 16
 
 
 class Schedule:
@@ -18,6 +25,7 @@ class Schedule:
         self._every, self._model, self._accuracy = every, model, accuracy
         self.next_step, self.spikes_measured = math.inf, 0
         self.spike_step: float | None = None
+        self._follow_ups: list[int] = []
         self.fit(setting)
 
     def fit(self, setting: Setting) -> None:
@@ -26,7 +34,17 @@ class Schedule:
         self.after = make_grid(self._every, setting, self._model, accuracy)
 
     def plan(self, step: int, earliest: int = 0) -> None:
-        self.next_step = max(self.after(step), earliest)
+        added = (later for later in self._follow_ups if later > step)
+        self.next_step = max(min([self.after(step), *added]), earliest)
+
+    def follow_up(self, run: Run) -> None:
+        """Call it after a planned measurement. Any `every` but the default is left as it is."""
+        step = run.records[-1]["step"]
+        sooner = step + max(SOONEST, step // 8)
+        free = self._every is None and len(self._follow_ups) < MOST_FOLLOW_UPS
+        if free and sooner < self.next_step and _near_an_unconfirmed_edge(run):
+            self._follow_ups.append(sooner)
+            self.next_step = sooner
 
     def answer_spike(self, step: int, records: int) -> None:
         """A list of steps is kept to exactly, since runs that are compared must line up."""
@@ -35,3 +53,23 @@ class Schedule:
         if not listed and self.spikes_measured < allowed and self.next_step > step:
             self.spikes_measured += 1
             self.next_step = self.spike_step = step
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"spikes_measured": self.spikes_measured, "follow_ups": list(self._follow_ups)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.spikes_measured = state.get("spikes_measured", 0)
+        self._follow_ups = state.get("follow_ups", [])
+
+
+def _near_an_unconfirmed_edge(run: Run) -> bool:
+    """At the latest record. A confirmed edge ends the search for those listed after it."""
+    record = run.records[-1]
+    if record.get(AFTER_SPIKE) or not counted(run.setting, record):
+        return False
+    for event in EDGES:
+        if find_event(event, run.setting, run.records).step is not None:
+            return False
+        if not run.setting.obstacle(event) and record.get(CRITERIA[event][0], 0) >= NEAR:
+            return True
+    return False

@@ -41,6 +41,12 @@ def run_of(sharpness, setting=SETTING, **fields):
     return Run(setting, records(sharpness), outcome="finished", **fields)
 
 
+def with_losses(run, losses):
+    for record, loss in zip(run.records, losses, strict=True):
+        record["probe/loss"] = loss
+    return run
+
+
 def opening(run):
     return "\n".join(run.summary().verdict.opening)
 
@@ -55,10 +61,11 @@ def test_a_whole_verdict():
         "The loss fell from 2.00 to 0.222 in 1,600 steps. The edge is normal, and needs no action "
         "while the loss falls.",
         "",
-        "Edge of stability: not seen (its ratio peaked at 0.860, at step 800). This tests whether "
-        "sharpness stays at or above its limit.",
-        "Proposition 8's inequality: first met between steps 200 and 400 (epochs 2 and 4). It "
-        "predicts when shuffling pulls SGD away from full-batch descent.",
+        "Edge of stability: not seen (its ratio peaked at 0.860, at step 800). This is where "
+        "sharpness rises to its limit and stays there.",
+        "Shuffling steers training (Proposition 8): first met between steps 200 and 400 (epochs 2 "
+        "and 4). This is a paper's prediction of when shuffled batches lead training somewhere "
+        "else than steps on all the data would. Either answer needs no action.",
         "",
         "Details:",
         "  n = 1000, b = 10, k = 100, single-shuffle; SGD, η = 0.1.",
@@ -67,11 +74,11 @@ def test_a_whole_verdict():
         "  Measuring took 12% of the time.",
         "  Sharpness levelled off from step 600 (epoch 6), at 17.0 (range 16.9 to 17.2). That is "
         "0.850 times the limit.",
-        "  Break-even point: first met between steps 400 and 600 (epochs 4 and 6). This tests "
-        "whether sharpness and the batches' noise together reach the limit.",
+        "  Break-even point: first met between steps 400 and 600 (epochs 4 and 6). This is "
+        "where sharpness and the batches' noise together reach the limit.",
         "  Stochastic edge: undetermined (met from step 1,600, but not yet three times in a row). "
-        "This tests whether each batch's own curvature reaches the limit.",
-        "  First: Proposition 8's inequality.",
+        "This is where each batch's own curvature reaches the limit.",
+        "  First: Shuffling steers training (Proposition 8).",
         "  Proposition 8 assumes that the weights move little in an epoch. At step 400 that fails: "
         "η × k × the gradient's norm is 3.40, and should be far below 1.",
         "  It concludes that shuffling's pull then outgrows the step of full-batch descent:",
@@ -91,7 +98,7 @@ def test_a_whole_verdict():
         ([5, 20, 20, 21, 20], "At the edge of stability, reached by step 200", "loss falls."),
         ([50, 60, 70], "Past the edge, reached at the start", "loss falls."),
         ([5, 5, 20, 20], "Possibly at the edge", "loss falls."),
-        ([5, 5, 5, 16.5], "Possibly reaching an edge: the ratio for the break-even", "falls."),
+        ([5, 5, 5, 16.5], "Possibly reaching the edge of stability: at step 600", "falls."),
         ([5, 20, 20, 20, 4, 4, 4], "Stable now, after reaching an edge by step 200", "rate."),
         ([5], "CAUTION: The optimizer took no step", "learning rate."),
     ],
@@ -119,9 +126,7 @@ def test_the_regime_comes_first(sharpness, begins, ends):
     ],
 )
 def test_what_the_loss_did(losses, words):
-    run = run_of([20, 22, 21, 20])
-    for record, loss in zip(run.records, losses, strict=True):
-        record["probe/loss"] = loss
+    run = with_losses(run_of([20, 22, 21, 20]), losses)
     assert words in opening(run)
     assert run.diverged == ("DIVERGED" in opening(run)) == (not losses[-1] < 100)
 
@@ -138,21 +143,60 @@ def test_a_spike_between_measurements_is_told_with_the_true_range_of_rates():
     assert "η between 0.01 and 4." in verdict and "Nothing here needs action" not in verdict
     assert "was 0.150 at step 200 and 0.200 at step 400" in verdict
     spikes[0].recovered = None
-    assert "Go back to a checkpoint" in opening(run)
+    assert "It had not recovered by step 600." in opening(run)
+    assert "Go back to a checkpoint" in opening(run) and "lower" not in opening(run)
 
 
-def test_what_needs_action_comes_before_the_word_stable():
+def test_what_needs_action_comes_first_and_is_not_called_stable():
     spiked = run_of([2, 3, 4], spikes=[Spike(300, "loss", 1, 9, 0.1, 0.1)])
     mixed = run_of([2, 3, 4], alerts={"stairs": "Stairs.", "order": "Badly mixed."})
-    assert [line[:6] for line in opening(spiked).splitlines()] == ["SPIKE ", "Stable", "The lo"]
-    assert [line[:6] for line in opening(mixed).splitlines()][:3] == ["Badly ", "Stable", "Stairs"]
+    assert [line[:6] for line in opening(spiked).splitlines()] == ["SPIKE ", "Under ", "The lo"]
+    assert [line[:6] for line in opening(mixed).splitlines()][:3] == ["Badly ", "Under ", "Stairs"]
     assert "headroom" not in opening(spiked) + opening(mixed)
+    dead = with_losses(run_of([90, 0.1, 0.1, 0.1]), [2, 80, 50, 40])
+    assert "Stable" not in opening(spiked) + opening(mixed) + opening(dead)
+    assert "rose from 2.00 to 40.0 in 600 steps, by way of 80.0 at step 200." in opening(dead)
+
+
+@pytest.mark.parametrize("losses", [[2, 7, 3, 1], [2, 2, 2, 3], [2, 1, 0.5, math.nan]])
+@pytest.mark.parametrize("spikes", [[], [Spike(300, "loss", 1, 9, 0.1, 0.1)]])
+def test_no_advice_on_the_rate_is_given_over_a_bad_order(losses, spikes):
+    run = with_losses(run_of([5, 30, 20, 20], spikes=spikes), losses)
+    assert "lower learning rate" in opening(run)
+    run.alerts["order"] = "Badly mixed."
+    assert opening(run).startswith("Badly mixed.") and "lower learning" not in opening(run)
+    assert opening(run).endswith("Fix the data's order before you change anything else.")
+
+
+@pytest.mark.parametrize(
+    ("spike", "words"),
+    [
+        (Spike(300, "loss", 7e8, math.inf, 0.1, 0.1), "finite number.\nAt step 0"),
+        (Spike(300, "loss", 1, math.inf, 0.1, 0.1), "It began to climb at step 300.\n"),
+        (Spike(300, "loss", 1, math.inf, 0.1, 4), "300, as the learning rate went from 0.1 to 4."),
+    ],
+)
+def test_a_divergence_is_not_also_a_spike(spike, words):
+    run = with_losses(run_of([30, 30, 30], spikes=[spike]), [2, 1, math.nan])
+    assert words in opening(run) and "spike" not in str(run.summary()).lower()
+    run.spikes.insert(0, Spike(100, "loss", 1, 3, 0.1, 0.1, recovered=120))
+    assert "SPIKE at step 100 (epoch 1):" in opening(run)
+
+
+def test_an_unconfirmed_edge_says_how_to_confirm_it():
+    sparse, dense = opening(run_of([5, 5, 5, 5, 20])), opening(run_of([5] * 40 + [20]))
+    assert "measure more often: pass every=40." in sparse
+    assert "train for longer." in dense and "every=" not in dense
+
+
+def test_a_last_ratio_far_from_the_median_is_given_too():
+    assert "steps 0 to 400; the last was 0.600)" in opening(run_of([2, 3, 12]))
 
 
 def test_a_relapse_is_not_called_unexplained_after_a_ratio_beyond_its_edge():
     run = run_of([2, 18, 3, 3, 3])
     run.records[-1]["probe/loss"] = 1.5
-    assert "At step 200 the ratio for the break-even point was 1.06" in opening(run)
+    assert "At step 200, sharpness and the batches' noise together were 1.06" in opening(run)
     run.records[1]["stability/break_even"] = 0.9
     assert "No measured instability explains that." in opening(run)
 

@@ -50,6 +50,34 @@ def test_measured_steps(every, expected):
     assert [record["epoch"] for record in tracker.records] == [step / 6 for step in expected]
 
 
+def on_a_quadratic(ratio, since, last=300, state=None, **options):
+    """Sharpness is 2, so the rate is the ratio to the limit. It is 0.1 before step `since`."""
+    model, data = nn.Linear(1, 1, bias=False), (torch.ones(1, 1), torch.zeros(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    callbacks = [sgd.callbacks.BreakEvenDetector()]
+    nn.init.zeros_(model.weight)
+    with sgd.track(model, optimizer, F.mse_loss, data, callbacks=callbacks, **options) as tracker:
+        if state:
+            tracker.load_state_dict(state)
+        while tracker.step < last:
+            optimizer.param_groups[0]["lr"] = ratio if tracker.step >= since else 0.1
+            train(model, optimizer, [data], loss_fn=F.mse_loss)
+    return tracker
+
+
+def test_an_edge_brings_the_measurements_that_confirm_it_forward():
+    tracker = on_a_quadratic(0.99, since=100, last=200)
+    assert steps(tracker) == [0, 8, 24, 56, 120, 136, 153, 200]
+    assert tracker.summary().events["edge_of_stability"] == 120
+    state = on_a_quadratic(0.99, since=100, last=130).state_dict()
+    assert steps(on_a_quadratic(0.99, since=100, last=200, state=state)) == steps(tracker)
+    assert steps(on_a_quadratic(0.99, since=0, last=100, every=60)) == [0, 60, 100]
+
+
+def test_a_ratio_that_stays_just_under_the_edge_adds_only_four_measurements():
+    assert steps(on_a_quadratic(0.92, since=50)) == [0, 8, 24, 56, 72, 88, 104, 120, 136, 248, 300]
+
+
 @pytest.mark.parametrize(
     ("layer", "cost"), [(nn.Linear(1, 1), 50), (nn.BatchNorm1d(1), 200), (nn.GRU(1, 1), 200)]
 )

@@ -2,16 +2,19 @@
 
 import io
 import math
+from itertools import islice
 
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.datasets import load_digits
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Sampler, TensorDataset
 
 import sgd_dynamics as sgd
+from sgd_dynamics.tracker.sketches import folded
 from sgd_dynamics.tracker.watch.rows import Step, ends_window
 from sgd_dynamics.tracker.watch.spikes import SpikeFinder
 from tests.tracker.training import dataset, network, steps, train
@@ -182,6 +185,19 @@ def clusters(n=1280):
     return TensorDataset(centres[labels] + 2 * torch.randn(n, 12, generator=generator), labels)
 
 
+class Unannounced(Sampler):
+    """A full shuffle that the tracker cannot tell by its sampler."""
+
+    def __init__(self, n):
+        self.n = n
+
+    def __len__(self):
+        return self.n
+
+    def __iter__(self):
+        return iter(torch.randperm(self.n).tolist())
+
+
 @pytest.mark.parametrize(
     ("shuffle", "lr", "momentum"),
     [(False, 0.05, 0), (False, 0.01, 0.9), (True, 0.01, 0), (True, 0.05, 0.9), (True, 3.0, 0)],
@@ -189,11 +205,77 @@ def clusters(n=1280):
 def test_only_a_sorted_order_is_called_badly_mixed(shuffle, lr, momentum):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(12, 16), nn.Tanh(), nn.Linear(16, 5))
-    batches = DataLoader(clusters(), 32, shuffle=shuffle)
+    batches = DataLoader(clusters(), 32, sampler=Unannounced(1280) if shuffle else None)
     optimizer = torch.optim.SGD(model.parameters(), lr, momentum)
     with sgd.track(model, optimizer, F.cross_entropy, batches, callbacks=[]) as tracker:
         train(model, optimizer, batches, epochs=4)
     assert ("audit_order" in str(tracker.summary())) == (not shuffle)
+
+
+def test_digits_sorted_by_class_are_noticed_with_the_default_options():
+    x, y = map(torch.tensor, load_digits(return_X_y=True))
+    data = TensorDataset((x - x.mean(0)).float()[y.argsort()] / 8, y[y.argsort()])
+    torch.manual_seed(1)
+    model = nn.Sequential(nn.Linear(64, 24), nn.Tanh(), nn.Linear(24, 10))
+    batches, optimizer = DataLoader(data, 64), torch.optim.SGD(model.parameters(), 0.1)
+    with sgd.track(model, optimizer, F.cross_entropy, batches) as tracker:
+        train(model, optimizer, batches, epochs=10)
+    verdict = str(tracker.summary())
+    assert verdict.startswith("BADLY MIXED") and "Nothing here needs action" not in verdict
+
+
+def watched_order(batches, loss_fn=F.cross_entropy, change=lambda x: x, **options):
+    """Five steps of a linear model that starts at zero."""
+    model = nn.Linear(12, 5, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    callbacks = [sgd.callbacks.CovarianceSpectrum(k=1)]
+    with sgd.track(model, optimizer, loss_fn, batches, callbacks=callbacks, **options) as tracker:
+        five = ((change(x), y) for x, y in islice(batches, 5))
+        train(model, optimizer, five, loss_fn=loss_fn)
+    return tracker.run
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_one_batch_of_one_class_is_enough_and_its_ratio_has_the_closed_form(reduction):
+    x, y = clusters(160).tensors
+    x = x + 10 * F.one_hot(y, 12)  # The classes lie far apart.
+    gradients = ((0.2 - F.one_hot(y))[:, :, None] * x[:, None]).flatten(1).double()
+    centred = gradients - gradients.mean(0)
+    expected = centred[:32].mean(0).square().sum() / (centred.square().sum(1).mean() / 32)
+    run = watched_order(
+        DataLoader(TensorDataset(x, y), 32), nn.CrossEntropyLoss(reduction=reduction)
+    )
+    # The measured gradient is allowed the noise of its own examples, 32/160 of a batch's.
+    assert run.series("order/noise_ratio")[1] == pytest.approx([expected.item() / 1.2], 1e-3)
+    assert "order" in run.alerts
+
+
+def test_one_augmentation_for_a_whole_batch_is_no_bad_order():
+    torch.manual_seed(0)
+    batches = DataLoader(clusters(), 256, sampler=Unannounced(1280))
+    run = watched_order(batches, change=lambda x: x * (torch.rand(12) < 0.5) * 1.5)
+    assert run.series("order/noise_ratio")[1] and "order" not in run.alerts
+
+
+def test_a_look_that_an_earlier_release_began_is_carried_on():
+    job = Spiking().train_to(26)
+    state = job.tracker.state_dict()
+    kept = ("names", "sketches", "noise", "allowance", "next_step", "count", "total")
+    state["watch"]["mixing"] = {key: state["watch"]["mixing"][key] for key in kept}
+    del state["follow_ups"], state["check"]["first"]["verbatim"]
+    resumed = Spiking()
+    resumed.model.load_state_dict(job.model.state_dict())
+    resumed.tracker.load_state_dict(state)
+    ratios = [one.train_to(40).tracker.run.series("order/noise_ratio") for one in (job, resumed)]
+    assert ratios[0] == ratios[1] and ratios[0][0][-1] == 32
+
+
+def test_folding_keeps_the_norm_of_a_few_rows_of_an_embedding():
+    gradient = torch.zeros(5000, 64)
+    gradient[[3, 1700, 4999]] = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
+    length = folded([torch.ones(7), gradient]).square().sum().item()
+    assert length == pytest.approx(7 + gradient.square().sum().item(), rel=0.05)
 
 
 @pytest.mark.parametrize(

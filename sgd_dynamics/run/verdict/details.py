@@ -12,11 +12,15 @@ from sgd_dynamics.stability import EVENTS
 from sgd_dynamics.stability.events import CONFIRMED
 from sgd_dynamics.stability.readings import plus_minus, reading, readings, rounded
 
+_NAMES = EVENTS | {"proposition_8": "Shuffling steers training (Proposition 8)"}
 _MEANINGS = {
-    "edge_of_stability": "This tests whether sharpness stays at or above its limit.",
-    "proposition_8": "It predicts when shuffling pulls SGD away from full-batch descent.",
-    "break_even": "This tests whether sharpness and the batches' noise together reach the limit.",
-    "stochastic_edge": "This tests whether each batch's own curvature reaches the limit.",
+    "edge_of_stability": "This is where sharpness rises to its limit and stays there.",
+    "proposition_8": (
+        "This is a paper's prediction of when shuffled batches lead training somewhere else than "
+        "steps on all the data would. Either answer needs no action."
+    ),
+    "break_even": "This is where sharpness and the batches' noise together reach the limit.",
+    "stochastic_edge": "This is where each batch's own curvature reaches the limit.",
 }
 _OUTCOMES = {
     "running": "Still running, or cut off: last measured at",
@@ -93,7 +97,7 @@ def _events(judged: Judgement, *events: str) -> Iterator[str]:
         if finding.step is not None:
             found = _onset(judged, finding.step, finding.after)
         if finding.status != "not applicable":
-            yield f"{EVENTS[event]}: {found}. {_MEANINGS[event]}"
+            yield f"{_NAMES[event]}: {found}. {_MEANINGS[event]}"
 
 
 def _onset(judged: Judgement, step: int, after: int | None) -> str:
@@ -110,7 +114,7 @@ def _onset(judged: Judgement, step: int, after: int | None) -> str:
 def _first_event(judged: Judgement) -> Iterator[str]:
     seen = {event: step for event, step in judged.events.items() if step is not None}
     if len(set(seen.values())) > 1 and (earliest := min(seen.values())) != min(judged.at):
-        first = [EVENTS[event] for event, step in seen.items() if step == earliest]
+        first = [_NAMES[event] for event, step in seen.items() if step == earliest]
         tie = ", between the same two measurements" if len(first) > 1 else ""
         yield f"First: {', '.join(first)}{tie}."
 
@@ -149,11 +153,11 @@ def _steps(judged: Judgement) -> Iterator[str]:
     """What was watched between measurements."""
     probes = judged.run.step_probes()
     if probes and not legible(probes[-1]):
-        yield f"The step probe was too noisy to read at step {probes[-1].step:,}."
+        yield f"Whether steps overshoot was too noisy to read at step {probes[-1].step:,}."
     elif probes:
         yield (
-            f"The step probe's ratio was {probes[-1]} at step {probes[-1].step:,}. At 1, a step "
-            "goes so far that it no longer lowers the loss."
+            f"Around step {probes[-1].step:,}, steps were {probes[-1]} times the length at which "
+            "they would no longer lower the loss."
         )
     rows = [row for row in judged.run.watched or judged.run.records if "steps/clipped" in row]
     if any(row["steps/clipped"] for row in rows):

@@ -1,11 +1,15 @@
 """What the records of a run amount to, before any words."""
 
+import math
 from dataclasses import replace
 
-from sgd_dynamics.run.history import History
+from sgd_dynamics.run.history import ORDER, History, Spike
 from sgd_dynamics.stability import EVENTS, find_event, find_plateau
 from sgd_dynamics.stability.events import STREAK, counted
 from sgd_dynamics.stability.readings import Reading, readings
+
+NORM = "probe/gradient_norm"
+CLIMBED = 1.5  # times the first value
 
 
 class Judgement:
@@ -23,6 +27,30 @@ class Judgement:
         self.sharpness_key = "stability/sharpness" if judged else "hessian/lambda_1"
         self.plateau = None if self.diverged else find_plateau(self.sound, self.sharpness_key)
         self.at = {record["step"]: record for record in run.records}
+        self.badly_mixed = ORDER in run.alerts
+        # In a run that diverged, a rise that never passed is the divergence itself.
+        passed = [spike for spike in run.spikes if spike.recovered is not None]
+        self.spikes = passed if self.diverged else list(run.spikes)
+        self.unrecovered = len(passed) < len(run.spikes)
+
+    @property
+    def onset(self) -> Spike | None:
+        """The leap with which a divergence began, unless the loss had been climbing before it."""
+        lasting = next((spike for spike in self.run.spikes if spike.recovered is None), None)
+        if lasting is None or not self.diverged:
+            return None
+        start = self.run.readings("probe/loss" if lasting.quantity == "loss" else NORM)[:1]
+        return lasting if start and lasting.before <= CLIMBED * abs(start[0].value) else None
+
+    @property
+    def trend(self) -> int:
+        """1 if the loss ends clearly above its start, −1 if clearly below, and else 0."""
+        if len(losses := self.run.readings("probe/loss")) < 2:
+            return 0
+        first, last = losses[0], losses[-1]
+        margin = 2 * math.hypot(first.stderr, last.stderr) or 0.01 * abs(first.value)
+        margin = margin if math.isfinite(margin) else 0
+        return (last.value > first.value + margin) - (last.value < first.value - margin)
 
     def latest(self, key: str) -> list[Reading]:
         """The last three sound readings, or the last alone if there are fewer."""

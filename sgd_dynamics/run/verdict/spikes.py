@@ -13,10 +13,20 @@ LEAP = 1.5
 
 def spike_in_brief(judged: Judgement) -> Iterator[str]:
     """The worst spike, if there was any."""
-    if spikes := _by_severity(judged):
-        among = f" (the worst of {len(spikes):,})" if len(spikes) > 1 else ""
-        check = " Check the schedule there." if _rate_leapt(spikes[0]) else ""
-        yield f"SPIKE at {judged.when(spikes[0].step)}{among}: {_story(spikes[0])}{check}"
+    if spike := worst_spike(judged):
+        among = f" (the worst of {len(judged.spikes):,})" if len(judged.spikes) > 1 else ""
+        check = " Check the schedule there." if leap_of_rate(spike) else ""
+        yield f"SPIKE at {judged.when(spike.step)}{among}: {_story(judged, spike)}{check}"
+
+
+def worst_spike(judged: Judgement) -> Spike | None:
+    return next(iter(_by_severity(judged)), None)
+
+
+def leap_of_rate(spike: Spike) -> str | None:
+    if not spike.lr_peak > LEAP * spike.lr_before:
+        return None
+    return f"the learning rate went from {spike.lr_before:.3g} to {spike.lr_peak:.3g}"
 
 
 def spikes_in_full(judged: Judgement) -> Iterator[str]:
@@ -27,7 +37,7 @@ def spikes_in_full(judged: Judgement) -> Iterator[str]:
         after = [one for one in ratios if one.step >= spike.step][:1]
         around = " and ".join(f"{one} at step {one.step:,}" for one in before + after)
         sharpness = f" The ratio of sharpness to its limit was {around}." if around else ""
-        yield f"Spike at step {spike.step:,}: {_story(spike)}{sharpness}"
+        yield f"Spike at step {spike.step:,}: {_story(judged, spike)}{sharpness}"
     if len(spikes) > MOST_LISTED:
         yield f"{len(spikes) - MOST_LISTED:,} smaller spikes are in the run's `spikes`."
 
@@ -37,18 +47,13 @@ def _by_severity(judged: Judgement) -> list[Spike]:
         size = (spike.peak - spike.before) / (abs(spike.before) or 1)
         return spike.recovered is None, spike.quantity == "loss", size
 
-    return sorted(judged.run.spikes, key=severity, reverse=True)
+    return sorted(judged.spikes, key=severity, reverse=True)
 
 
-def _rate_leapt(spike: Spike) -> bool:
-    return spike.lr_peak > LEAP * spike.lr_before
-
-
-def _story(spike: Spike) -> str:
-    rate = "with no leap in the learning rate"
-    if _rate_leapt(spike):
-        rate = f"as the learning rate went from {spike.lr_before:.3g} to {spike.lr_peak:.3g}"
-    end = "It has not recovered."
+def _story(judged: Judgement, spike: Spike) -> str:
+    rate = f"as {leap}" if (leap := leap_of_rate(spike)) else "with no leap in the learning rate"
+    last = max(row["step"] for row in [*judged.run.records, *judged.run.watched[-1:]])
+    end = f"It had not recovered by step {max(last, spike.step):,}."
     if spike.recovered is not None:
         end = f"It had recovered by step {spike.recovered:,}."
     size = f"from {rounded(spike.before)} to {rounded(spike.peak)}"

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from sgd_dynamics.objective import plain_module
 from sgd_dynamics.run import Run
+from sgd_dynamics.run.history import ORDER
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.watch.mixing import Mixing
 from sgd_dynamics.tracker.watch.rows import SHORTEST, Step, Window, ends_window
@@ -132,7 +133,7 @@ class Watcher:
         order = None if self._loss.shuffled else self.mixing.alert()
         # In a poorly mixed order, an epoch's start also brings other kinds of examples.
         staircase = self.staircase.alert() if run.setting.uniform and not order else None
-        for topic, sentence in (("order", order), ("staircase", staircase)):
+        for topic, sentence in ((ORDER, order), ("staircase", staircase)):
             run.alerts.pop(topic, None)
             if sentence:
                 run.alerts[topic] = sentence
