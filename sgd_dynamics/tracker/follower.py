@@ -84,7 +84,8 @@ class Follower:
         """Measure now. A `moment` is given from inside a step."""
         self._journal.claim()
         self.watcher.catch_up(self.run)
-        self._recorder.refresh()
+        with self._recorder.timed():
+            self._recorder.refresh()
         now = replace(moment or self._moment(), clip=self.watcher.clip)
         measurement = self._recorder.measure(
             partial(self._objective, self.hooks.present_modes()),
@@ -214,9 +215,8 @@ class Follower:
     def _check_again(self, optimizer: Optimizer) -> None:
         if not self.check.wants_step():
             return
-        self._recorder.refresh()
         with self._recorder.timed():
-            change = self.check.repeat(self.step + 1, optimizer)
+            change = self.check.repeat(self.step + 1, optimizer, self._recorder.refresh)
         if change:
             agreed_at, self.check.agreed_at = self.check.agreed_at, self.step
             self.watcher.start_anew(self.run, max(agreed_at, self.step - SPIKE_DELAY))

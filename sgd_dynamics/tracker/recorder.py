@@ -67,22 +67,22 @@ class Recorder:
                 measurement.record[f"loop/{name}"] = float(sizes[name])
         return measurement
 
-    def refresh(self) -> None:
-        """Take the data as it is now."""
+    def refresh(self) -> bool:
+        """Take the data as it is now, and return whether it has changed."""
         if self.refreshed:
-            return
+            return False
         self.refreshed, self._unread, run = True, False, self._journal.run
         try:
-            with self.timed():
-                changed = self._loss.refresh()
+            changed = self._loss.refresh()
         except Exception as error:
             self._unread, cause = True, report_failure("Reading the data again", error)
             run.doubt(f"The data could not be read again, and may have changed: {cause}")
-            return
+            return False
         if changed and run.records:
             run.note(REREAD)
         elif changed:
             run.setting = self._loss.setting()
+        return changed
 
     def look_for_untracked_weights(self) -> None:
         for doubt in self._untracked.look(self._loss.weights):

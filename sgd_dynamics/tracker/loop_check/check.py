@@ -1,7 +1,8 @@
 """Goes on checking a loop after its first steps: now and then, and where a step is unusual."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
@@ -145,10 +146,19 @@ class LoopCheck(FirstCheck):
                 self._witness.rest()
         return self._due
 
-    def repeat(self, step: int, optimizer: Optimizer) -> str | None:
-        """Call it when the step has its gradient. It describes a change that has now lasted."""
+    def repeat(self, step: int, optimizer: Optimizer, refresh: Callable[[], bool]) -> str | None:
+        """Call it when the step has its gradient. It describes a change that has now lasted.
+
+        `refresh` reads the data again and says whether it has changed, which may explain a step.
+        """
         assert self._witness and self._first
-        findings = self._examine(self._witness, optimizer, ROUNDING * self._first.norm)
+        examine = partial(self._examine, self._witness, optimizer, ROUNDING * self._first.norm)
+        findings = examine()
+        looks = list(map(Look._make, findings.looks))
+        found = all(look.found or look.due < 1 for look in looks) and not self._census.lost
+        usual = Shape.seen(findings, self._first, self._loss).is_like(Shape.measured(self._loss))
+        if not (findings.factor and found and usual and not findings.doubt) and refresh():
+            findings = examine()
         self._witness.rest()
         self._checked_at, self._glanced = step, self._glanced[-1:]
         if self._counted is not self._loss.data:  # It was read again.
