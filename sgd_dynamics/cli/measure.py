@@ -76,7 +76,7 @@ def _ours(options: Options, follow: bool | float) -> dict[str, Any]:
     from sgd_dynamics.experiments.config import TrainConfig
     from sgd_dynamics.experiments.data import load_data
     from sgd_dynamics.experiments.distributed import usable_device
-    from sgd_dynamics.experiments.folder import check_same_data
+    from sgd_dynamics.experiments.folder import check_same_marks
     from sgd_dynamics.experiments.recipe import loss_function, measured_examples
     from sgd_dynamics.experiments.tracking import caveats, tracker_options
 
@@ -95,7 +95,7 @@ def _ours(options: Options, follow: bool | float) -> dict[str, Any]:
             f"The run has --model {shlex.quote(config.model)}. Give that option, if you trust it."
         )
     data = load_data(config, usable_device(options.device))
-    check_same_data(config, saved, data)
+    check_same_marks(config, saved, data)
     loop = build_loop(config, data)
     clipping = ["Checkpoints do not tell where clipping acted, so the limits leave it out."]
     return {

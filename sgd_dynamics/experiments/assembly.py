@@ -1,6 +1,7 @@
 """From a config and its data to a loop that is ready to run."""
 
 import logging
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -54,22 +55,28 @@ def build_loop(config: TrainConfig, data: Data) -> Loop:
     return loop
 
 
+def trial_output(model: nn.Module, batch: Tensor, seed: int) -> Any:
+    """One seeded pass, which leaves the model's buffers as they were."""
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not is_lazy(buffer)]
+    with untouched(batch.device):
+        seed_streams(seed + 1, batch.device)  # Lazy layers draw their weights now.
+        output = model(batch.clone())
+    for buffer, before in buffers:
+        buffer.copy_(before)
+    return output
+
+
 def _try_model(model: nn.Module, batch: Tensor, classes: int, config: TrainConfig) -> None:
     """Find out before training whether the model suits the data, and its smallest batch."""
     name = config.model
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not is_lazy(buffer)]
     try:
-        with untouched(batch.device):
-            seed_streams(config.seed + 1, batch.device)  # Lazy layers draw their weights now.
-            output = model(batch.clone())
+        output = trial_output(model, batch, config.seed)
     except (RuntimeError, ValueError, AssertionError, TypeError) as error:
         cause = str(error).partition("\n")[0]
         raise ValueError(
             f"--model {name} fails on a batch of shape {tuple(batch.shape)} ({cause}). It may need "
             "another --image-size, or a --batch-size that leaves no batch of one example."
         ) from error
-    for buffer, before in buffers:
-        buffer.copy_(before)
     got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
     if got != (len(batch), classes):
         raise ValueError(

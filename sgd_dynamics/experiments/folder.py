@@ -8,15 +8,20 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
+from sgd_dynamics.experiments.assembly import trial_output
 from sgd_dynamics.experiments.checkpoint import CHECKPOINT_FILE, load_checkpoint
 from sgd_dynamics.experiments.config import PLACES, TrainConfig, flag
 from sgd_dynamics.experiments.data import Data
+from sgd_dynamics.experiments.models import build_model
 from sgd_dynamics.run import holds_run
 
 # Stored only where they are set, so that runs without them compare equal to the first release's.
 _STORED_IF_SET = {"test_data", "layout", "sort_by_class", "label_smoothing", "augment", "padding"}
 _STORED_IF_SET |= {"clip", "precision", "warmup", "accuracy", "keep_checkpoints"}
 _FIRST_RELEASE_EXAMPLES = 2048
+MARKED_EXAMPLES = 4
 
 
 def plain_options(config: TrainConfig) -> dict[str, Any]:
@@ -65,17 +70,46 @@ def continued(config: TrainConfig, checkpoint: dict[str, Any]) -> TrainConfig:
     return config
 
 
-def data_marks(data: Data) -> dict[str, Any]:
-    """What a checkpoint stores to recognize its data."""
-    return {"classes": data.classes, "checksum": data.checksum, "test_checksum": data.test_checksum}
+def marks(config: TrainConfig, data: Data) -> dict[str, Any]:
+    """What a checkpoint stores to recognize its data, and a model from the user's own code."""
+    return _data_marks(data) | {"first_outputs": _first_outputs(config, data)}
 
 
-def check_same_data(config: TrainConfig, checkpoint: dict[str, Any], data: Data) -> None:
-    if any(checkpoint.get(key, mark) != mark for key, mark in data_marks(data).items()):
+def check_same_marks(config: TrainConfig, checkpoint: dict[str, Any], data: Data) -> None:
+    if any(checkpoint.get(key, mark) != mark for key, mark in _data_marks(data).items()):
         raise ValueError(
             f"The examples in {config.data} have changed since the run in {config.out} began. "
             "Restore them, or choose another --out."
         )
+    if (before := checkpoint.get("first_outputs")) is None:
+        return
+    now, again = _first_outputs(config, data), _first_outputs(config, data)
+    # A model that ignores the seed differs every time, and cannot be recognized.
+    if not _same(now, before) and _same(now, again):
+        raise ValueError(
+            f"--model {config.model} has changed since the run in {config.out} began: from the "
+            "same seed it gives other outputs. Restore it, or choose another --out."
+        )
+
+
+def _same(one: Tensor | None, other: Tensor | None) -> bool:
+    if one is None or other is None or one.shape != other.shape:
+        return False
+    return bool((one - other).norm() <= 1e-3 * other.norm())
+
+
+def _data_marks(data: Data) -> dict[str, Any]:
+    return {"classes": data.classes, "checksum": data.checksum, "test_checksum": data.test_checksum}
+
+
+def _first_outputs(config: TrainConfig, data: Data) -> Tensor | None:
+    """Of the untrained model, where it is built. An edit that changes no number does not count."""
+    if ":" not in config.model:
+        return None
+    batch = data.train[0][:MARKED_EXAMPLES]
+    model = build_model(config.model, batch.shape[1:], len(data.classes), seed=config.seed)
+    batch = batch.to(next(model.parameters()).device)
+    return trial_output(model, batch, config.seed).detach().float().cpu()
 
 
 def make_folder(config: TrainConfig) -> Path:

@@ -20,11 +20,11 @@ from sgd_dynamics.experiments.config import TrainConfig
 from sgd_dynamics.experiments.data import Data, load_data
 from sgd_dynamics.experiments.evaluation import SCORES, evaluate
 from sgd_dynamics.experiments.folder import (
-    check_same_data,
+    check_same_marks,
     checkpoint_to_resume,
     continued,
-    data_marks,
     make_folder,
+    marks,
     plain_options,
 )
 from sgd_dynamics.experiments.loop import Loop, backpropagate
@@ -95,7 +95,7 @@ def train(
         out, checkpoint = claimed or distributed.on_first_rank(partial(claim, create=True))
         if checkpoint is not None:
             config = continued(config, checkpoint)
-            check_same_data(config, checkpoint, data)
+            check_same_marks(config, checkpoint, data)
         training = _Training(config, data, loop, out, callbacks)
         return training.run(checkpoint, progress and distributed.rank() == 0)
 
@@ -116,7 +116,7 @@ class _Training:
         self.milestones = milestones(config.epochs, loop.steps_per_epoch)
         self.tracker: Tracker | None = None
         self.metrics: dict[str, float] = {}
-        self.first_loss = math.inf
+        self.first_loss, self.marks = math.inf, marks(config, data)
 
     def run(self, checkpoint: dict[str, Any] | None, progress: bool) -> Outcome:
         if checkpoint is not None:
@@ -207,7 +207,7 @@ class _Training:
             **self.loop.state_dict(),
             "tracker": self.tracker and self.tracker.state_dict(),
             "options": plain_options(self.config),
-            **data_marks(self.data),
+            **self.marks,
             "first_loss": self.first_loss,
             "status": status,
             "metrics": self.metrics,

@@ -96,6 +96,19 @@ def test_other_options_or_data_are_refused(unbroken):
         train(config, data=load_data(replace(config, subset="first")))
 
 
+def test_an_edited_model_is_refused_and_a_comment_is_no_edit(tmp_path):
+    source = "from torch.nn import *\nnet = lambda: Sequential(Flatten(), Tanh(), LazyLinear(10))"
+    (file := tmp_path / "mine.py").write_text(source)
+    options = TINY | {"every": "never", "epochs": 1}
+    config = TrainConfig(**options, model=f"{file}:net", out=tmp_path / "run", resume=True)
+    train(config)
+    file.write_text(f"# A comment\n{source}")
+    assert train(config).status == "finished"
+    file.write_text(source.replace("Tanh", "ReLU"))
+    with pytest.raises(ValueError, match="net has changed"):
+        train(config)
+
+
 def test_a_failed_write_leaves_the_last_checkpoint(tmp_path):
     save_checkpoint(tmp_path, {"step": 1})
     with pytest.raises(TypeError, match="pickle"):

@@ -196,6 +196,16 @@ def test_a_run_that_is_resumed_after_changes_matches(stop):
     assert resumed.records[-1]["loop/batch_size"] == 16
 
 
+def test_examples_that_every_epoch_drops_are_not_measured():
+    model, data = network(), TensorDataset(X, Y)
+    batches = DataLoader(data, 24, sampler=sgd.SingleShuffle(data), drop_last=True)
+    tracker, _ = tracker_of(model, batches)
+    with tracker:
+        tracker.measure()
+    require_right(tracker, top_eigenvalue(model, plain, list(batches)))
+    assert tracker.run.setting.n == 48
+
+
 class Drawn(Sampler):
     def __init__(self, weights):
         self.weights = weights

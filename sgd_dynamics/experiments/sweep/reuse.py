@@ -12,7 +12,7 @@ from sgd_dynamics.experiments.checkpoint import CHECKPOINT_FILE, load_checkpoint
 from sgd_dynamics.experiments.config import DataConfig, TrainConfig
 from sgd_dynamics.experiments.data import Data, load_data
 from sgd_dynamics.experiments.data.named import NAMES
-from sgd_dynamics.experiments.folder import check_same_data, continued
+from sgd_dynamics.experiments.folder import check_same_marks, continued
 from sgd_dynamics.experiments.sweep.results import folder_of
 from sgd_dynamics.run import hold_folder, holds_run, load_run
 from sgd_dynamics.samplers import check_scheme_name
@@ -52,7 +52,7 @@ def _is_done(config: TrainConfig, data: Data) -> bool:
             log.warning("Training %s again: %s Its files are in %s.", out, error, _set_aside(out))
             return False
     continued(config, checkpoint)
-    check_same_data(config, checkpoint, data)
+    check_same_marks(config, checkpoint, data)
     return checkpoint["status"] != "running"
 
 

@@ -70,14 +70,18 @@ class Reading:
     def streams(self) -> bool:
         return self.items in ("example stream", "batch stream")
 
-    def stopping_after(self, batches: int) -> "Reading":
-        """For a loop that starts the loader anew after so many batches, or at its end."""
-        repeats = self.scheme == Incremental.name or (
+    @property
+    def repeats(self) -> bool:
+        """Whether every epoch has the same order."""
+        return self.scheme == Incremental.name or (
             isinstance(self.sampler, EpochSampler)
             and self.sampler.is_described()
             and self.sampler.source(0) == self.sampler.source(1) == self.sampler.source(2)
         )
-        stops = repeats and self.length is not None and batches < self.length
+
+    def stopping_after(self, batches: int) -> "Reading":
+        """For a loop that starts the loader anew after so many batches, or at its end."""
+        stops = self.repeats and self.length is not None and batches < self.length
         shortened = replace(self, length=batches)
         return replace(shortened, first=batches, uniform=False) if stops else shortened
 
@@ -193,7 +197,10 @@ def _of_loader(loader: Any) -> Reading:
     if not _is_plain(own, DistributedSampler) and own is not sampler:
         # It may filter what it wraps.
         reading = replace(reading, sampler=own, uniform=False, ranks=ranks, stride=1)
-    return replace(reading, batch_size=plain[-1].batch_size // parts, drop_last=plain[-1].drop_last)
+    size, drops = plain[-1].batch_size // parts, plain[-1].drop_last
+    if drops and reading.repeats and len(dataset) % (size * reading.ranks):
+        reading = replace(reading, uniform=False)  # The same examples are left out every time.
+    return replace(reading, batch_size=size, drop_last=drops)
 
 
 def _is_web_loader(data: Any) -> bool:
