@@ -94,3 +94,17 @@ def test_groups_are_joined_only_where_that_changes_nothing(name, device, monkeyp
     torch.testing.assert_close(objective.curvatures(a, b).cpu(), dense.curvatures(a, b))
     trace = sgd.EmpiricalFisher(objective).trace().value
     assert trace == pytest.approx(float(dense.EmpiricalFisher.trace()))
+
+
+@pytest.mark.parametrize("kind", ["recurrent", "class token"])
+def test_a_view_of_a_weight_is_not_taken_for_a_tie_between_examples(kind):
+    def forward(m, x):
+        if kind == "recurrent":
+            return m.b(m.c(m.a(x))[0][:, -1])
+        return m.b(torch.cat([m.c.weight.expand(len(x), 2, 4), m.a(x)], dim=1).tanh().mean(1))
+
+    inner = nn.LSTM(4, 4, batch_first=True) if kind == "recurrent" else nn.Embedding(2, 4)
+    data = torch.randn(24, 3, 4), torch.arange(24) % 2
+    model = two_layers(forward, c=inner)
+    objective = sgd.Objective(model, F.cross_entropy, data, batch_size=6, per_batch=True)
+    assert objective.regroupable and not objective.interacting

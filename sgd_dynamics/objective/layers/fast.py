@@ -46,7 +46,8 @@ class FastLayers(Rewrites):
     def tap(
         self, parameter: Tensor | None, output: Tensor, rule: gradient_rules.Rule, via: Any = None
     ) -> None:
-        if parameter is not None and id(parameter) in self.measured and output.requires_grad:
+        # Under no_grad a view of a weight still requires a gradient, but has no place in a graph.
+        if parameter is not None and id(parameter) in self.measured and _in_graph(output):
             edge = torch.autograd.graph.get_gradient_edge(output)
             self.taps.append(Tap(parameter, edge, rule, via))
 
@@ -83,6 +84,8 @@ class FastLayers(Rewrites):
         return y
 
     def recurrent(self, func: Callable[..., Any], args: list[Any]) -> Any:
+        if not torch.is_grad_enabled():
+            return func(*self.with_recurrent_dropout(args))
         result = unrolled(self, func.__name__, self.with_recurrent_dropout(args))
         return super().recurrent(func, args) if result is NotImplemented else result
 
@@ -254,6 +257,10 @@ class FastLayers(Rewrites):
         if input.shape[:1] == (1,):
             self._shared_lookups[id(y)] = y, version(y), weight, input, rule
         return y
+
+
+def _in_graph(output: Tensor) -> bool:
+    return output.requires_grad and torch.is_grad_enabled()
 
 
 def _per_dimension(value: Any, rank: int) -> list[int]:
