@@ -115,7 +115,7 @@ class Products(Definition):
             pairs = zip(firsts, partners, strict=True)
             return torch.column_stack([row for pair in pairs for row in graph.curvatures(*pair)])
 
-        return self._columns(chunks.per_example(curvatures, len(seconds)).T, b)
+        return self._columns(chunks.per_example(curvatures, len(seconds), keep=False).T, b)
 
     @isolated
     def gradient_norms(self) -> Tensor | None:

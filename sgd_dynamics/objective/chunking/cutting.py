@@ -13,6 +13,7 @@ from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.model.survey import Survey
 
 CACHE_BYTES = 4 * 2**20  # for a chunk's largest activation, for each CPU thread
+CACHED_ACTIVATIONS = 8  # All of a chunk's may take as much as this many, or page faults slow it.
 GRAPH_FACTOR = 3  # bytes in a graph with its backward pass, for each byte saved going forward
 WORK_FACTOR = 4  # bytes at the peak of a third derivative, for each byte of the graph
 
@@ -96,7 +97,8 @@ class Cutter:
         size = self.memory / (2 * WORK_FACTOR * GRAPH_FACTOR * saved)
         if self.snapshot.device.type == "cpu":
             cache = CACHE_BYTES * torch.get_num_threads()
-            cached = cache / (self.survey.largest_bytes * run.example_elements())
+            largest = self.survey.largest_bytes * run.example_elements()
+            cached = cache / max(largest, saved / CACHED_ACTIVATIONS)
             size = min(size, max(cached, self.snapshot.theta.nbytes / saved))
         size = min(size, math.ceil(len(self.examples) / self.ranks.count))
         # A model's squeeze() would ruin a batch of one.
