@@ -1,5 +1,6 @@
 """Measures the numbers that the stability criteria are functions of."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from sgd_dynamics.statistics import batch_variance_factor, on_host, propagate
 
 # u and s² are first order in an eigenvector's error, unlike its eigenvalue. In radians.
 VECTOR_TOL = 2e-3
-MIXING = 0.4  # about the angle between a weighted sample's eigenvector and the true one
+MIXING = 0.4  # about the angle between the true top eigenvector and that of enough examples
+LEAST_OVERLAP = 0.1  # A squared cosine below this is lost in its own error.
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Criteria:
     def announce(self, events: Sequence[str]) -> None:
         vectors = 2 if "proposition_8" in events else 1 if "break_even" in events else 0
         angles = () if self.context.sampled else (VECTOR_TOL,) * vectors
-        self.context.request(self._matrix, max(vectors, 1), angles)
+        neighbour = self.context.sampled and vectors == 2  # v₂ turns towards it
+        self.context.request(self._matrix, max(vectors + neighbour, 1), angles)
 
     def measure(self, events: Sequence[str]) -> dict[str, Any]:
         """The logged values of these events' criteria."""
@@ -136,8 +139,32 @@ class Criteria:
             # A sample's vectors are mixtures, and u takes in the other vectors' covariances.
             curvatures = [on_host(each.values) for each in spectrum.terms]
             others = [2 * design.mean(s * c) for s in slopes for c in curvatures]
-            stderr = math.hypot(stderr, MIXING * math.hypot(*others) / math.sqrt(len(others)))
+            stderr = math.hypot(stderr, self._angle() * math.hypot(*others) / len(others) ** 0.5)
+            # The rest of each vector is noise, which shrinks all these covariances alike.
+            stderr /= math.sqrt(self._overlap(0)) * self._overlap(1)
         return Estimate(max(value, floor), stderr), value < stderr or 2 * turning > gap
+
+    def _overlap(self, index: int) -> float:
+        """cos² between a sample's vector and the top eigenvectors, from its quotient elsewhere."""
+        spectrum = self._spectrum(index + 1)
+        value = self._eigenvalue(index).value - self._unsampled(index)
+        share = spectrum.sample.design.mean(spectrum.terms[index].values) / value if value else 0
+        return min(max(share, LEAST_OVERLAP), 1)
+
+    def _angle(self) -> float:
+        """The sine of how far a sample's v₁ and v₂ together lie from the true ones.
+
+        Two vectors turn into each other by the error in their entry of H over their gap, up to 45°.
+        That error's square is about half the product of their own entries' errors.
+        """
+        spectrum = self._spectrum(2)
+        design = spectrum.sample.design
+        values, errors = spectrum.pairs.values.tolist(), list(map(design.stderr, spectrum.terms))
+        square = 2 - self._overlap(0) - self._overlap(1)
+        for i, j in itertools.permutations(range(spectrum.k), 2):
+            if i < 2 and (noise := errors[i] * errors[j]) > 0:
+                square += noise / 2 / ((values[i] - values[j]) ** 2 + noise)
+        return math.sqrt(min(square, 1))
 
     @property
     def _uniform(self) -> bool:
