@@ -42,11 +42,15 @@ class Terms(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """A value with the variance that a larger draw would lower, and the one of its pool."""
+    """A value with the variance that a larger draw would lower, and the one of its pool.
+
+    The part `steep` of `drawn` falls with the square of the draw's size, and the rest in step.
+    """
 
     value: float
     drawn: float = 0.0
     pooled: float = 0.0
+    steep: float = 0.0
 
     @property
     def estimate(self) -> Estimate:
@@ -59,7 +63,17 @@ class Reading(NamedTuple):
             rest * self.value + share * other.value,
             rest**2 * self.drawn + share**2 * other.drawn,
             rest * self.pooled + share * other.pooled,
+            rest**2 * self.steep + share**2 * other.steep,
         )
+
+    def drawn_on(self, times: float) -> float:
+        """What `drawn` would be on so many times the examples."""
+        return (self.drawn - self.steep) / times + self.steep / times**2
+
+    def times_for(self, drawn: float) -> float:
+        """The inverse of `drawn_on`."""
+        half = (self.drawn - self.steep) / 2
+        return (half + math.sqrt(half**2 + drawn * self.steep)) / drawn
 
 
 @dataclass(frozen=True, eq=False)

@@ -69,11 +69,14 @@ class Matrix(ABC):
         vector_tol: float | Sequence[float] | None = None,
         max_products: int | None = None,
         search: bool = True,
+        min_products: int | None = None,
     ) -> Eigenpairs:
         """The k largest eigenvalues, with sign and multiplicity; see `top_eigenpairs`."""
         options = {"tol": tol, "vector_tol": vector_tol, "max_products": max_products}
         with untouched(self.device):
-            solve = partial(self._top, k, start, search=search, **options)
+            solve = partial(
+                self._top, k, start, search=search, min_products=min_products, **options
+            )
             pairs = self.objective.confirmed(solve, self.__matmul__)
         return pairs if self._trusted() else replace(pairs, converged=False)
 

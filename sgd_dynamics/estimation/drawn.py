@@ -23,11 +23,13 @@ from sgd_dynamics.estimation.sample import Sample
 from sgd_dynamics.linalg import Eigenpairs, Estimate
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.seeds import torch_generator
-from sgd_dynamics.statistics import Reading, Terms
+from sgd_dynamics.statistics import Design, Reading, Terms
 
 # The solver's tolerance over the accuracy. A single value has no neighbours to show its gap.
 SPECTRUM_TOL, VALUE_TOL = 0.4, 0.3
 GAP_SHARE = 0.25  # of the gap between two samples' eigenvalues, which counts as an error
+# On a further sample, from the vector of the one before, which had the solver's usual number.
+FURTHER_PRODUCTS = 3
 CELLS = 24
 _MOMENTS = ("covariance", "empirical_fisher")
 
@@ -67,15 +69,16 @@ class DrawnSamples:
         """Only a Hessian's first eigenvalue gets more than the first pair of samples."""
         found: list[Spectrum] = []
 
-        def solve(objective: Objective, first: Tensor) -> Eigenpairs:
+        def solve(objective: Objective, first: Tensor, fewest: int | None = None) -> Eigenpairs:
             self.report(f"{subject.name} on {objective.n:,} examples")
             wanted = 1 if found else k
             tol = self.accuracy * (VALUE_TOL if wanted == 1 else SPECTRUM_TOL)
-            return subject.matrix(objective).top(wanted, first, tol=tol, search=False)
+            matrix = subject.matrix(objective)
+            return matrix.top(wanted, first, tol=tol, search=False, min_products=fewest)
 
         def measure(own: Sample, other: Sample) -> list[Reading]:
             if found:
-                pairs = solve(own.objective, found[-1].pairs.vectors[:, 0])
+                pairs = solve(own.objective, found[-1].pairs.vectors[:, 0], FURTHER_PRODUCTS)
             elif subject.name in _MOMENTS and own.objective.gram() is not None:
                 pairs = subject.matrix(own.objective).top(k)  # Its products cost nothing.
             else:
@@ -85,16 +88,14 @@ class DrawnSamples:
 
         def on_all(whole: Objective) -> list[Reading]:
             pairs = solve(whole, found[-1].pairs.vectors)
-            found[0].pairs = replace(found[0].pairs, converged=pairs.converged)
-            value = float(pairs.values[0])
-            # Other batches would give every example another term.
-            design, terms = found[-1].leading
-            spread = (
-                design.variance(terms)
-                if design.cells is None
-                else design.read(terms).drawn * len(terms)
-            )
-            redrawn = spread / whole.n * whole.interacting
+            value, redrawn = float(pairs.values[0]), 0.0
+            sample = found[-1].sample if whole.interacting else Sample(whole, Design(0.0))
+            found.append(Spectrum(subject, pairs, sample))
+            if whole.interacting:  # Other batches would give every example another term.
+                design, terms = found[-1].leading
+                single = design.cells is None
+                spread = design.variance(terms) if single else design.read(terms).drawn * len(terms)
+                redrawn = spread / whole.n
             return [Reading(value, redrawn + (VALUE_TOL * self.accuracy * value) ** 2)]
 
         if subject.name.endswith("hessian"):
@@ -203,19 +204,19 @@ def _between(spectrum: Spectrum) -> list[Reading]:
     """Between each eigenvalue and its vector's quotient on the other sample."""
     shift, readings = spectrum.subject.shift, []
     for index, own in enumerate(spectrum.pairs.values.tolist()):
-        value, variance, pooled = spectrum.sample.design.read(spectrum.terms[index])
+        value, variance, pooled, _ = spectrum.sample.design.read(spectrum.terms[index])
         if shift is not None:
             value += spectrum.sample.objective.shards.dot(shift, spectrum.directions[:, index] ** 2)
-        excess = max((own - value) ** 2 - 2 * variance, 0)
+        steep = GAP_SHARE**2 * max((own - value) ** 2 - 2 * variance, 0)
         # For one eigenvalue above much noise, the two are off by the same factor.
         middle = math.sqrt(own * value) if min(own, value) > 0 else (own + value) / 2
-        readings.append(Reading(middle, variance / 2 + GAP_SHARE**2 * excess, pooled))
+        readings.append(Reading(middle, variance / 2 + steep, pooled, steep))
     return readings
 
 
 def _with_readings(found: list[Spectrum], readings: list[Reading]) -> Spectrum:
     """The first pair's spectrum with these values, largest first."""
-    first, best = found[0], max(found, key=lambda each: each.sample.objective.n)
+    first, best = found[0], max(reversed(found), key=lambda each: each.sample.objective.n)
     # A first value from more examples keeps its place, and bounds the others.
     settled = int(readings[0] != _between(first)[0])
     order = [0] * settled + sorted(range(settled, len(readings)), key=lambda i: -readings[i].value)
@@ -227,9 +228,7 @@ def _with_readings(found: list[Spectrum], readings: list[Reading]) -> Spectrum:
         converged=all(each.pairs.converged for each in found),
         products=sum(each.pairs.products for each in found),
     )
-    spectrum = replace(first, pairs=pairs)
+    spectrum = replace(first, pairs=pairs, finer=None if best is first else best)
     spectrum.terms = [first.terms[index] for index in order]
     spectrum.stderrs = [readings[index].estimate.stderr for index in order]
-    if best is not first:
-        spectrum.leading = best.leading
     return spectrum

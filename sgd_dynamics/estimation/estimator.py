@@ -54,11 +54,15 @@ class Subject(NamedTuple):
 
 @dataclass(eq=False)
 class Spectrum:
-    """Top eigenpairs, and a sample on which to take their per-example terms."""
+    """Top eigenpairs, and a sample on which to take their per-example terms.
+
+    `finer` has the top vector from more examples.
+    """
 
     subject: Subject
     pairs: Eigenpairs
     sample: Sample
+    finer: "Spectrum | None" = None
 
     @cached_property
     def directions(self) -> Tensor:
@@ -83,6 +87,8 @@ class Spectrum:
     @cached_property
     def leading(self) -> tuple[Design, Tensor]:
         """The examples' curvatures along the top vector, and how those examples were chosen."""
+        if self.finer:
+            return self.finer.leading
         if "terms" in vars(self):
             return self.sample.design, self.terms[0].values
         return self.sample.design, self.sample.curvatures(self.directions, [(0, 0)])[0].values

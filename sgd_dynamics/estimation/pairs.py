@@ -85,11 +85,13 @@ class Pairs:
         for turn in range(1, MOST_TURNS + 1):
             most = min(MOST_DRAWN, MOST_REPEATS * pool.population) * self._effort
             factor, room = pool.factor, most - drawn
-            wanted = self._total_needed(readings[0], drawn)
+            target = self._target(first := readings[0])
             kept = drawn if pool.factor == factor else 0  # A smaller pool's draws have its error.
-            if wanted <= kept or room < self.first_size / 2:
+            if target is None or (kept and first.drawn <= target) or room < self.first_size / 2:
                 break
-            size = min(max(wanted - kept, self.first_size / 2), 16 * drawn, room)
+            # The inverses of independent readings' variances add up.
+            wanted = drawn * first.times_for(1 / (1 / target - 1 / first.drawn) if kept else target)
+            size = min(max(wanted, self.first_size / 2), 16 * drawn, room)
             if on_all and 2.5 * size >= pool.population and (whole := pool.whole()):
                 self.examples += whole.n
                 latest = on_all(whole)
@@ -98,26 +100,27 @@ class Pairs:
             latest, added = measure(*pair), pair[0].objective.n
             if 4 * added * latest[0].drawn < kept * readings[0].drawn:
                 kept = 0  # Those samples were too small for their errors to average out.
-            share, drawn = added / (kept + added), kept + added
+            # By the variance that was expected, as a low value tends to come with a low one.
+            share = 1 / (1 + first.drawn_on(added / kept) / first.drawn) if kept else 1.0
+            drawn = kept + added
             joined = (a.joined(b, share) for a, b in zip(readings, latest, strict=False))
             readings = [*joined, *readings[len(latest) :]]
         return readings
 
-    def _total_needed(self, reading: Reading, drawn: int) -> float:
-        """The examples on each side, in place of `drawn`. The pool grows first, if it must."""
-        value, variance, pooled = reading
+    def _target(self, reading: Reading) -> float | None:
+        """The variance that draws may leave; None if all is well. The pool grows, if it must."""
+        value, variance, pooled, _ = reading
         allowed, factor = (self._accuracy * value) ** 2, self.pool.factor
         if allowed > 0 and factor:
             self._pool_needed = max(self._pool_needed, self._pool_size(pooled / factor / value**2))
             self._state[POOL] = self._pool_needed
         if not variance + pooled > allowed > 0:
-            return 0
+            return None
         if pooled > allowed * (1 + POOL_SHARE) / 2:
             self._grow(self._pool_needed)
             pooled *= self.pool.factor / factor
         # Where the pool cannot reach the accuracy, far more draws would add little.
-        target = max(AIM**2 * allowed - pooled, pooled / 2, allowed / 4)
-        return max(drawn * variance / target, 1)
+        return max(AIM**2 * allowed - pooled, pooled / 2, allowed / 4)
 
     def _pool_size(self, variance: float) -> float:
         """For a value whose terms have this variance over their mean's square."""

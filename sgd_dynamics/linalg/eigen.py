@@ -36,6 +36,7 @@ def top_eigenpairs(
     vector_tol: float | Sequence[float] | None = None,
     max_products: int | None = None,
     search: bool = True,
+    min_products: int | None = None,
     shards: Shards = WHOLE,
 ) -> Eigenpairs:
     """The k largest eigenvalues with sign, each as often as it occurs.
@@ -44,7 +45,7 @@ def top_eigenpairs(
     `vector_tol` bounds the vectors' angles in radians: one number for all k, or one for each of
     the leading ones. A k above the dimension gives all eigenpairs, and a matrix that is not finite
     gives NaN. After `max_products` (default 500 + 20k) the result is marked as not converged.
-    Without `search`, it only takes at least 2k + 4 products, and may miss an eigenvalue.
+    Without `search`, it only takes `min_products` (default 2k + 4), and may miss an eigenvalue.
     With `shards`, all ranks solve together, and each holds only its part of every vector.
     """
     if k < 1 or not tol > 0:
@@ -61,12 +62,17 @@ def top_eigenpairs(
     products = nullcontext(operator) if shards.entries else replayed(operator)
     with torch.no_grad(), np.errstate(all="ignore"), products as operator:
         basis = KrylovBasis(operator, min(capacity, dim + 2), shards)
-        return _Solve(basis, k, tol, angles, search).run(start, max_products)
+        fewest = None if search else min_products or 2 * k + 4
+        return _Solve(basis, k, tol, angles, fewest).run(start, max_products)
 
 
 class _Solve:
-    def __init__(self, basis: KrylovBasis, k: int, tol: float, angles: Array, search: bool) -> None:
-        self.search = search
+    """It takes the `fewest` products in place of the search, if that number is given."""
+
+    def __init__(
+        self, basis: KrylovBasis, k: int, tol: float, angles: Array, fewest: int | None
+    ) -> None:
+        self.fewest = fewest
         self.basis, self.k, self.tol, self.angles = basis, k, tol, angles
         self.generator = torch.Generator(basis.rows.device)
         self._seed(0)
@@ -132,9 +138,9 @@ class _Solve:
         excess = norm(ritz.residuals[:, :k], axis=0) / self._allowed_residuals(ritz, allowance)
         if excess.max() > 1:
             return ritz.residuals[:, int(excess.argmax())]
-        if not self.search:
+        if self.fewest:
             # An eigenvalue with a small part in the start shows soon after the others settle.
-            more = basis.products < 2 * k + 4 and basis.applied < basis.size
+            more = basis.products < self.fewest and basis.applied < basis.size
             return np.eye(basis.size - basis.applied)[-1] if more else None
         values = ritz.values[:k]
         if self.searched_above is None or (values > self.searched_above + allowance).any():
