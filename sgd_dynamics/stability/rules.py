@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -38,6 +39,7 @@ class Limit:
 
 Rule = Callable[[Mapping[str, Any], Mapping[str, Any]], Limit]
 RULES: dict[type[Optimizer], Rule] = {}
+DISOWNED: WeakSet[Optimizer] = WeakSet()  # Those that were seen to step unlike their parent class.
 
 
 def register_rule(optimizer_class: type[Optimizer], rule: Rule) -> None:
@@ -53,7 +55,8 @@ def register_rule(optimizer_class: type[Optimizer], rule: Rule) -> None:
 
 def rule_owner(optimizer: Optimizer) -> type[Optimizer] | None:
     """The nearest of the optimizer's classes that has a rule."""
-    return next((cls for cls in type(optimizer).__mro__ if cls in RULES), None)
+    classes = type(optimizer).__mro__[: 1 if optimizer in DISOWNED else None]
+    return next((cls for cls in classes if cls in RULES), None)
 
 
 def _sgd(group: Mapping[str, Any], state: Mapping[str, Any]) -> Limit:

@@ -6,7 +6,6 @@ from torch.optim import Optimizer
 
 from sgd_dynamics.callbacks import Context
 from sgd_dynamics.run import Record
-from sgd_dynamics.stability import rule_owner
 
 # A last step that lacks this share of an epoch is worth a word.
 SHORT_STEP = 0.05
@@ -15,7 +14,10 @@ SHORT_STEP = 0.05
 def doubts(context: Context, record: Record) -> Iterator[str]:
     unconverged = any(key.endswith("converged") and not value for key, value in record.items())
     if unconverged and (flaw := context.objective.flaw):
-        yield f"{flaw} The eigenvalues are marked as not converged, and no event rests on them."
+        yield (
+            f"{flaw} The eigenvalues are marked as not converged, and no event rests on them. "
+            "The traces are as doubtful."
+        )
 
 
 def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:
@@ -45,15 +47,17 @@ def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:
         yield "The loss has no term for each example, so nothing that needs one was measured."
     if not optimizers:
         return
+    ascending = {bool(g.get("maximize")) for one in optimizers for g in one.param_groups}
+    if ascending == {True}:
+        yield "The optimizer maximizes, so the loss that was measured is the negative of yours."
+    elif True in ascending:
+        yield "Some weights maximize the loss that the others minimize, so no step descends it."
     if context.update is None:
         yield (
             f"No threshold is known for {setting.optimizer} with these options; "
             "sgd_dynamics.stability.register_rule adds one."
         )
         return
-    for one in optimizers:
-        if (owner := rule_owner(one)) and _overrides_step(one, owner):
-            yield f"The threshold assumes that {type(one).__name__} steps as {owner.__name__} does."
     measured = set(objective.parameters.values())
     trained = (p for one in optimizers for group in one.param_groups for p in group["params"])
     if any(p.requires_grad and p not in measured for p in trained):
@@ -61,10 +65,3 @@ def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:
     if not objective.sharded and objective.kinks and not setting.obstacle("proposition_8"):
         kinks = ", ".join(sorted(objective.kinks))
         yield f"Proposition 8 assumes a smooth loss, and this one has kinks ({kinks})."
-
-
-def _overrides_step(optimizer: Optimizer, owner: type[Optimizer]) -> bool:
-    subclasses = type(optimizer).__mro__[: type(optimizer).__mro__.index(owner)]
-    # PyTorch copies the inherited step into its own subclasses, such as AdamW.
-    own = (cls for cls in subclasses if not cls.__module__.startswith("torch."))
-    return any("step" in vars(cls) for cls in own)

@@ -20,7 +20,8 @@ from sgd_dynamics.tracker.grid import Every
 from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.loop_check import LoopCheck, Mismatch
 from sgd_dynamics.tracker.loop_loss import LoopLoss
-from sgd_dynamics.tracker.measurement import Moment
+from sgd_dynamics.tracker.measurement import Moment, drop_criteria
+from sgd_dynamics.tracker.parent_step import ParentStep
 from sgd_dynamics.tracker.probing import Probing
 from sgd_dynamics.tracker.recorder import MARKED, Recorder
 from sgd_dynamics.tracker.schedule import Schedule
@@ -55,6 +56,7 @@ class Follower:
         self._schedule = Schedule(every, self.run.setting, loss.model, accuracy)
         self._recorder = Recorder(loss, journal, callbacks, accuracy, seed)
         self._probing, self._started = Probing(loss, callbacks), False
+        self._parent_step = ParentStep(loss.optimizers)
         self._weights_before: dict[Tensor, Tensor] | None = None
         self._sharded = isinstance(loss, ShardedLoss)
         self.check = (ShardedCheck if self._sharded else LoopCheck)(loss, check_loop)
@@ -147,6 +149,7 @@ class Follower:
 
     def _ready(self, optimizer: Optimizer, first: bool) -> None:
         self.watcher.sensor.read(optimizer)
+        self._parent_step.predict(optimizer)
         if not first:
             self.check.see_later_optimizer(self.step + 1, optimizer)
             return
@@ -161,6 +164,8 @@ class Follower:
 
     def _after(self) -> None:
         self.step, self._started = self.step + 1, True
+        if self._parent_step.compare():
+            self._journal.amend_after(-1, drop_criteria)
         k, values, moment = self.run.setting.steps_per_epoch, {}, None
         probing = self._probing.due(self.step, k, self.watcher.has_loss)
         if probing or self.step >= self._schedule.next_step:
@@ -276,6 +281,5 @@ class Follower:
 
     def _moment(self) -> Moment:
         loss, own = self._loss, [Batch(data, 1, False) for data in self.batches]
-        return Moment(
-            self.step, loss.model, loss.optimizers, self.hooks.groups, None, own, loss.rate_factor
-        )
+        steps = loss.optimizers, self.hooks.groups, None, own, loss.rate_factor, loss.sign < 0
+        return Moment(self.step, loss.model, *steps)

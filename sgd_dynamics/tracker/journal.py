@@ -62,12 +62,15 @@ class Journal:
 
     def distrust_after(self, step: int) -> bool:
         """Mark the records of later steps, and return whether there are any."""
+        return self.amend_after(step, distrust)
+
+    def amend_after(self, step: int, change: Callable[[Record], None]) -> bool:
         kept = bisect_left(self.run.records, step + 1, key=itemgetter("step"))
         if not (later := self.run.records[kept:]):
             return False
         self.run.records[kept:] = marked = [dict(record) for record in later]  # States share them.
         for record in marked:
-            distrust(record)
+            change(record)
         self._unsent = marked[len(marked) - min(len(marked), len(self._unsent)) :]
         if self._writer:
             self._writer.keep(kept)

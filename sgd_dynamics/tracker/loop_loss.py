@@ -14,7 +14,7 @@ from sgd_dynamics.objective import Examples, Objective, plain_module, untouched
 from sgd_dynamics.objective.collectives import agreement, gather
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.forward_only import ForwardLoss
-from sgd_dynamics.objective.model.calling import Forward, LossFn
+from sgd_dynamics.objective.model.calling import Forward, LossFn, Program
 from sgd_dynamics.objective.model.parameters import Selection
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.samplers import RandomReshuffle, SingleShuffle, WithReplacement
@@ -44,6 +44,14 @@ def factor_note(factor: float) -> str:
     return f"A step descends {factor:.4g} times the loss, and that is what was measured."
 
 
+def _negated(loss_fn: Callable[[Any, Any], Tensor], output: Any, target: Any) -> Tensor:
+    return -loss_fn(output, target)
+
+
+def _negated_return(forward: Forward | None, model: nn.Module, batch: Any) -> Tensor:
+    return -Program(model, None, forward).predict(batch)[0]
+
+
 def is_independent(
     model: nn.Module, loss_fn: LossFn, forward: Forward | None, examples: Examples
 ) -> bool:
@@ -61,6 +69,7 @@ class LoopLoss:
     `read(**changes)` reads the data. The objective is `factor` times the mean loss of a batch, and
     the steps descend `rate_factor` times the objective. `told_batch_size` says that no loader
     vouches for the batch size. `moved` says that the data or the habits are no longer the first.
+    If the optimizers maximize, `sign` is −1, and the objective is the negative of the `given` loss.
     """
 
     def __init__(
@@ -77,6 +86,13 @@ class LoopLoss:
     ) -> None:
         self.model, self.optimizers, self.loss_fn = model, optimizers, loss_fn
         self.options, self.ranks, self.together = dict(options), ranks, options["distributed"]
+        self.given = loss_fn, options["forward"]
+        ascending = {bool(g.get("maximize")) for one in optimizers for g in one.param_groups}
+        self.sign = -1 if ascending == {True} else 1
+        if self.sign < 0 and loss_fn is None:
+            self.options["forward"] = partial(_negated_return, options["forward"])
+        elif self.sign < 0 and loss_fn is not None:
+            self.loss_fn = partial(_negated, loss_fn)
         self.data, self.told_batch_size = read(), told_batch_size
         self.habits, self.told_factor, self.rate_factor = Habits(), 1.0, 1.0
         self._read, self._averages = read, averages_batches or self.data.loader_accumulates

@@ -36,7 +36,8 @@ class Moment:
     `groups` are the optimizers' options at the latest step, if a scheduler may have changed the
     live ones since, and `batches` are that step's own, if they are known. The steps descend
     `rate_factor` times the objective, and clipping has lately shortened its gradient by `clip`.
-    `sizes` are the fields of the run's setting that are others now.
+    It is `negated` for optimizers that maximize. `sizes` are the fields of the run's setting that
+    are others now.
     """
 
     step: int
@@ -46,6 +47,7 @@ class Moment:
     weights_before: Mapping[Tensor, Tensor] | None = None
     batches: Sequence[Batch] = ()
     rate_factor: float = 1.0
+    negated: bool = False
     clip: float = 1.0
     sizes: Mapping[str, Any] = field(default_factory=dict)
 
@@ -58,7 +60,10 @@ class Moment:
         if not self.optimizers:
             return None
         parameters, theta = list(objective.parameters.values()), objective.theta
-        update = read_update(self.optimizers, parameters, theta, self.groups, objective.shards)
+        groups = self.groups or [g for one in self.optimizers for g in one.param_groups]
+        if self.negated:
+            groups = [{**group, "maximize": False} for group in groups]
+        update = read_update(self.optimizers, parameters, theta, groups, objective.shards)
         update = update and update.on_loss_times(self.rate_factor, theta)
         return update.clipped(self.clip) if update and self.clip < 1 else update
 
@@ -80,6 +85,12 @@ def distrust(record: Record) -> None:
     """Mark a record of another function than the steps descend, so that no event follows."""
     flags = [key for key in record if key.endswith("converged")]
     record |= dict.fromkeys(flags, 0.0) | {"loop/differs": 1.0}
+
+
+def drop_criteria(record: Record) -> None:
+    """Remove what rests on the optimizer's threshold."""
+    for key in [key for key in record if key.startswith(("stability/", "prop8/"))]:
+        del record[key]
 
 
 def measure(

@@ -158,7 +158,7 @@ class ShardedCheck(LoopCheck):
         afterwards.compare(findings, witness.left, optimizer, scale, ranks=1, together=False)
         ours = loss.forward_only(None)
         values = ours.along(0 * ours.snapshot.theta, [0], loss.groups[:COMPARED_ROUNDS])[0]
-        mean, theirs = float(values.mean()) / ours.factor, sum(seen) / len(seen)
+        mean, theirs = float(values.mean()) / ours.factor, loss.sign * sum(seen) / len(seen)
         if not (math.isfinite(theirs) and math.isfinite(mean) and mean):
             return findings
         spread = float(values.std(correction=len(values) > 1) / values.mean().abs())

@@ -25,6 +25,13 @@ def plain_optimizers(given: Optimizer | Sequence[Optimizer] | None) -> list[Opti
             raise TypeError(f"Expected a torch.optim.Optimizer or a list of them, not {kind}.")
         while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
             optimizer = inner
+        try:
+            optimizer.register_step_pre_hook(lambda *_: None).remove()
+        except AttributeError as error:
+            raise TypeError(
+                f"{type(optimizer).__name__} takes no step hooks, so its steps cannot be followed. "
+                "Save checkpoints of the plain model, and pass them to measure_checkpoints."
+            ) from error
         found.append(optimizer)
     return list(dict.fromkeys(found))
 

@@ -176,7 +176,7 @@ def test_an_epochs_short_last_step_is_no_change():
     assert not any(key.startswith("loop/") for record in tracker.records for key in record)
 
 
-@pytest.mark.filterwarnings("ignore:By step")
+@pytest.mark.filterwarnings("ignore:By step", "ignore:The loop keeps coming back")
 @pytest.mark.parametrize("stop", [16, 28])
 def test_a_run_that_is_resumed_after_changes_matches(stop):
     def run(model, start, end, state=None):
@@ -304,7 +304,7 @@ def test_a_product_that_is_no_derivative_is_marked_and_gives_no_event(layer):
             step(plain(model, (X, Y)))
     assert tracker.run.series("hessian/converged")[1] == [0] * 4
     assert max(tracker.run.series("hessian/lambda_1")[1]) > 2 / 3.0
-    assert "alters gradients" in tracker.run.doubts[0]
+    assert ["alters gradients" in doubt for doubt in tracker.run.doubts] == [True]
     assert set(tracker.summary().events.values()) == {None}
 
 

@@ -98,6 +98,11 @@ def afterwards(change):
     return body
 
 
+def keeps_to_a_part(model, x, y, _):
+    rows = torch.randperm(128)[:16]
+    F.cross_entropy(model(X[rows]), Y[rows]).backward()
+
+
 def rescales_between(model, x, y, _):
     plain(model, x, y).backward()
     return lambda: [p.grad.mul_(100) for p in list(model.parameters())[2:]]
@@ -110,6 +115,7 @@ def rescales_between(model, x, y, _):
         (skips_after_backward, {}, "leaves them out"),
         (penalizes_now_and_then, {}, "another loss term"),
         (takes_turns, {}, "Some steps differ"),
+        (keeps_to_a_part, {}, "a part of the data"),
         (sam, {}, "other weights"),
         (by_hand(torch.sign), {}, "without backward"),
         (afterwards(lambda p: p.grad.neg_()), {}, "common factor"),
@@ -215,6 +221,16 @@ def flips_whole_batches(model, x, y, index):
     plain(model, x.neg_() if index and random.random() < 0.5 else x, y).backward()
 
 
+def draws_with_replacement(model, x, y, _):
+    rows = torch.randint(256, (16,))
+    plain(model, X[rows], Y[rows]).backward()
+
+
+def echoes(model, x, y, index):
+    rows = slice(start := index // 4 % 16 * 16, start + 16)
+    plain(model, X[rows], Y[rows]).backward()
+
+
 def clips_both(model, x, y, _):
     plain(model, x, y).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
@@ -233,6 +249,9 @@ class SeldomPlain(TensorDataset):
         (evaluates_carelessly, {}),
         (mixes_at_random, {}),
         (flips_whole_batches, {}),
+        (draws_with_replacement, {}),
+        (draws_with_replacement, FEW),
+        (echoes, {}),
         (clips_both, {"split": True}),
         (lambda m, x, y, _: plain(m, x, y).backward(), FEW),
         (lambda m, x, y, _: plain(m, x, y).backward(), {"data": SeldomPlain(X, Y)}),

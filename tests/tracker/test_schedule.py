@@ -177,7 +177,57 @@ def test_a_subclass_that_calls_super_counts_once_also_after_a_step_that_raised()
     assert steps(tracker) == [0, 6]
     loss = F.cross_entropy(model(dataset().tensors[0]), dataset().tensors[1]).item()
     assert tracker.records[-1]["probe/loss"] == pytest.approx(loss)
-    assert "assumes that Shrinking steps as SGD does" in str(tracker.summary())
+    assert "No threshold is known for Shrinking" in str(tracker.summary())
+    assert not any("stability/ratio" in record for record in tracker.records)
+
+
+def test_an_optimizer_without_hooks_is_refused():
+    class Bare(torch.optim.Optimizer):
+        def __init__(self):
+            pass
+
+    with pytest.raises(TypeError, match="Bare takes no step hooks"):
+        sgd.track(network(), Bare(), F.cross_entropy, loader())
+
+
+def test_a_subclass_that_only_counts_its_steps_keeps_the_threshold():
+    class Counting(torch.optim.SGD):
+        count = 0
+
+        def step(self, closure=None):
+            self.count += 1
+            return super().step(closure)
+
+    model = network()
+    optimizer = Counting(model.parameters(), 0.1)
+    with sgd.track(model, optimizer, F.cross_entropy, loader()) as tracker:
+        train(model, optimizer, loader())
+    assert tracker.records[-1]["stability/threshold"] == pytest.approx(20)
+    assert optimizer.count == tracker.step
+
+
+@pytest.mark.parametrize("returned", [False, True])
+def test_maximizing_gives_the_records_of_minimizing_the_negative(returned):
+    def records(sign):
+        def loss_fn(output, target):
+            return sign * F.cross_entropy(output, target)
+
+        model, batches = network(), DataLoader(dataset(), 16)
+        optimizer = torch.optim.SGD(
+            model.parameters(), 0.1, 0.5, weight_decay=0.1, maximize=sign < 0
+        )
+        forward = (lambda m, batch: loss_fn(m(batch[0]), batch[1])) if returned else None
+        with sgd.track(
+            model, optimizer, None if returned else loss_fn, batches, forward=forward
+        ) as tracker:
+            for x, y in batches:
+                optimizer.zero_grad()
+                loss_fn(model(x), y).backward()
+                optimizer.step()
+        return {**tracker.records[-1], **tracker.run.watched[-1]}
+
+    assert "stability/ratio" in (expected := records(1))
+    assert records(-1) == pytest.approx(expected, rel=1e-3, abs=1e-6, nan_ok=True)
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -198,7 +248,9 @@ def test_an_optimizer_without_a_rule_is_still_measured():
     optimizer = torch.optim.Adadelta(model.parameters())
     with attach(model, optimizer, callbacks=None) as tracker:
         train(model, optimizer, loader())
-    assert "fisher/trace" in tracker.records[-1] and "stability/ratio" not in tracker.records[-1]
+    assert "fisher/trace" in tracker.records[-1] and not any(
+        "stability/ratio" in record for record in tracker.records
+    )
     assert set(tracker.summary().status.values()) == {"not applicable"}
     assert "no threshold is known for Adadelta" in str(tracker.summary())
 

@@ -21,11 +21,14 @@ from sgd_dynamics.tracker.loop_loss import LoopLoss
 DUE_ROWS = 16  # None is found by chance once in nine million times.
 # Augmentation that hits whole batches at random has come and gone within FEWEST_LOOKS.
 FEWEST_LOOKS, MOST_LOOKS = 8, 256
+KEY_VALUES = 256
 DISTINCT = 0.9  # A tensor with a smaller share of distinct rows does not tell examples apart.
 
 
 def row_keys(tensor: Tensor) -> Iterator[int]:
-    data = as_bytes(tensor)
+    """From at most about KEY_VALUES of each row's values, so that little leaves the device."""
+    rows = tensor.detach().reshape(len(tensor), -1) if tensor.numel() else tensor
+    data = as_bytes(rows[:, :: rows.shape[1] // KEY_VALUES | 1]) if tensor.numel() else b""
     width = max(1, len(data) // max(1, len(tensor)))
     return (hash(data[start : start + width]) for start in range(0, len(data), width))
 
@@ -47,6 +50,9 @@ class Index:
                 self.unique = len(self._places) == len(rows)
                 break
 
+    def __len__(self) -> int:
+        return len(self._places)
+
     def may_hold(self, tensor: Tensor, rows: int) -> bool:
         """Whether it has so many rows, of the kind that ours are."""
         if self.column is None or tensor.is_sparse or tensor.is_nested or not rows:
@@ -57,8 +63,8 @@ class Index:
         """For each row, the example that holds exactly that row."""
         return map(self._places.get, row_keys(tensor))
 
-    def count(self, tensor: Tensor) -> int:
-        return sum(place is not None for place in self.places(tensor))
+    def found(self, tensor: Tensor) -> list[int]:
+        return [place for place in self.places(tensor) if place is not None]
 
 
 _INDICES: dict[int, Index] = {}
@@ -74,32 +80,28 @@ def index_of(examples: Examples) -> Index:
 class Look(NamedTuple):
     """Of our examples, so many were `due` in one batch, and the model was `given` so many.
 
-    `found` is the most that its inputs or any of the loop's variables had. Either is None if not
-    counted. `held` has the first of ours in each variable that could hold them, or −1.
+    `given` is None if its inputs were not seen, or are of another kind. `places` are those of ours
+    that it was given, or else those in the loop's variables.
     """
 
     due: float
     given: int | None
-    found: int | None
-    held: list[int]
+    places: list[int]
 
     @classmethod
     def at(
-        cls, loss: LoopLoss, rows: int, held: Sequence[Tensor], inputs: Sequence[Tensor] | None
+        cls, loss: LoopLoss, rows: int, held: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> "Look | None":
-        """Without `inputs`, nothing is counted, which is much quicker."""
         index, setting = index_of(loss.data.examples), loss.setting()
         if setting.replacement or "stream" in setting.scheme:
             return None
-        held, given = ([t for t in ts if index.may_hold(t, rows)] for ts in (held, inputs or ()))
-        if not (held or given) or (inputs is None and rows >= setting.n):
+        held, given = ([t for t in ts if index.may_hold(t, rows)] for ts in (held, inputs))
+        if not (held or given):
             return None
-        firsts = [next((p for p in index.places(t) if p is not None), -1) for t in held]
-        if inputs is None:
-            return cls(rows * index.share, None, None, firsts)
-        direct = max(map(index.count, given), default=None)
-        found = max([direct or 0, *map(index.count, held)])
-        return cls(rows * index.share, direct, found, [] if rows >= setting.n else firsts)
+        direct = max(map(index.found, given), key=len, default=None)
+        others = (t for t in held if all(t is not one for one in given))
+        places = set(direct or (place for t in others for place in index.found(t)))
+        return cls(rows * index.share, None if direct is None else len(direct), sorted(places))
 
 
 @dataclass
@@ -120,19 +122,21 @@ class Census:
     anywhere: tuple[int, float] = (0, 0.0)
     rate: float = 0.0
 
-    def see(self, step: int, looks: Sequence[Look]) -> None:
-        """The looks at one step's batches."""
+    def see(self, step: int, looks: Sequence[Look], whole: bool) -> None:
+        """The looks at one step's batches, which may be the `whole` data and so never change."""
         if not looks:
             return
         for look in looks:
             if look.given is not None:
                 self.inputs = self.inputs[0] + look.given, self.inputs[1] + look.due
-            if look.found is not None:
-                self.anywhere = self.anywhere[0] + look.found, self.anywhere[1] + look.due
+            self.anywhere = self.anywhere[0] + len(look.places), self.anywhere[1] + look.due
         # A variable of a loop that has ended still holds its last batch.
-        before, self.held = {-1, *self.held}, [place for look in looks for place in look.held]
-        certain = any(look.given or (look.found and not look.held) for look in looks)
-        if certain or not before.issuperset(self.held):
+        before, self.held = set(self.held), [place for look in looks for place in look.places]
+        if (
+            any(look.given for look in looks)
+            or not before.issuperset(self.held)
+            or (whole and self.held)
+        ):
             self.fickle |= self._overdue and self.looks < FEWEST_LOOKS
             self.found_at, self.due, self.looks = step, 0.0, 0
             self.rate = min(1, max(0, self.anywhere[0] - 2) / max(1, self.anywhere[1]))
@@ -150,6 +154,11 @@ class Census:
         if self.rate < 0.5 or self.fickle:
             return self.found_at is None and 0 < self.due < DUE_ROWS and self.looks < MOST_LOOKS
         return 0 < self.looks < MOST_LOOKS and not self.lost
+
+    @property
+    def recognizes(self) -> bool:
+        """Whether our examples may still be found in the loop's batches."""
+        return self.rate >= 0.5 or (self.due < DUE_ROWS and self.looks < MOST_LOOKS)
 
     @property
     def scarce(self) -> bool:

@@ -1,5 +1,6 @@
 """Goes on checking a loop after its first steps: now and then, and where a step is unusual."""
 
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields
 from functools import partial
@@ -9,8 +10,9 @@ from torch.optim import Optimizer
 
 from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.tracker.loop_check import changes
-from sgd_dynamics.tracker.loop_check.census import DUE_ROWS, FEWEST_LOOKS, Census, Look
+from sgd_dynamics.tracker.loop_check.census import Census, Look
 from sgd_dynamics.tracker.loop_check.changes import Shape
+from sgd_dynamics.tracker.loop_check.coverage import Coverage
 from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.first import COUNTED_STEPS, SAME_AS_TOLD, SKIPS, FirstCheck
 from sgd_dynamics.tracker.loop_check.glance import Glance
@@ -22,10 +24,15 @@ from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss
 SHORTEST_GAP, LONGEST_GAP, MOST_LOOKS = 8, 512, 3
 # So many steps in a row are checked at the start, and before a doubt ends: a loop may take turns.
 IN_A_ROW = 4
+FIRST_LOOKS = 64  # So many of the first steps all show which examples they take.
 ROUNDING = 1e-3  # A gradient that has shrunk to this share of the first may be mostly rounding.
 UNFOLLOWED = "The measurements cannot follow that."
 OTHER_DATA = "Its examples are not in the data that is measured. Start a tracker for the new data."
 OTHER_LOSS = "On the data's own inputs, loss_fn no longer gives the loop's gradient."
+PART = (
+    "The loop keeps coming back to a part of the data, but all of it is measured. Pass only the "
+    "data that the loop trains on, with its sampler."
+)
 SCARCE = (
     "The model gets inputs that are not among the measured examples. If the data set augments at "
     "random, that is expected. If the loop changes its inputs or adds others, the values leave "
@@ -58,7 +65,7 @@ class LoopCheck(FirstCheck):
     def remove(self) -> None:
         super().remove()
         if self._glance:
-            self._glance.remove()
+            self._glance.end()
         self._glance, self._due, self._waiting = None, False, False
 
     def state_dict(self) -> dict[str, Any]:
@@ -67,6 +74,7 @@ class LoopCheck(FirstCheck):
         parts: dict[str, Any] = {
             "habits": self._loss.habits,
             "census": self._census,
+            "coverage": self._coverage,
             "rhythm": self._rhythm,
         }
         return state | {name: asdict(part) for name, part in parts.items()}
@@ -82,6 +90,7 @@ class LoopCheck(FirstCheck):
             setattr(self, name, state.get(name.lstrip("_"), getattr(self, name)))
         self._odd = [Shape(*shape) for shape in state["odd"]]
         self._census = Census(**state.get("census", {}))
+        self._coverage = Coverage(**state.get("coverage", {}))
         self._rhythm = Rhythm.restored(state.get("rhythm", {}))
         if (habits := Habits(**state["habits"])) != self._loss.habits:
             self._loss.follow(habits)
@@ -116,17 +125,17 @@ class LoopCheck(FirstCheck):
         changed = self._glanced[:1] != self._glanced[-1:] and gap >= step // 32
         wanted = (measured or gap >= min(LONGEST_GAP, step // 4)) and gap >= SHORTEST_GAP
         in_a_row = step <= 1 + COUNTED_STEPS + IN_A_ROW or bool(self.doubt and self._agreeing)
-        # A glance sees only the loop's variables, and a loop may keep its batch in none.
-        unheld = census.undecided and not census.held and census.looks < FEWEST_LOOKS
-        unheld = unheld and census.due * FEWEST_LOOKS >= DUE_ROWS * census.looks
-        lost = census.lost and self._checked_at < step - 1 and not (self.doubt or self._inexact)
-        self._due = bool(self._odd or spiked or changed or wanted or in_a_row or unheld or lost)
+        # Either may only mean that the data has changed, which a check finds out.
+        lost = (census.lost and not self._inexact) or self._coverage.partial
+        lost = lost and self._checked_at < step - 1 and not self.doubt
+        self._due = bool(self._odd or spiked or changed or wanted or in_a_row or lost)
         awaited = self._awaited if self._loss.together else self._rhythm.awaits(step)
         self._waiting = awaited and not self._due
         if self._due or self._waiting:
             self._witness.watch(self._loss.trained, detailed=True)
-        elif (census.undecided and census.held) or step % _glance_gap(step) == 1:
-            self._glance = Glance(self._loss.trained, Shape.measured(self._loss).size)
+        elif _glances_at(step) or (census.recognizes and (census.undecided or step <= FIRST_LOOKS)):
+            tap = self._witness.tap if census.recognizes else None
+            self._glance = Glance(self._loss, Shape.measured(self._loss).size, tap)
 
     def count(self, step: int) -> None:
         """Call it first when a step has its gradient."""
@@ -155,7 +164,8 @@ class LoopCheck(FirstCheck):
         examine = partial(self._examine, self._witness, optimizer, ROUNDING * self._first.norm)
         findings = examine()
         looks = list(map(Look._make, findings.looks))
-        found = all(look.found or look.due < 1 for look in looks) and not self._census.lost
+        found = all(look.places or look.due < 1 for look in looks) and not self._census.lost
+        found = found and not self._coverage.partial
         usual = Shape.seen(findings, self._first, self._loss).is_like(Shape.measured(self._loss))
         if not (findings.factor and found and usual and not findings.doubt) and refresh():
             findings = examine()
@@ -163,7 +173,8 @@ class LoopCheck(FirstCheck):
         self._checked_at, self._glanced = step, self._glanced[-1:]
         if self._counted is not self._loss.data:  # It was read again.
             self._counted, self._census.due, self._census.looks = self._loss.data, 0, 0
-        self._census.see(step, list(map(Look._make, findings.looks)))
+            self._coverage.restart(step)
+        self._take_looks(step, findings.looks)
         self._altered |= bool(findings.looks) and not findings.unchanged
         odd, self._odd = self._odd, []
         doubt, change = findings.refusal or findings.doubt, None
@@ -174,6 +185,8 @@ class LoopCheck(FirstCheck):
             self._kind.examined, self._kind.doubt = True, doubt
         if self._census.lost and findings.factor:
             self._raise_doubt(step, OTHER_DATA, self._census.found_at)
+        elif self._coverage.partial and not doubt:
+            self._raise_doubt(step, PART, self._coverage.since - 1)
         elif doubt:
             self._raise_doubt(step, doubt, self._since(step, doubt))
         elif findings.examined:
@@ -188,11 +201,9 @@ class LoopCheck(FirstCheck):
         glance, self._glance, self._left = self._glance, None, None
         watched, self._due, self._waiting = self._due or self._waiting, False, False
         if glance:
-            glance.remove()
-            look = Look.at(self._loss, glance.size, glance.held, None)
-            seen = self._from_all((glance.passes, bool(glance.held), look and tuple(look)))
+            seen = self._from_all((glance.passes, glance.sized, list(map(tuple, glance.end()))))
             self._glanced = [*self._glanced[:1], [n for one in seen for n in one[:2]]]
-            self._census.see(step, [Look(*seen[0][2])] if seen[0][2] else [])
+            self._take_looks(step, seen[0][2])
         if self._loss.together and (glance or watched):  # Only then do the ranks talk anyway.
             self._awaited = any(gather(self._rhythm.awaits(step + 1)))
 
@@ -237,7 +248,7 @@ class LoopCheck(FirstCheck):
         early = step <= 2 + COUNTED_STEPS + IN_A_ROW
         if not self.doubt:
             changed = f"By step {step:,} the loop has changed. {doubt}"
-            self.doubt = doubt if early or doubt == SKIPS else changed
+            self.doubt = doubt if early or doubt in (SKIPS, PART) else changed
             self.doubted_since = -1 if early else since
         self._agreeing = 0
 
@@ -258,5 +269,7 @@ _PLAIN = (
 )
 
 
-def _glance_gap(step: int) -> int:
-    return max(SHORTEST_GAP, min(64, 2 ** step.bit_length() // 128))
+def _glances_at(step: int) -> bool:
+    """Once in each stretch of 8 to 64 steps, at a place that falls in with no epoch's length."""
+    gap = max(SHORTEST_GAP, min(64, 2 ** step.bit_length() // 128))
+    return step % gap == zlib.crc32(b"%d" % (step // gap)) // 256 % gap

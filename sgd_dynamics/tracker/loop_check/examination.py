@@ -234,7 +234,7 @@ class Examination(Evidence):
         totals = [(f + fit.loss_factor) * self.times / 2 for f in factors]
         weighed = any(math.isclose(total, expected, rel_tol=self.tolerance) for total in totals)
         counts = [Look(*look) for look in self.findings.looks]
-        known = [bool(one.found) for one in counts if one.due >= DUE_ROWS]
+        known = [bool(one.places) for one in counts if one.due >= DUE_ROWS]
         if apart and ((factors and not alike and not weighed) or len(set(known)) > 1):
             raise Mismatch(
                 "A step has backward passes from two places in the loop, with other weights or on "

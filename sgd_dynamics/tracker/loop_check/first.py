@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -12,7 +13,8 @@ from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.tracker.frames import loss_scale, stepping_scaler
 from sgd_dynamics.tracker.loop_check import afterwards, preparation
-from sgd_dynamics.tracker.loop_check.census import Census, Look
+from sgd_dynamics.tracker.loop_check.census import Census, Look, index_of
+from sgd_dynamics.tracker.loop_check.coverage import Coverage
 from sgd_dynamics.tracker.loop_check.examination import Examination
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, Findings, Mismatch
 from sgd_dynamics.tracker.loop_check.witness import Witness
@@ -42,7 +44,7 @@ class FirstCheck:
         self.doubt: str | None = None
         self._first: Findings | None = None
         self._counts: list[int] = []
-        self._census = Census()
+        self._census, self._coverage = Census(), Coverage()
         # For the step's other optimizers: the gradients after backward, and their factor since.
         self._left: tuple[dict[Tensor, Tensor], float] | None = None
         self._notes: list[str] = []
@@ -76,7 +78,7 @@ class FirstCheck:
                 self._loss.adopt(Habits(factor=findings.factor))
                 return [factor_note(findings.factor)]
             return [] if findings.factor or findings.doubt else [BY_HAND]
-        self._census.see(1, list(map(Look._make, findings.looks)))
+        self._take_looks(1, findings.looks)
         self._witness.watch(self._loss.trained, detailed=findings.preparation is not None)
         stretch = max(1, min(self._told, self._loss.batches) / findings.accumulate)
         if findings.factor and stretch > 1:
@@ -116,6 +118,14 @@ class FirstCheck:
         alike = math.isclose(findings.ratio or ratio, ratio, rel_tol=afterwards.HARMLESS)
         return None if alike and findings.doubt != afterwards.UNEVEN else afterwards.UNEVEN
 
+    def _take_looks(self, step: int, seen: Sequence[Sequence[Any]]) -> None:
+        looks, examples = list(map(Look._make, seen)), self._loss.data.examples
+        self._census.see(step, looks, self._loss.setting().full_batch)
+        if looks and self._loss.ranks == 1:  # A rank of several may keep to its own shard.
+            index, step_size = index_of(examples), self._loss.data.rank_batch_size
+            spare = examples.population % step_size / examples.population
+            self._coverage.see(step, looks, index, spare)
+
     def _compare_afterwards(
         self, findings: Findings, left: dict[Tensor, Tensor], optimizer: Optimizer
     ) -> None:
@@ -128,7 +138,7 @@ class FirstCheck:
         """The most telling of the ranks' findings. `floor` is given in a later check."""
         findings = Findings(witness.passes, accumulate=max(1, len(witness.portions)))
         self._compare_afterwards(findings, witness.left, optimizer)
-        witness.leave_model()
+        witness.tap.close()
         if floor is None and not witness.portions:
             witness.take_gradients_as_they_are()
         if witness.portions and (floor is None or findings.norm >= floor):

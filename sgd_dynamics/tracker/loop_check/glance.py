@@ -2,31 +2,57 @@
 
 import threading
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.tracker.frames import running_loss, tensors_in, variables
+from sgd_dynamics.tracker.loop_check.census import Look
+from sgd_dynamics.tracker.loop_check.tap import Tap
+from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 
 class Glance:
-    """Counts a step's backward `passes`, and keeps what the loop `held` that has `size` rows."""
+    """Counts a step's backward `passes`, and whether the loop holds a batch of `size` rows.
+
+    With a `tap`, it also takes the census's `looks` at each pass.
+    """
 
     __torch_unserializable__ = True  # Pickling a weight then drops the hook without a warning.
 
-    def __init__(self, trained: Sequence[Tensor], size: int) -> None:
-        self.size, self._thread = size, threading.get_ident()
-        self.passes = 0
-        self.held: list[Tensor] = []
-        self._handles = [weight.register_hook(self) for weight in trained[-1:]]
+    def __init__(self, loss: LoopLoss, size: int, tap: Tap | None) -> None:
+        self.passes, self.sized = 0, False
+        self._loss, self._size, self._tap, self._thread = loss, size, tap, threading.get_ident()
+        self._given: list[Tensor] = []
+        self._batches: list[tuple[int, Sequence[Tensor], Sequence[Tensor]]] = []
+        self._handles = [weight.register_hook(self) for weight in loss.trained[-1:]]
+        if tap:
+            tap.open(self)
+
+    def before_call(self, args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled() and running_loss(self._thread) is None:
+            self._given = [t for t in tensors((args, kwargs)) if t.dim() and not t.is_nested]
+
+    def after_call(self, output: Any) -> None:
+        """Outputs say nothing about the examples."""
 
     def __call__(self, _: Tensor | None) -> None:
         if running_loss(self._thread) is None:
             return
         self.passes += 1
-        if self.passes == 1:
-            held = (t for t in tensors_in(variables(self._thread)) if not t.is_nested)
-            self.held = [t for t in held if t.shape[:1] == (self.size,)]
+        if self.passes == 1 or self._tap:
+            held = [t for t in tensors_in(variables(self._thread)) if t.dim() and not t.is_nested]
+            self.sized |= any(len(t) == self._size for t in held)
+            rows = min(len(self._given[0]), self._size) if self._given else self._size
+            self._batches += [(rows, [t for t in held if len(t) == rows], self._given)]
+            self._given = []
 
-    def remove(self) -> None:
+    def end(self) -> list[Look]:
         while self._handles:
             self._handles.pop().remove()
+        if not self._tap:
+            return []
+        self._tap.close()
+        return list(filter(None, (Look.at(self._loss, *batch) for batch in self._batches)))

@@ -52,8 +52,7 @@ class Replay:
     def __init__(
         self, loss: LoopLoss, trained: Sequence[Tensor], calls: Sequence[Call], scale: float
     ) -> None:
-        parts = loss.model, loss.loss_fn, loss.options["forward"]
-        self._snapshot = Snapshot(*parts, dropout=True, outside=loss.outside)
+        self._snapshot = Snapshot(loss.model, *loss.given, dropout=True, outside=loss.outside)
         self.calls, self.scale, given = calls, scale, set(trained)
         self._chosen = [p in given for p in self._snapshot.parameters.values()]
         self.weights = {name: p for name, p in self._snapshot.parameters.items() if p in given}

@@ -47,6 +47,8 @@ def _require_no_other_term(step: Evidence) -> None:
         return
     if torch_private.hook_count(step.weights[layer]) > 1:
         step.doubt_hooks(layer)
+    elif not step.replay.is_repeatable():  # Its state has moved on since the loop's call.
+        return
     elif not norm(step.replay.trial(step.groups[0].data, detached=True).gradient):
         raise Mismatch(
             f"{distance:.0%} of the loop's gradient in {step.name(layer)} comes from a term "

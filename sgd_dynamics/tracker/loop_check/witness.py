@@ -17,6 +17,7 @@ from sgd_dynamics import torch_private
 from sgd_dynamics.objective.data.trees import map_tensors, tensors
 from sgd_dynamics.objective.random_streams import stream_states, torch_states
 from sgd_dynamics.tracker.frames import running_loss, site, variables
+from sgd_dynamics.tracker.loop_check.tap import Tap
 from sgd_dynamics.tracker.sketches import sketch
 
 # Only so many of the latest calls are kept whole, and on the host, so that memory stays small.
@@ -90,22 +91,6 @@ class Portion:
     by_hand: bool = False
 
 
-# The hooks are plain functions, so that a copy or a pickle of the model holds no witness.
-_WITNESSES: "weakref.WeakKeyDictionary[nn.Module, list[Witness]]" = weakref.WeakKeyDictionary()
-
-
-def _before_call(module: nn.Module, args: Any, kwargs: Any) -> None:
-    if not torch.compiler.is_compiling():
-        for witness in _WITNESSES.get(module, ()):
-            witness.before_call(args, kwargs)
-
-
-def _after_call(module: nn.Module, args: Any, output: Any) -> None:
-    if not torch.compiler.is_compiling():
-        for witness in _WITNESSES.get(module, ()):
-            witness.after_call(output)
-
-
 class Witness:
     """`portions` are the batches behind the gradient that the `trained` weights now hold.
 
@@ -117,7 +102,7 @@ class Witness:
         self.trained = list(trained)
         self.portions: list[Portion] = []
         self.left: dict[Tensor, Tensor] = {}
-        self._model, self._thread = model, threading.get_ident()
+        self.tap, self._thread = Tap(model), threading.get_ident()
         self._calls: deque[Call] = deque(maxlen=MOST_CALLS)
         self._ways: set[tuple[int, int | None]] = set()
         self._open: list[Call | None] = []
@@ -127,7 +112,6 @@ class Witness:
         self._held: list[weakref.ref[Tensor]] = []
         self._loss: Any = lambda: None
         self._on_weights: list[RemovableHandle] = []
-        self._on_model: list[RemovableHandle] = []
         self.watch(trained, detailed=True)
 
     @property
@@ -164,35 +148,22 @@ class Witness:
         self.rest()
         self.trained, self._detailed = list(trained), detailed
         self._on_weights = [p.register_hook(_WeightHook(self, p)) for p in self.trained]
-        if not detailed or isinstance(self._model, torch.jit.ScriptModule):
-            return
-        self._called = False
-        _WITNESSES.setdefault(self._model, []).append(self)
-        if not any(witness._on_model for witness in _WITNESSES[self._model]):
-            self._on_model = [
-                self._model.register_forward_pre_hook(_before_call, prepend=True, with_kwargs=True),
-                self._model.register_forward_hook(_after_call, always_call=True),
-            ]
-
-    def leave_model(self) -> None:
-        if self in _WITNESSES.get(self._model, ()):
-            _WITNESSES[self._model].remove(self)
-        # Hooks that never ran may have been compiled in, and removing them would compile again.
-        while self._called and self._on_model:
-            self._on_model.pop().remove()
+        if detailed:
+            self._called = False
+            self.tap.open(self)
 
     def rest(self) -> None:
         """Let go of what was taken down, and see nothing more."""
         self._detailed, self.portions, self.left = False, [], {}
         self._calls.clear()
         self._told = None
-        self.leave_model()
+        self.tap.close()
         while self._on_weights:
             self._on_weights.pop().remove()
 
     def remove(self) -> None:
-        self._called = True
         self.rest()
+        self.tap.close(for_good=True)
 
     def tell(self, batch: Any) -> None:
         if self._detailed:
@@ -215,7 +186,7 @@ class Witness:
         except (RuntimeError, TypeError):  # Such as sparse inputs, or those of torch.func.
             return
         call.streams, call.variables = torch_states(device), variables()
-        call.site = hash((site(), self._model.training))
+        call.site = hash((site(), self.tap.model.training))
         if torch.is_autocast_enabled(device.type):
             call.autocast = torch.get_autocast_dtype(device.type)
         if call.digest != self._digest or not self._calls:

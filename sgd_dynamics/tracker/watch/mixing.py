@@ -81,7 +81,7 @@ class Mixing:
         """`weights` hold `factor` times the gradient of a batch's `loss`. Returns row values."""
         held = (weights.get(name, torch.empty(0)) for name in self.names)
         seen = folded(torch.zeros_like(p) if p.grad is None else p.grad for p in held)
-        if seen.shape != self.sketches[0].shape or not factor > 0:
+        if seen.shape != self.sketches[0].shape or not abs(factor) > 0:
             self.sketches = []
             return {}
         if len(self.sketches) == 1:

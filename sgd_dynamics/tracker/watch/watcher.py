@@ -59,7 +59,7 @@ class Watcher:
             self.mixing.noise = 0.0
         raw, scale = self._present(), getattr(optimizer, "grad_scale", None)
         factor = self._loss.rate_factor * (clip if (clip := self._clip(raw)) > 0 else 1.0)
-        factor *= float(1 if scale is None else scale)
+        factor *= self._loss.sign * float(1 if scale is None else scale)
         weights = dict(plain_module(self._loss.model).named_parameters())
         self._extra |= self.mixing.see(weights, factor, self._loss_in(raw))
 
@@ -146,7 +146,8 @@ class Watcher:
 
     def _loss_in(self, raw: Raw) -> float:
         loss = raw.loss * self._loss.passes * self._loss.habits.later
-        return loss / (raw.scale * self._loss.rate_factor) if math.isnan(raw.told) else raw.told
+        loss = loss / (raw.scale * self._loss.rate_factor) if math.isnan(raw.told) else raw.told
+        return self._loss.sign * loss
 
     def _clip(self, raw: Raw) -> float:
         habits = self._loss.habits
