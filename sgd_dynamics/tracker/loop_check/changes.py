@@ -38,8 +38,9 @@ class Shape(NamedTuple):
             by_rows = not findings.factor and (first.rows or math.inf) <= size
             size = findings.batch_size or max(size, (findings.rows or 0) * by_rows)
         factor = findings.factor and findings.factor * first.later
-        short = findings.accumulate < ours.accumulate or findings.smallest < ours.size
-        return cls(findings.passes, findings.accumulate, size, factor, short)
+        accumulate = int(min(findings.accumulate, loss.batches))
+        short = accumulate < ours.accumulate or findings.smallest < ours.size
+        return cls(findings.passes, accumulate, size, factor, short)
 
     def is_like(self, other: "Shape", tolerance: float = CHANGED) -> bool:
         ratio = self.factor / other.factor if self.factor and other.factor else 1
