@@ -77,7 +77,11 @@ class Chart:
 
     def bounds(self, series: Series) -> tuple[np.ndarray, np.ndarray] | None:
         """The uncertainty of `series`, if it has any, kept above zero on a logarithmic axis."""
-        if series.low is None or series.high is None or np.array_equal(series.low, series.high):
+        if (
+            series.low is None
+            or series.high is None
+            or np.array_equal(series.low, series.high, equal_nan=True)
+        ):
             return None
         low, high = np.asarray(series.low, dtype=float), np.asarray(series.high, dtype=float)
         if self.logarithmic:

@@ -1,6 +1,8 @@
 """What a run's charts show, and the marks for its events that other figures share."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -10,6 +12,7 @@ from sgd_dynamics.charts import Chart, Event, Series
 from sgd_dynamics.plotting import BLACK, BLUE, GREY, PALETTE, PURPLE, SKY, VERMILION
 from sgd_dynamics.run.history import History, legible
 from sgd_dynamics.run.verdict.judgement import Judgement
+from sgd_dynamics.run.verdict.spikes import leap_of_rate
 from sgd_dynamics.stability.events import CONFIRMED, CRITERIA, EVENTS
 from sgd_dynamics.stability.readings import Reading
 
@@ -60,9 +63,12 @@ def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:
         "ratios",
         "Ratios (the edge is 1)",
         "Each criterion is met where its ratio stays at 1. A ratio below 1 is not headroom for the "
-        "learning rate, since sharpness adapts to it. Where the step probe is at 1, a step no "
+        "learning rate, since sharpness adapts to it. Where the grey curve is at 1, a step no "
         "longer lowers the loss.",
-        _curve([*filter(legible, run.step_probes())], "Step probe", GREY) + _series(run, *ratios),
+        _curve(
+            [*filter(legible, run.step_probes())], "Step length over the longest that helps", GREY
+        )
+        + _series(run, *ratios),
     )
     traces = (
         ("hessian/trace", "Hessian", GREY),
@@ -114,12 +120,27 @@ def _sharpness(run: History) -> list[Series]:
     formula = setting.formula or ("2/η" if setting.update == "plain" else "")
     clipped = " / clipping factor" if formula and any(run.series("steps/clipped")[1]) else ""
     threshold = f"threshold {formula}{clipped}".rstrip()
-    series += _series(run, ("stability/threshold", threshold, VERMILION), dash="--")
+    series += _limit(run, "stability/threshold", threshold, VERMILION)
     if run.series("prop8/threshold")[0]:
         inverse = "(1 − β)/η" if setting.update == "momentum" else "1/η"
-        series += _series(run, ("prop8/threshold", f"{inverse} + α", BLUE))
-        series += _series(run, ("stability/inverse_lr", inverse, SKY), dash="--")
+        level = _series(run, ("prop8/threshold", f"Proposition 8's level {inverse} + α", BLUE))
+        if any(map(leap_of_rate, run.spikes)):  # It leaps too, by more than is known.
+            level = [replace(one, dash="", marker=one.marker or ".") for one in level]
+        series += level
+        series += _limit(run, "stability/inverse_lr", inverse, SKY)
     return series
+
+
+def _limit(run: History, key: str, label: str, colour: str) -> list[Series]:
+    """A level that is inverse to the learning rate, which is known between measurements too."""
+    rows = [row for row in run.records if row.get(key, 0) * row.get("lr", 0) > 0]
+    rates = {row["step"]: row["steps/lr_max"] for row in run.watched if row.get("steps/lr_max")}
+    if not (rows and rates):
+        return _series(run, (key, label, colour), dash="--")
+    rates |= {row["step"]: row["lr"] for row in rows}
+    x = np.array(sorted(step for step in rates if step >= rows[0]["step"]))
+    gains = np.interp(x, [row["step"] for row in rows], [row[key] * row["lr"] for row in rows])
+    return [Series(label, x, gains / [rates[step] for step in x], colour, dash="--")]
 
 
 def _series(run: History, *lines: tuple[str, str, str], dash: str = "-") -> list[Series]:
@@ -128,11 +149,20 @@ def _series(run: History, *lines: tuple[str, str, str], dash: str = "-") -> list
     for key, label, colour in lines:
         found = run.readings(key)
         marker = "." if dash == "-" and len(found) <= SPARSE else None
+        found = _broken_at_leaps(found, run) if len(found) <= SPARSE else found
         series += _curve(found, label, colour, dash=dash, marker=marker)
         if dash == "-":
             confirmed = run.readings(CONFIRMED + key)
             series += _curve(confirmed, "on more examples", colour, dash="", marker="o", of=label)
     return series
+
+
+def _broken_at_leaps(found: list[Reading], run: History) -> list[Reading]:
+    """A line across a leap of the rate would show its sudden effect as a slow change."""
+    leaps = {spike.step for spike in run.spikes if leap_of_rate(spike)}
+    inner = [step for step in leaps if found and found[0].step < step <= found[-1].step]
+    gaps = [Reading(step, math.nan, math.nan) for step in inner]
+    return sorted([*gaps, *found], key=lambda one: one.step)
 
 
 def _curve(found: list[Reading], label: str, colour: str, **style: Any) -> list[Series]:
@@ -144,7 +174,7 @@ def _curve(found: list[Reading], label: str, colour: str, **style: Any) -> list[
 
 def _has_spike(series: list[Series], level: float) -> bool:
     """Whether a logarithmic axis is called for, and would lose no more than a few zeros."""
-    curves = [np.asarray(one.y) for one in series]
+    curves = [y[np.isfinite(y)] for y in (np.asarray(one.y) for one in series)]
     values, usual = np.concatenate(curves), max(level, *map(median, curves))
     positive = values.min() >= 0 and np.mean(values > 0) > 0.8
     return bool(positive and values.max() > SPIKY * usual)

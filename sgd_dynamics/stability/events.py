@@ -200,7 +200,7 @@ class Watch:
         return fmean(ratios) - 2 * stderr >= self._level - SLACK
 
     def _how_close(self, peak: Reading) -> str:
-        reason = f"its ratio peaked at {peak}, at step {peak.step:,}"
+        reason = f"its measured ratio peaked at {peak}, at step {peak.step:,}"
         highest = peak
         if self._confirmed_peak:
             highest = Reading(*self._confirmed_peak)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from sgd_dynamics.run import Run, Spike
 from sgd_dynamics.run.plot import run_charts
+from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.stability import Setting
 from sgd_dynamics.stability.readings import plus_minus
 
@@ -61,8 +62,8 @@ def test_a_whole_verdict():
         "The loss fell from 2.00 to 0.222 in 1,600 steps. The edge is normal, and needs no action "
         "while the loss falls.",
         "",
-        "Edge of stability: not seen (its ratio peaked at 0.860, at step 800). This is where "
-        "sharpness rises to its limit and stays there.",
+        "Edge of stability: not seen (its measured ratio peaked at 0.860, at step 800). This is "
+        "where sharpness rises to its limit and stays there.",
         "Shuffling steers training (Proposition 8): first met between steps 200 and 400 (epochs 2 "
         "and 4). This is a paper's prediction of when shuffled batches lead training somewhere "
         "else than steps on all the data would. Either answer needs no action.",
@@ -81,10 +82,10 @@ def test_a_whole_verdict():
         "  First: Shuffling steers training (Proposition 8).",
         "  Proposition 8 assumes that the weights move little in an epoch. At step 400 that fails: "
         "η × k × the gradient's norm is 3.40, and should be far below 1.",
-        "  It concludes that shuffling's pull then outgrows the step of full-batch descent:",
-        "    with the paper's approximate kernel, that holds (ratio 10^5.2) there, and holds at 6 "
+        "  It claims that shuffling then moves the weights further than the gradient does:",
+        "    by the paper's approximate formula, that holds (ratio 10^5.2) there, and holds at 6 "
         "of 6 later measurements.",
-        "    with the exact one, that fails (ratio 10^-2.0) there, and holds at 0 of 6 later "
+        "    by the exact one, that fails (ratio 10^-2.0) there, and holds at 0 of 6 later "
         "measurements.",
         "  A note.",
     ]
@@ -94,7 +95,7 @@ def test_a_whole_verdict():
 @pytest.mark.parametrize(
     ("sharpness", "begins", "ends"),
     [
-        ([2, 3, 4, 4], "Stable: ", "adapts to the learning rate."),
+        ([2, 3, 4, 4], "Stable: ", "adapts to the rate."),
         ([5, 20, 20, 21, 20], "At the edge of stability, reached by step 200", "loss falls."),
         ([50, 60, 70], "Past the edge, reached at the start", "loss falls."),
         ([5, 5, 20, 20], "Possibly at the edge", "loss falls."),
@@ -137,7 +138,8 @@ def test_a_spike_between_measurements_is_told_with_the_true_range_of_rates():
     run = run_of([2, 3, 4, 4], watched=watched, spikes=spikes)
     assert run.summary().verdict.opening[1] == (
         "SPIKE at step 300 (epoch 3): the loss rose from 2.54 to 4.70, as the learning rate went "
-        "from 0.1 to 4. It had recovered by step 340. Check the schedule there."
+        "from 0.1 to 4. At that rate, the sharpness of step 200 is 6.0 times the limit. It had "
+        "recovered by step 340. Check the schedule there."
     )
     verdict = str(run.summary())
     assert "η between 0.01 and 4." in verdict and "Nothing here needs action" not in verdict
@@ -147,11 +149,29 @@ def test_a_spike_between_measurements_is_told_with_the_true_range_of_rates():
     assert "Go back to a checkpoint" in opening(run) and "lower" not in opening(run)
 
 
+def test_the_charted_limit_follows_the_rate_between_measurements():
+    rates = {100: 0.1, 296: 0.1, 304: 4.0, 312: 0.1}
+    watched = [{"step": step, "steps/lr_max": rate} for step, rate in rates.items()]
+    run = run_of([2, 3, 4, 4], watched=watched, spikes=[Spike(300, "loss", 2, 5, 0.1, 4.0, 340)])
+    series = {one.label: one for one in run_charts(Judgement(run))["sharpness"].series}
+    limit = dict(zip(series["threshold 2/η"].x, series["threshold 2/η"].y, strict=True))
+    assert [limit[step] for step in rates] == pytest.approx([2 / rate for rate in rates.values()])
+    sharpness = next(iter(series.values()))
+    assert [x for x, y in zip(sharpness.x, sharpness.y, strict=True) if math.isnan(y)] == [300]
+
+
+def test_a_ratio_that_stays_just_under_the_edge_is_no_open_question():
+    run = run_of([18.2] * 4)
+    for record in run.records:
+        record["stability/break_even"] = record["stability/ratio"]
+    assert opening(run).startswith("Just under the edge of stability: ")
+
+
 def test_what_needs_action_comes_first_and_is_not_called_stable():
     spiked = run_of([2, 3, 4], spikes=[Spike(300, "loss", 1, 9, 0.1, 0.1)])
     mixed = run_of([2, 3, 4], alerts={"stairs": "Stairs.", "order": "Badly mixed."})
-    assert [line[:6] for line in opening(spiked).splitlines()] == ["SPIKE ", "Under ", "The lo"]
-    assert [line[:6] for line in opening(mixed).splitlines()][:3] == ["Badly ", "Under ", "Stairs"]
+    assert [line[:6] for line in opening(spiked).splitlines()] == ["SPIKE ", "Not he", "The lo"]
+    assert [line[:6] for line in opening(mixed).splitlines()][:3] == ["Badly ", "Not he", "Stairs"]
     assert "headroom" not in opening(spiked) + opening(mixed)
     dead = with_losses(run_of([90, 0.1, 0.1, 0.1]), [2, 80, 50, 40])
     assert "Stable" not in opening(spiked) + opening(mixed) + opening(dead)
@@ -278,7 +298,9 @@ def test_verdict_records_and_figure_agree_where_more_examples_were_consulted():
     run.records[0]["verified/stability/ratio"] = 0.228
     run.records[1]["stability/ratio_stderr"] = 0.05
     reason = run.summary().findings["edge_of_stability"].reason
-    assert reason.startswith("its ratio peaked at 0.86 ± 0.05, at step 200, and on more examples")
+    assert reason.startswith(
+        "its measured ratio peaked at 0.86 ± 0.05, at step 200, and on more examples"
+    )
     series = run_charts(run.summary())["ratios"].series
     curve, points = (one for one in series if "Edge of stability" in (one.label, one.of))
     assert (max(curve.y), curve.high[1], *points.y) == pytest.approx((0.86, 0.91, 0.228))

@@ -6,6 +6,7 @@ from statistics import fmean
 
 from sgd_dynamics.run.history import Record, legible
 from sgd_dynamics.run.verdict.judgement import Judgement
+from sgd_dynamics.run.verdict.regime import NEAR, RATIO
 from sgd_dynamics.run.verdict.spikes import spikes_in_full
 from sgd_dynamics.run.verdict.troubles import doubts, failures
 from sgd_dynamics.stability import EVENTS
@@ -143,7 +144,8 @@ def _sharpness(judged: Judgement) -> Iterator[str]:
         course = f"went from {values[0]} to {values[-1]}"
         if peak not in (values[0], values[-1]):
             course += f", with a peak of {peak} at step {peak.step:,}"
-        yield f"{name} {course}; no plateau was seen."
+        at_edge = (lately := judged.lately(RATIO)) is not None and lately.value >= NEAR
+        yield f"{name} {course}{'' if at_edge else '; no plateau was seen'}."
     over = any(ratio > 1 for ratio in judged.run.series("stability/ratio")[1])
     if over and "Muon" in judged.setting.optimizer:
         yield "Muon's steps have a bounded size, so it can train well far past its limit."
@@ -184,11 +186,11 @@ def _proposition_8(judged: Judgement) -> Iterator[str]:
             f"norm is {locality}, and should be far below 1."
         )
     later = [r for at, r in judged.at.items() if at > step and "prop8/ratio" in r]
-    yield "It concludes that shuffling's pull then outgrows the step of full-batch descent:"
-    for kernel, name in (("paper", "the paper's approximate kernel"), ("exact", "the exact one")):
+    yield "It claims that shuffling then moves the weights further than the gradient does:"
+    for kernel, name in (("paper", "the paper's approximate formula"), ("exact", "the exact one")):
         count = sum(r.get(f"prop8/log_ratio_{kernel}", math.nan) > 0 for r in later)
         yield (
-            f"  with {name}, that {_conclusion(record, f'{prefix}log_ratio_{kernel}')} there, "
+            f"  by {name}, that {_conclusion(record, f'{prefix}log_ratio_{kernel}')} there, "
             f"and holds at {count:,} of {len(later):,} later measurements."
         )
 

@@ -15,7 +15,9 @@ MOST_LINES = 5
 RELAPSE = 0.25
 # Nor is one that rose to this multiple of its start on the way.
 SURGE = 1.5
-_NO_HEADROOM = "A low ratio to the limit is not headroom: sharpness adapts to the learning rate."
+_NO_HEADROOM = (
+    "A low ratio is not headroom for a higher learning rate: sharpness adapts to the rate."
+)
 _ORDER_FIRST = "Fix the data's order before you change anything else."
 
 
@@ -80,7 +82,11 @@ def _before_blow_up(judged: Judgement) -> tuple[str, str]:
     if judged.onset and leap_of_rate(judged.onset):
         return story, "Check the learning rate's schedule where the climb began."
     if over:
-        return story, "Try a lower learning rate, or a warm-up to it."
+        limit = judged.at[over[0].step].get("lr", 0) / over[0].value
+        # An adaptive optimizer's sharpness moves with its state, and any does in a blow-up.
+        known = judged.setting.update != "adaptive" and over[0].step == min(judged.at) and limit > 0
+        rate = f"a learning rate below {limit:.2g}" if known else "a lower learning rate"
+        return story, f"Try {rate}, or a warm-up."
     return story, (
         "No measurement before the blow-up was over the limit. Try a lower learning rate; if that "
         "does not help, look for a bad batch or an overflow."
@@ -111,7 +117,9 @@ def _course(judged: Judgement, at_edge: bool, eventful: bool) -> tuple[str, str]
     if judged.unrecovered:
         return f"{fell}.", cure
     if at_edge:
-        return f"{fell}.", "The edge is normal, and needs no action while the loss falls."
+        normal = "Brief spikes are normal at the edge, and need" if judged.spikes else ""
+        normal = normal or "The edge is normal, and needs"
+        return f"{fell}.", f"{normal} no action while the loss falls."
     if judged.spikes:
         return f"{fell}.", "No spike lasted, so training can go on."
     return f"{fell}.", f"Nothing here needs action. {_NO_HEADROOM}" if calm else ""

@@ -39,7 +39,7 @@ def regime(judged: Judgement) -> tuple[str, bool]:
             return (
                 f"At the edge that the batches' noise sets, reached {_since(judged, step)}: {share}"
             ), True
-    if ratio.value + 2 * ratio.stderr >= CRITERIA["edge_of_stability"][1] or ratio.value >= NEAR:
+    if ratio.value + 2 * ratio.stderr >= CRITERIA["edge_of_stability"][1]:
         return f"Possibly at the edge of stability: {share}{_how_to_tell(judged)}", True
     for event in EDGES:
         key, level = CRITERIA[event]
@@ -49,8 +49,10 @@ def regime(judged: Judgement) -> tuple[str, bool]:
                 f"Possibly reaching the edge of stability: at step {last[0].step:,}, "
                 f"{share_of_limit(judged, last[0], event)}.{_how_to_tell(judged)}"
             ), True
+    if ratio.value >= NEAR:
+        return f"Just under the edge of stability: {share}", True
     if _in_trouble(judged):
-        return f"Under the stability limit, which is no all-clear: {share}", False
+        return f"Not healthy, though under the stability limit: {share}", False
     edges = [judged.events[event] for event in EDGES]
     if (since := min((step for step in edges if step is not None), default=None)) is not None:
         return f"Stable now, after reaching an edge {_since(judged, since)}: {share}", False

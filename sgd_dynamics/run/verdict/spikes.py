@@ -1,5 +1,6 @@
 """Spikes in words: when, how large, what the rate and sharpness did, and whether they passed."""
 
+import math
 from collections.abc import Iterator
 
 from sgd_dynamics.run.history import Spike
@@ -57,4 +58,15 @@ def _story(judged: Judgement, spike: Spike) -> str:
     if spike.recovered is not None:
         end = f"It had recovered by step {spike.recovered:,}."
     size = f"from {rounded(spike.before)} to {rounded(spike.peak)}"
-    return f"the {spike.quantity} rose {size}, {rate}. {end}"
+    return f"the {spike.quantity} rose {size}, {rate}.{_at_the_new_rate(judged, spike)} {end}"
+
+
+def _at_the_new_rate(judged: Judgement, spike: Spike) -> str:
+    """The limit falls as the rate rises, but a spike may flatten the loss before it is measured."""
+    before = [one for one in readings(judged.sound, "stability/ratio") if one.step < spike.step]
+    if not (leap_of_rate(spike) and before and (rate := judged.at[before[-1].step].get("lr"))):
+        return ""
+    ratio, step = before[-1].value * spike.lr_peak / rate, before[-1].step
+    if not 1 < ratio < math.inf:
+        return ""
+    return f" At that rate, the sharpness of step {step:,} is {ratio:,.1f} times the limit."

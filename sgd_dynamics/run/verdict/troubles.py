@@ -35,7 +35,7 @@ def failures(judged: Judgement) -> Iterator[str]:
         for problem in _problems(record):
             steps.setdefault(problem, []).append(step)
     for problem, (first, *others) in steps.items():
-        later = f" and {len(others):,} later" if others else ""
+        later = f" and {len(others):,} later measurement{'s' * (len(others) > 1)}" if others else ""
         cause = judged.at[first].get(problem)
         what = f"{problem.removeprefix(ERROR)} failed: {cause}" if cause else f"{problem}."
         yield f"At step {first:,}{later}, {what}"
