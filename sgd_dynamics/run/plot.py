@@ -1,10 +1,11 @@
 """What a run's charts show, and the marks for its events that other figures share."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from statistics import median
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from sgd_dynamics.charts import Chart, Event, Series
 from sgd_dynamics.plotting import BLACK, BLUE, GREY, PALETTE, PURPLE, SKY, VERMILION
 from sgd_dynamics.run.history import History, legible
 from sgd_dynamics.run.verdict.judgement import Judgement
-from sgd_dynamics.run.verdict.spikes import leap_of_rate
+from sgd_dynamics.run.verdict.spikes import BRIEF, LEAP, leap_of_rate
 from sgd_dynamics.stability.events import CONFIRMED, CRITERIA, EVENTS
 from sgd_dynamics.stability.readings import Reading
 
@@ -116,7 +117,9 @@ def _sharpness(run: History) -> list[Series]:
         label = "preconditioned" if setting.update == "adaptive" else "sharpness"
         series = _series(run, ("stability/sharpness", label, BLACK))
     else:
-        series = _series(run, ("hessian/lambda_1", "λ₁", BLACK), ("hessian/lambda_2", "λ₂", GREY))
+        series = _series(
+            run, ("hessian/lambda_1", "sharpness λ₁", BLACK), ("hessian/lambda_2", "next λ₂", GREY)
+        )
     formula = setting.formula or ("2/η" if setting.update == "plain" else "")
     clipped = " / clipping factor" if formula and any(run.series("steps/clipped")[1]) else ""
     threshold = f"threshold {formula}{clipped}".rstrip()
@@ -159,9 +162,14 @@ def _series(run: History, *lines: tuple[str, str, str], dash: str = "-") -> list
 
 def _broken_at_leaps(found: list[Reading], run: History) -> list[Reading]:
     """A line across a leap of the rate would show its sudden effect as a slow change."""
-    leaps = {spike.step for spike in run.spikes if leap_of_rate(spike)}
-    inner = [step for step in leaps if found and found[0].step < step <= found[-1].step]
-    gaps = [Reading(step, math.nan, math.nan) for step in inner]
+    leaps = [spike for spike in run.spikes if leap_of_rate(spike)]
+    breaks = {spike.step - 0.5 for spike in leaps}
+    for spike, record in itertools.product(leaps, run.records):  # One may fall inside the leap.
+        inside = 0 <= record["step"] - spike.step <= BRIEF
+        if inside and record.get("lr", 0) > LEAP * spike.lr_before:
+            breaks.add(record["step"] + 0.5)
+    inner = [step for step in breaks if found and found[0].step < step < found[-1].step]
+    gaps = [Reading(cast(int, step), math.nan, math.nan) for step in inner]
     return sorted([*gaps, *found], key=lambda one: one.step)
 
 
@@ -173,8 +181,8 @@ def _curve(found: list[Reading], label: str, colour: str, **style: Any) -> list[
 
 
 def _has_spike(series: list[Series], level: float) -> bool:
-    """Whether a logarithmic axis is called for, and would lose no more than a few zeros."""
+    """Whether a logarithmic axis is called for, and would lose no more than a few small values."""
     curves = [y[np.isfinite(y)] for y in (np.asarray(one.y) for one in series)]
     values, usual = np.concatenate(curves), max(level, *map(median, curves))
-    positive = values.min() >= 0 and np.mean(values > 0) > 0.8
+    positive = values.min() >= -level and np.mean(values > 0) > 0.8
     return bool(positive and values.max() > SPIKY * usual)

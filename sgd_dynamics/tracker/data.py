@@ -13,12 +13,14 @@ from torch.utils.data import DataLoader
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.objective import Examples
 from sgd_dynamics.objective.data.loader import WEIGHTED, Reading, read_batches, read_loader
+from sgd_dynamics.objective.data.outliers import has_outliers
 from sgd_dynamics.objective.data.pool import Pool
 from sgd_dynamics.stability import Setting
 
 AUTO_EXAMPLES = 2048
 # More examples than the measured ones are read only as far as they fit in this much memory.
 MOST_BYTES = 2 * 2**30
+MOST_WITH_OUTLIERS = 2**17
 ENDLESS = 10**9
 STREAM = "stream of unknown length"
 
@@ -84,6 +86,9 @@ class TrainingData:
         if reading.epochs > 1 and limit is None:  # Draws have no end, so there is no "all".
             limit = max(AUTO_EXAMPLES, len(reading.dataset))
         self.examples = self._pool.sample(None if whole else limit)
+        self._outliers = self._auto and has_outliers(reading.dataset, len(self.examples))
+        if self._outliers:
+            self.examples = self.pool(MOST_WITH_OUTLIERS)
         self._measure_a_full_batch_whole()
 
     def is_current(self) -> bool:
@@ -127,6 +132,11 @@ class TrainingData:
             )
         elif source.unread:
             notes.append("The stream goes on past the reading limit. What was read does not drift.")
+        if self._outliers and len(self.examples) < self.examples.population:
+            notes.append(
+                "A few examples have far larger values than the rest. Samples may miss them, so "
+                "the errors may be too small. examples=None measures all."
+            )
         if self._endless:
             notes.append("The stream has no length: n, k and epochs count only what was read.")
         if self._reading.epochs > 1:

@@ -13,11 +13,13 @@ from torch.optim import Optimizer
 from sgd_dynamics.callbacks import Callback
 from sgd_dynamics.callbacks.context import START
 from sgd_dynamics.objective import Objective
+from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.run import Record, Run
 from sgd_dynamics.stability.events import AFTER_SPIKE
 from sgd_dynamics.tracker.grid import Every
 from sgd_dynamics.tracker.journal import Journal
+from sgd_dynamics.tracker.last_step import LastStep
 from sgd_dynamics.tracker.loop_check import LoopCheck, Mismatch
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.measurement import Moment, drop_criteria
@@ -30,6 +32,10 @@ from sgd_dynamics.tracker.steps import StepHooks
 from sgd_dynamics.tracker.watch import Watcher
 
 UNEVEN_STEPS = 16
+MOVED = (
+    "The weights changed after the last step, as when a checkpoint is restored or another "
+    "optimizer takes over. Do that after the tracker has closed."
+)
 FOLLOWED = "Later records follow that, but epochs, n, b and k are still stated as at the start."
 # A spike may be found so many steps after it began, and a check then takes a few more.
 SPIKE_DELAY = 32
@@ -57,6 +63,7 @@ class Follower:
         self._recorder = Recorder(loss, journal, callbacks, accuracy, seed)
         self._probing, self._started = Probing(loss, callbacks), False
         self._parent_step = ParentStep(loss.optimizers)
+        self._last_step = LastStep(() if isinstance(loss, ShardedLoss) else loss.trained)
         self._weights_before: dict[Tensor, Tensor] | None = None
         self._sharded = isinstance(loss, ShardedLoss)
         self.check = (ShardedCheck if self._sharded else LoopCheck)(loss, check_loop)
@@ -79,6 +86,12 @@ class Follower:
             self._recorder.warn(f"The last step took more examples than those before it. {MARKED}")
         self.run.note(*self.check.caveats())
         self.watcher.finish(self.run)
+
+    def measure_at_the_end(self) -> None:
+        moved = self._last_step.has_moved()
+        if any(gather(moved)) if self._loss.together else moved:
+            self.check.doubt = self.check.doubt or MOVED
+        self.measure()
 
     def measure(
         self, moment: Moment | None = None, final: bool = True, criteria: bool = True
@@ -164,6 +177,7 @@ class Follower:
 
     def _after(self) -> None:
         self.step, self._started = self.step + 1, True
+        self._last_step.note()
         if self._parent_step.compare():
             self._journal.amend_after(-1, drop_criteria)
         k, values, moment = self.run.setting.steps_per_epoch, {}, None

@@ -250,7 +250,7 @@ class Tracker:
         try:
             measured = self.records and self.records[-1]["step"] == self.step
             if measure and outcome in ("finished", "diverged") and not measured:
-                self._follower.measure()
+                self._follower.measure_at_the_end()
             self.run.outcome = "diverged" if self.run.diverged else outcome
         finally:
             self._follower.finish()

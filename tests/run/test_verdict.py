@@ -138,8 +138,8 @@ def test_a_spike_between_measurements_is_told_with_the_true_range_of_rates():
     run = run_of([2, 3, 4, 4], watched=watched, spikes=spikes)
     assert run.summary().verdict.opening[1] == (
         "SPIKE at step 300 (epoch 3): the loss rose from 2.54 to 4.70, as the learning rate went "
-        "from 0.1 to 4. At that rate, the sharpness of step 200 is 6.0 times the limit. It had "
-        "recovered by step 340. Check the schedule there."
+        "from 0.1 to 4. At that rate, the sharpness of step 200 is 6.0 times the limit. It was "
+        "back at its earlier level by step 340. Check the schedule there."
     )
     verdict = str(run.summary())
     assert "η between 0.01 and 4." in verdict and "Nothing here needs action" not in verdict
@@ -157,7 +157,7 @@ def test_the_charted_limit_follows_the_rate_between_measurements():
     limit = dict(zip(series["threshold 2/η"].x, series["threshold 2/η"].y, strict=True))
     assert [limit[step] for step in rates] == pytest.approx([2 / rate for rate in rates.values()])
     sharpness = next(iter(series.values()))
-    assert [x for x, y in zip(sharpness.x, sharpness.y, strict=True) if math.isnan(y)] == [300]
+    assert [x for x, y in zip(sharpness.x, sharpness.y, strict=True) if math.isnan(y)] == [299.5]
 
 
 def test_a_ratio_that_stays_just_under_the_edge_is_no_open_question():
@@ -165,6 +165,18 @@ def test_a_ratio_that_stays_just_under_the_edge_is_no_open_question():
     for record in run.records:
         record["stability/break_even"] = record["stability/ratio"]
     assert opening(run).startswith("Just under the edge of stability: ")
+
+
+def test_a_network_that_a_surge_has_left_dead_is_said_to_have_collapsed():
+    spikes = [Spike(150, "loss", 2, 900, 0.1, 0.1, recovered=152)]
+    lines = opening(with_losses(run_of([9, 30, 0.1, 0.1], spikes=spikes), [2.3, 2.4, 2.3, 2.3]))
+    assert lines.startswith("COLLAPSED: the loss surged at step 150") and "a tenth of" in lines
+    assert "COLLAPSED" not in opening(run_of([9, 30, 0.1, 0.1], spikes=spikes))
+
+
+def test_a_spike_that_took_long_to_make_up_for_gets_advice():
+    lines = opening(run_of([2, 3, 4, 4], spikes=[Spike(300, "loss", 1, 9, 0.1, 0.1, 520)]))
+    assert "about 220 of them" in lines and "bad batch near step 300" in lines
 
 
 def test_what_needs_action_comes_first_and_is_not_called_stable():

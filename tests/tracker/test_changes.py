@@ -206,6 +206,34 @@ def test_examples_that_every_epoch_drops_are_not_measured():
     assert tracker.run.setting.n == 48
 
 
+def test_rare_huge_rows_are_in_every_sample():
+    x, y = dataset(20_000).tensors
+    x[[7, 9_000, 19_000], 2] = -99
+    model = nn.Linear(4, 3)
+    for seed in range(3):
+        tracker, _ = tracker_of(model, DataLoader(TensorDataset(x, y), 64, True), seed=seed)
+        with tracker:
+            tracker.measure()
+        require_right(tracker, top_eigenvalue(model, plain, [(x, y)]))
+        require_right(tracker, plain(model, (x, y)).item(), "probe/loss")
+
+
+class Shaken(nn.Module):
+    """One coin for the whole batch."""
+
+    def forward(self, x):
+        return x * torch.randint(1, 3, ())
+
+
+def test_noise_that_a_batch_shares_is_drawn_for_each_batch():
+    model, (x, y) = nn.Sequential(Shaken(), network()), dataset(4096).tensors
+    tracker, _ = tracker_of(model, DataLoader(TensorDataset(x, y), 16, True))
+    with tracker:
+        tracker.measure()
+    require_right(tracker, top_eigenvalue(model[1], plain, [(x, y), (2 * x, y)]))
+    assert sgd.Objective(model, F.cross_entropy, (x, y), batch_size=16, dropout=True).interacting
+
+
 class Drawn(Sampler):
     def __init__(self, weights):
         self.weights = weights

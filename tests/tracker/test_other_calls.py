@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import warnings
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import sgd_dynamics as sgd
 from sgd_dynamics.tracker.loop_check import examination
 from tests.curvature.models import Net
 from tests.tracker.dense import EIGENVALUE, top_eigenvalue
-from tests.tracker.training import dataset, network
+from tests.tracker.training import dataset, network, train
 
 X, Y = dataset(256).tensors
 OTHER_X, OTHER_Y = 2 * X.flip(1) + 1, Y.roll(1)
@@ -103,6 +104,35 @@ def keeps_to_a_part(model, x, y, _):
     F.cross_entropy(model(X[rows]), Y[rows]).backward()
 
 
+def never_clears(model, x, y, _):
+    for p in model.parameters():
+        p.grad = getattr(p, "kept", None)
+    plain(model, x, y).backward()
+    for p in model.parameters():
+        p.kept = p.grad
+
+
+def picks_a_path(model, x, y, _):
+    model.path = random.randrange(3)
+    plain(model, x, y).backward()
+
+
+def with_paths():
+    model = Net(lambda m, x: m.body((torch.tanh, F.silu, F.softplus)[m.path](x)), body=network())
+    model.path = 0
+    return model
+
+
+class Jittered(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + 0.02 * torch.randn_like(x), y
+
+
+def smooths(model, x, y, _):
+    F.cross_entropy(model(x), y, label_smoothing=0.1).backward()
+
+
 def rescales_between(model, x, y, _):
     plain(model, x, y).backward()
     return lambda: [p.grad.mul_(100) for p in list(model.parameters())[2:]]
@@ -116,6 +146,9 @@ def rescales_between(model, x, y, _):
         (penalizes_now_and_then, {}, "another loss term"),
         (takes_turns, {}, "Some steps differ"),
         (keeps_to_a_part, {}, "a part of the data"),
+        (never_clears, {}, "zero_grad"),
+        (picks_a_path, {"model": with_paths()}, "the model's path anew"),
+        (smooths, {"data": Jittered(X, Y)}, "mixup does not explain"),
         (sam, {}, "other weights"),
         (by_hand(torch.sign), {}, "without backward"),
         (afterwards(lambda p: p.grad.neg_()), {}, "common factor"),
@@ -155,9 +188,6 @@ def test_a_first_step_with_other_examples_is_refused(body, message, options):
 
 
 def test_another_loss_is_refused_when_only_part_of_the_batch_can_be_looked_up(monkeypatch):
-    def smooths(model, x, y, _):
-        F.cross_entropy(model(x), y, label_smoothing=0.2).backward()
-
     monkeypatch.setattr(examination, "LOOKUP", 6)
     with pytest.raises(ValueError, match="another loss term"):
         run(smooths, 1, **FEW)
@@ -168,7 +198,7 @@ def test_a_later_loss_is_marked_though_the_batch_cannot_be_looked_up(monkeypatch
         F.cross_entropy(model(x), y, label_smoothing=0.2 * (index > 10)).backward()
 
     monkeypatch.setattr(examination, "LOOKUP", 1)
-    with pytest.warns(RuntimeWarning, match="no longer gives"):
+    with pytest.warns(RuntimeWarning, match="By step 1. the loop has changed"):
         assert marked(run(smooths_later, examples=64)) == [False, False, True, True]
 
 
@@ -190,6 +220,32 @@ def test_another_loader_is_marked(options):
 
     with pytest.warns(RuntimeWarning, match="not in the data that is measured"):
         assert marked(run(moves_on, 64, **options)) == [False] * 4 + [True] * 5
+
+
+@pytest.mark.parametrize("restored", [False, True])
+def test_a_closing_record_of_other_weights_is_marked(restored):
+    model, batches = network(), DataLoader(TensorDataset(X, Y), 64)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    tracker = sgd.track(model, optimizer, F.cross_entropy, batches, callbacks=[], every=[])
+    with warnings.catch_warnings(action="ignore"), tracker:
+        train(model, optimizer, batches, epochs=8)
+        model.load_state_dict((network() if restored else model).state_dict())
+    assert marked(tracker) == [False, restored]
+
+
+def test_steps_inside_backward_raise_no_alarm():
+    model, batches = network(), DataLoader(TensorDataset(X, Y), 32)
+    optimizers = {p: torch.optim.SGD([p], 0.1) for p in model.parameters()}
+    for p in optimizers:
+        p.register_post_accumulate_grad_hook(
+            lambda p: optimizers[p].step() or optimizers[p].zero_grad()
+        )
+    with sgd.track(
+        model, [*optimizers.values()], F.cross_entropy, batches, callbacks=[]
+    ) as tracker:
+        for batch in batches:
+            plain(model, *batch).backward()
+    assert tracker.step == 8 and not tracker.run.doubts
 
 
 def test_noise_added_by_the_loop_is_said_to_be_left_out():
@@ -231,6 +287,11 @@ def echoes(model, x, y, index):
     plain(model, X[rows], Y[rows]).backward()
 
 
+def logs_on_the_model(model, x, y, _):
+    (loss := plain(model, x, y)).backward()
+    model.latest_loss = loss.item()
+
+
 def clips_both(model, x, y, _):
     plain(model, x, y).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
@@ -252,6 +313,8 @@ class SeldomPlain(TensorDataset):
         (draws_with_replacement, {}),
         (draws_with_replacement, FEW),
         (echoes, {}),
+        (logs_on_the_model, {}),
+        (mixes_at_random, {"data": Jittered(X, Y)}),
         (clips_both, {"split": True}),
         (lambda m, x, y, _: plain(m, x, y).backward(), FEW),
         (lambda m, x, y, _: plain(m, x, y).backward(), {"data": SeldomPlain(X, Y)}),

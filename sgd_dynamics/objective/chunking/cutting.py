@@ -32,7 +32,8 @@ class Cutter:
         self, snapshot: Snapshot, survey: Survey, examples: Examples, memory: int, ranks: Ranks
     ) -> None:
         self.snapshot, self.survey, self.examples = snapshot, survey, examples
-        self.memory, self.ranks, self.interacting = memory, ranks, survey.interacting
+        self.memory, self.ranks = memory, ranks
+        self.interacting = survey.interacting or survey.shares_noise
 
     @cached_property
     def batches(self) -> list[Batch]:

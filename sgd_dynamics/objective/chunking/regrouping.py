@@ -25,7 +25,7 @@ def may_regroup(chunks: Chunks, examples: Examples) -> bool:
         return False
     if chunks.interacting:
         large = survey.interacting and chunks.batch_size >= SMALLEST_NORMALIZED_BATCH
-        large = large and examples.mixed
+        large = large and examples.mixed and not survey.shares_noise
         if not (large and survey.once("weighted statistics", lambda: _weights_repeat(chunks))):
             return False
     return survey.once("even divisors", lambda: _count_evenly(chunks, examples.groups()))

@@ -12,14 +12,16 @@ from sgd_dynamics import torch_private
 from sgd_dynamics.objective.data.batch import Batch, merge
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.data.layout import Layout, candidates
+from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.objective.layers.fast import FastLayers
 from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.noise import modes_without_dropout
 from sgd_dynamics.objective.model.snapshot import Snapshot
-from sgd_dynamics.objective.model.trial import Trial, Watching
+from sgd_dynamics.objective.model.trial import Trial, Watching, seed_noise
 
 T = TypeVar("T")
 PROBE, FEWER = 5, 3
+COPIES, DRAWS = 16, 16
 MASKED = -1e3  # an output below this may be a mask, and tells nothing of the others' size
 
 
@@ -35,6 +37,7 @@ class Survey:
     divisible: bool  # batches may be cut and joined without changing any output
     routes: bool  # it makes choices from the data, so that may hold for some batches only
     noisy: bool
+    shares_noise: bool  # one draw serves a whole batch, as for noisy weights or a dropped layer
     changes_input: bool
     differentiates: bool  # the model or the loss calls autograd.grad
     loss_differentiates: bool
@@ -135,6 +138,10 @@ def _survey(
         divisible=other is None and any(layouts) and not (interacting or plain.noisy),
         routes=plain.routes,
         noisy=plain.noisy or (snapshot.dropout and plain.mode.has_dropout),
+        shares_noise=plain.noisy
+        and other is None
+        and any(layouts)
+        and _shares_noise(calm, probe, layouts),
         changes_input=plain.changes_input,
         differentiates=plain.mode.gradients > 0,
         loss_differentiates=plain.loss_differentiates,
@@ -151,6 +158,23 @@ def _survey(
 def _mismatch(one: Trial, other: Trial) -> float:
     pairs = zip(one.tensors, other.tensors, strict=False)
     return max((distance(a, b) if a.shape == b.shape else 1.0 for a, b in pairs), default=0.0)
+
+
+def _shares_noise(snapshot: Snapshot, probe: Batch, layouts: list[Layout | None]) -> bool:
+    """Copies of one example then vary more between draws than their own scatter explains."""
+    copies, draws = probe.take(torch.zeros(COPIES, dtype=torch.int64)), []
+    for draw in range(DRAWS):
+        seed_noise(draw, snapshot.device)
+        with snapshot.running(snapshot.weights()) as (program, _):
+            result = tensors(program.predict(snapshot.place(copies.copy().data)))
+        pairs = zip(result, layouts, strict=False)
+        rows = [at.split(t.detach(), COPIES).reshape(COPIES, -1) for t, at in pairs if at]
+        draws.append(torch.cat([row[:, :256].cpu().double() for row in rows], 1))
+    if len({one.shape for one in draws}) > 1:
+        return True  # The draw even decides the shapes.
+    table = torch.stack(draws)
+    rounding = 1e-10 * table.square().mean((0, 1)).sum()
+    return bool(COPIES * table.mean(1).var(0).sum() > 4 * table.var(1).mean(0).sum() + rounding)
 
 
 def _bends_in_a_statistic(snapshot: Snapshot, plain: Trial, other: Batch) -> bool:

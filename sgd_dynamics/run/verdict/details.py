@@ -97,8 +97,15 @@ def _events(judged: Judgement, *events: str) -> Iterator[str]:
         found = f"{finding.status} ({finding.reason})"
         if finding.step is not None:
             found = _onset(judged, finding.step, finding.after)
-        if finding.status != "not applicable":
-            yield f"{_NAMES[event]}: {found}. {_MEANINGS[event]}"
+        meaning = _MEANINGS[event]
+        if event == "edge_of_stability" and judged.diverged:
+            meaning = "Training can sit at this limit, but blows up well past it."
+        if finding.status == "not applicable":
+            continue
+        if event == "proposition_8" and judged.badly_mixed:
+            yield f"{_NAMES[event]}: not judged, since that paper assumes well shuffled data."
+        else:
+            yield f"{_NAMES[event]}: {found}. {meaning}"
 
 
 def _onset(judged: Judgement, step: int, after: int | None) -> str:
@@ -170,7 +177,7 @@ def _steps(judged: Judgement) -> Iterator[str]:
 
 
 def _proposition_8(judged: Judgement) -> Iterator[str]:
-    if judged.status["proposition_8"] == "not applicable":
+    if judged.status["proposition_8"] == "not applicable" or judged.badly_mixed:
         return
     if judged.setting.update == "momentum":
         yield "With momentum β, Proposition 8 is an extrapolation: it uses η/(1 − β) for η."

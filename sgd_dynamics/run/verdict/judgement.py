@@ -9,7 +9,8 @@ from sgd_dynamics.stability.events import STREAK, counted
 from sgd_dynamics.stability.readings import Reading, readings
 
 NORM = "probe/gradient_norm"
-CLIMBED = 1.5  # times the first value
+CLIMBED, UNLEARNT = 1.5, 0.95  # times the first value
+FLAT = 0.1  # times the limit
 
 
 class Judgement:
@@ -51,6 +52,17 @@ class Judgement:
         margin = 2 * math.hypot(first.stderr, last.stderr) or 0.01 * abs(first.value)
         margin = margin if math.isfinite(margin) else 0
         return (last.value > first.value + margin) - (last.value < first.value - margin)
+
+    @property
+    def collapsed(self) -> bool:
+        """Whether the loss surged and has learnt nothing since, in a place that is flat."""
+        losses, ratios = self.run.readings("probe/loss"), readings(self.sound, "stability/ratio")
+        if self.diverged or len(losses) < 2 or not ratios or not losses[0].value > 0:
+            return False
+        peaks = [spike.peak for spike in self.run.spikes if spike.quantity == "loss"]
+        peaks += [row.get("steps/loss_max", 0) for row in self.run.watched]
+        surged = max([*peaks, *(one.value for one in losses)]) > CLIMBED * losses[0].value
+        return surged and losses[-1].value > UNLEARNT * losses[0].value and ratios[-1].value < FLAT
 
     def latest(self, key: str) -> list[Reading]:
         """The last three sound readings, or the last alone if there are fewer."""

@@ -2,10 +2,10 @@
 
 import math
 
-from sgd_dynamics.run.history import ORDER
+from sgd_dynamics.run.history import ORDER, Spike
 from sgd_dynamics.run.verdict.judgement import Judgement
-from sgd_dynamics.run.verdict.regime import RATIO, regime, share_of_limit
-from sgd_dynamics.run.verdict.spikes import leap_of_rate, spike_in_brief, worst_spike
+from sgd_dynamics.run.verdict.regime import NEAR, RATIO, regime, share_of_limit
+from sgd_dynamics.run.verdict.spikes import is_brief, leap_of_rate, spike_in_brief, worst_spike
 from sgd_dynamics.run.verdict.troubles import doubts
 from sgd_dynamics.stability.events import CRITERIA, EDGES
 from sgd_dynamics.stability.readings import reading, readings
@@ -29,15 +29,19 @@ def opening(judged: Judgement) -> list[str]:
     lines = [f"CAUTION: {doubt}" for doubt in caution]
     if max(judged.at) == 0:
         return [*lines, f"Only the start was measured. {_start(judged)}".rstrip()]
-    spike, alerts = list(spike_in_brief(judged)), dict(judged.run.alerts)
+    line, at_edge = regime(judged)
+    at_edge, alerts = at_edge and not judged.diverged, dict(judged.run.alerts)
+    spike = list(spike_in_brief(judged, at_edge))
     # A reader who stops at the first line must learn what needs help, and its cause comes first.
     lines += [alerts.pop(ORDER)] if judged.badly_mixed else []
     if judged.diverged:
         state, (story, advice) = [_blow_up(judged)], _before_blow_up(judged)
     else:
-        line, at_edge = regime(judged)
         state, (story, advice) = [line], _course(judged, at_edge, bool(spike or alerts))
-    if judged.unrecovered and not judged.diverged:
+    if judged.collapsed:
+        state, spike = [_collapse(judged)], []
+        advice = "Start again with a tenth of the learning rate, or with a warm-up."
+    elif judged.unrecovered and not judged.diverged:
         state, spike = [*spike, *state], []
     lines = [*lines, *state, *spike, *alerts.values()][: MOST_LINES - 1]
     # A poor order can cause any of this at a rate that trains well on shuffled data.
@@ -47,6 +51,14 @@ def opening(judged: Judgement) -> list[str]:
 def _start(judged: Judgement) -> str:
     ratio = judged.lately(RATIO)
     return f"There {share_of_limit(judged, ratio)}." if ratio else ""
+
+
+def _collapse(judged: Judgement) -> str:
+    when = f" at {judged.when(spike.step)}" if (spike := worst_spike(judged)) else ""
+    return (
+        f"COLLAPSED: the loss surged{when}, and ends no lower than it began. Sharpness is now far "
+        "under its limit, as when large steps have left a network's units dead."
+    )
 
 
 def _end_of_divergence(judged: Judgement) -> int:
@@ -116,12 +128,17 @@ def _course(judged: Judgement, at_edge: bool, eventful: bool) -> tuple[str, str]
         return f"{fell}. But it was lower at step {lowest.step:,} ({lowest}).", cure
     if judged.unrecovered:
         return f"{fell}.", cure
+    if slow := [spike for spike in judged.spikes if not is_brief(spike)]:
+        lost = sum((spike.recovered or 0) - spike.step for spike in slow)
+        return f"{fell}, but about {lost:,} of them went into making up for a spike.", _avoid(
+            judged, slow[0]
+        )
     if at_edge:
         normal = "Brief spikes are normal at the edge, and need" if judged.spikes else ""
         normal = normal or "The edge is normal, and needs"
         return f"{fell}.", f"{normal} no action while the loss falls."
     if judged.spikes:
-        return f"{fell}.", "No spike lasted, so training can go on."
+        return f"{fell}.", "No spike lasted long, so training can go on."
     return f"{fell}.", f"Nothing here needs action. {_NO_HEADROOM}" if calm else ""
 
 
@@ -129,13 +146,24 @@ def _cure(judged: Judgement, at_edge: bool, calm: bool) -> str:
     """Advice for a loss that did not simply fall."""
     spike = worst_spike(judged)
     if spike and spike.recovered is None:
-        change = "avoid the rate's leap" if leap_of_rate(spike) else "try a lower learning rate"
-        return f"Go back to a checkpoint before the spike, and {change}."
+        return _avoid(judged, spike)
     if spike and leap_of_rate(spike):
         return ""  # The spike's own line names the cause.
     if at_edge:
         return "Try a lower learning rate."
     return _past_instability(judged) or ("No measured instability explains that." if calm else "")
+
+
+def _avoid(judged: Judgement, spike: Spike) -> str:
+    before = [one for one in readings(judged.sound, RATIO) if one.step < spike.step]
+    change = "try a lower learning rate"
+    if leap_of_rate(spike):
+        change = "avoid the rate's leap"
+    elif before and before[-1].value < NEAR:
+        change = f"look for a bad batch near step {spike.step:,}, or {change}"
+    if spike.recovered is not None:
+        return f"Training can go on. To avoid another, {change}."
+    return f"Go back to a checkpoint before the spike, and {change}."
 
 
 def _past_instability(judged: Judgement) -> str | None:

@@ -10,14 +10,21 @@ from sgd_dynamics.stability.readings import readings, rounded
 MOST_LISTED = 5
 # A rate that grew by this factor is named as having leapt.
 LEAP = 1.5
+BRIEF = 50  # steps
 
 
-def spike_in_brief(judged: Judgement) -> Iterator[str]:
+def spike_in_brief(judged: Judgement, at_edge: bool) -> Iterator[str]:
     """The worst spike, if there was any."""
     if spike := worst_spike(judged):
         among = f" (the worst of {len(judged.spikes):,})" if len(judged.spikes) > 1 else ""
-        check = " Check the schedule there." if leap_of_rate(spike) else ""
-        yield f"SPIKE at {judged.when(spike.step)}{among}: {_story(judged, spike)}{check}"
+        usual = at_edge and is_brief(spike)
+        check = " Check the schedule there." if leap_of_rate(spike) and not usual else ""
+        name = "A brief spike" if usual else "SPIKE"
+        yield f"{name} at {judged.when(spike.step)}{among}: {_story(judged, spike)}{check}"
+
+
+def is_brief(spike: Spike) -> bool:
+    return spike.recovered is not None and spike.recovered - spike.step <= BRIEF
 
 
 def worst_spike(judged: Judgement) -> Spike | None:
@@ -56,7 +63,7 @@ def _story(judged: Judgement, spike: Spike) -> str:
     last = max(row["step"] for row in [*judged.run.records, *judged.run.watched[-1:]])
     end = f"It had not recovered by step {max(last, spike.step):,}."
     if spike.recovered is not None:
-        end = f"It had recovered by step {spike.recovered:,}."
+        end = f"It was back at its earlier level by step {spike.recovered:,}."
     size = f"from {rounded(spike.before)} to {rounded(spike.peak)}"
     return f"the {spike.quantity} rose {size}, {rate}.{_at_the_new_rate(judged, spike)} {end}"
 

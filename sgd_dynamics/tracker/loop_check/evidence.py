@@ -1,5 +1,7 @@
 """What is known of one step of the loop, and the means to run its batch again."""
 
+from typing import Any
+
 import torch
 
 from sgd_dynamics.tracker.loop_check.findings import Findings
@@ -24,7 +26,7 @@ class Evidence:
         self.portions, self.probed = witness.portions, witness.probed
         self.loss, self.findings, self.last = loss, findings, witness.portions[-1]
         self.calls = self.last.calls
-        self.replay = Replay(loss, witness.trained, self.calls, scale)
+        self.replay = Replay(loss, witness.compared, self.calls, scale)
         self.weights = list(self.replay.weights.values())
         self.gradient = [
             as_layer(self.last.gradient.get(p, torch.zeros(p.shape, dtype=p.dtype, device="cpu")))
@@ -36,6 +38,7 @@ class Evidence:
         half = dtypes & {torch.float16, torch.bfloat16} or scale != 1 or not self.calls
         self.tolerance = HALF_TOLERANCE if half else TOLERANCE
         self.trials: list[Trial] = []
+        self.tried: list[Any] = []  # The batch of each.
         self.by_rows = False  # Whether the model's first input has a row for each example.
 
     @property

@@ -108,6 +108,7 @@ class Examination(Evidence):
     def _fit_on(self, batch: Any, streams: Any = None) -> Fit | None:
         try:
             self.trials.append(self.replay.trial(batch, streams=streams))
+            self.tried.append(batch)
         except Exception:  # The guess was no batch at all.
             return None
         fit = Fit.of(self.last.loss, self.gradient, self.trials[-1])

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,19 +12,27 @@ from torch.optim import Optimizer
 
 from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.collectives import gather
+from sgd_dynamics.objective.random_streams import seed_streams
 from sgd_dynamics.tracker.frames import loss_scale, stepping_scaler
 from sgd_dynamics.tracker.loop_check import afterwards, preparation
 from sgd_dynamics.tracker.loop_check.census import Census, Look, index_of
 from sgd_dynamics.tracker.loop_check.coverage import Coverage
 from sgd_dynamics.tracker.loop_check.examination import Examination
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, Findings, Mismatch
+from sgd_dynamics.tracker.loop_check.gradients import worst_layer
+from sgd_dynamics.tracker.loop_check.replay import Replay
+from sgd_dynamics.tracker.loop_check.switches import Place, Switches
 from sgd_dynamics.tracker.loop_check.witness import Witness
 from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss, factor_note
 
 # A loop that steps when `i % 8 == 0` takes its first step after one batch, so two more are counted.
 COUNTED_STEPS = 2
-SAME, SAME_AS_TOLD = 0.02, 0.25
+SAME, SAME_AS_TOLD, SWITCHED = 0.02, 0.25, 0.05
 BY_HAND = "The loop makes its gradients without backward(), and they could not be checked."
+CARRIED = (
+    "The gradients are not cleared between steps, so each step adds all earlier ones. Call "
+    "optimizer.zero_grad() before backward()."
+)
 SKIPS = (
     "The loop runs some batches and then leaves them out of its steps, but all are measured. "
     "Take such examples out of the data, or make loss_fn give zero for such a batch."
@@ -44,7 +53,7 @@ class FirstCheck:
         self.doubt: str | None = None
         self._first: Findings | None = None
         self._counts: list[int] = []
-        self._census, self._coverage = Census(), Coverage()
+        self._census, self._coverage, self._switches = Census(), Coverage(), Switches()
         # For the step's other optimizers: the gradients after backward, and their factor since.
         self._left: tuple[dict[Tensor, Tensor], float] | None = None
         self._notes: list[str] = []
@@ -147,11 +156,33 @@ class FirstCheck:
         cleared = witness.dropped(reached=True) >= findings.accumulate and not stepping_scaler()
         if findings.passes and (cleared or witness.dropped(reached=False)):
             findings.doubt = SKIPS
+        if witness.carried and floor is not None:
+            findings.doubt = CARRIED
+        if self._switches.suspects and findings.examined and not self._switches.doubt:
+            self._switches.doubt = self._try_switches(witness, self._switches.suspects)
+        findings.doubt = self._switches.doubt or findings.doubt
         if self._loss.together:
             found = [Findings(**fields) for fields in gather(asdict(findings))]
             findings = max(found, key=lambda f: (bool(f.refusal), bool(f.doubt), bool(f.factor)))
         self._left = (dict(witness.left), findings.ratio) if findings.ratio else None
         return findings
+
+    def _try_switches(self, witness: Witness, suspects: dict[Place, Any]) -> str | None:
+        """A doubt, if one of our batches has another gradient under their earlier values."""
+        with untouched(witness.trained[0].device), suppress(Exception):  # Those may not run now.
+            replay, batch = Replay(self._loss, witness.trained, [], 1.0), self._loss.groups[0].data
+            gradients = []
+            for replay.attributes in ({}, suspects):
+                seed_streams(0, witness.trained[0].device)
+                gradients.append(replay.trial(batch).gradient)
+            if worst_layer(gradients[0], gradients[1])[0] > SWITCHED:
+                names = ", ".join(sorted({name for _, name in suspects}))
+                return (
+                    f"The loop sets the model's {names} anew from step to step, but only the "
+                    "latest value is measured. Draw it in forward=, for each batch."
+                )
+        self._switches.acquit()
+        return None
 
     def _fill_in(self, findings: Findings, witness: Witness, scale: float, first: bool) -> None:
         findings.tried = True

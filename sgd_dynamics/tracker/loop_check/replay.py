@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,13 +47,15 @@ class Replay:
     """Use it under `untouched`. Losses and gradients are times the gradient scaler's `scale`.
 
     The model's calls get the random streams and the autocast of the loop's `calls`, in order.
-    `weights` are the trained ones, in the order of a gradient's layers.
+    `weights` are the trained ones, in the order of a gradient's layers. `attributes` replace those
+    of the modules at these positions.
     """
 
     def __init__(
         self, loss: LoopLoss, trained: Sequence[Tensor], calls: Sequence[Call], scale: float
     ) -> None:
         self._snapshot = Snapshot(loss.model, *loss.given, dropout=True, outside=loss.outside)
+        self.attributes: dict[tuple[int, str], Any] = {}
         self.calls, self.scale, given = calls, scale, set(trained)
         self._chosen = [p in given for p in self._snapshot.parameters.values()]
         self.weights = {name: p for name, p in self._snapshot.parameters.items() if p in given}
@@ -73,7 +76,10 @@ class Replay:
             calls.append(Call.of(args, kwargs))
 
         def after(_: nn.Module, args: Any, output: Any) -> Any:
-            calls[-1].outputs = [host_copy(t) for t in tensors(output) if t.requires_grad]
+            outputs, call = [t for t in tensors(output) if t.requires_grad], calls[-1]
+            call.outputs = list(map(host_copy, outputs))
+            for index, tensor in enumerate(outputs):
+                tensor.register_hook(partial(_note_cotangent, call, index))
             if again:
                 seed_streams(1, self._snapshot.device)
             return map_tensors(_cut, output) if detached else None
@@ -145,6 +151,8 @@ class Replay:
         autocast, weights = self.calls[0].autocast if self.calls else None, self._snapshot.weights()
         with ExitStack() as stack:
             program, _ = stack.enter_context(self._snapshot.running(weights, _Unchanged))
+            for (position, name), value in self.attributes.items():
+                vars(list(program.model.modules())[position])[name] = value
             if autocast:
                 stack.enter_context(torch.autocast(self._snapshot.device.type, autocast))
             if before and not isinstance(program.model, torch.jit.ScriptModule):
@@ -168,6 +176,11 @@ def same_outputs(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
 
 def _gradient(roots: list[Tensor], weights: list[Tensor]) -> Layers:
     return list(map(as_layer, torch.autograd.grad(roots, weights, materialize_grads=True)))
+
+
+def _note_cotangent(call: Call, index: int, cotangent: Tensor | None) -> None:
+    if cotangent is not None:
+        call.cotangents[index] = host_copy(cotangent)
 
 
 def _cut(tensor: Tensor) -> Tensor:

@@ -5,13 +5,15 @@ from contextlib import suppress
 
 from sgd_dynamics import torch_private
 from sgd_dynamics.objective.data.trees import tensors, with_tensors
+from sgd_dynamics.tracker.frames import tensors_in
 from sgd_dynamics.tracker.loop_check import sizes
 from sgd_dynamics.tracker.loop_check.evidence import TOLERANCE, Evidence
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import norm, worst_layer
 from sgd_dynamics.tracker.loop_check.replay import Trial, same_outputs
-from sgd_dynamics.tracker.loop_check.witness import as_bytes
+from sgd_dynamics.tracker.loop_check.witness import Call, as_bytes
 
+SUM_TOLERANCE = 1e-3
 GRADIENT_BATCHES = 6  # So many of our batches show the range of losses and gradients.
 
 
@@ -20,6 +22,8 @@ def examine(step: Evidence, our_calls: int, batches: int) -> None:
     _require_no_other_calls(step, our_calls)
     _require_no_other_term(step)
     _doubt_arguments(step)
+    if not step.findings.doubt:
+        _doubt_loss(step, batches)
     if step.first:
         _compare_sizes(step, batches)
     elif step.findings.unchanged:  # A model or a loss with a state of its own is never repeated.
@@ -86,10 +90,51 @@ def _doubt_arguments(step: Evidence) -> None:
             )
 
 
+def _doubt_loss(step: Evidence, batches: int) -> None:
+    """Mixup only moves targets between rows, which most losses' slopes forget when summed."""
+    if len(step.calls) != 1 or not step.by_rows or not (theirs := step.calls[0]).cotangents:
+        return
+    held = set(map(as_bytes, tensors_in(theirs.variables)))
+    guesses = [
+        (batch, trial.calls[0])
+        for batch, trial in zip(step.tried, step.trials, strict=True)
+        if len(trial.calls) == 1
+        and same_outputs(trial.calls[0].outputs, theirs.outputs)
+        and held.issuperset(map(as_bytes, tensors(batch)))
+    ]
+    if not guesses:
+        return
+    tolerance = SUM_TOLERANCE if step.tolerance == TOLERANCE else step.tolerance
+    factors = step.share, step.share * batches, 1.0
+    if any(_sums_agree(theirs, ours, f, tolerance) for _, ours in guesses for f in factors):
+        return
+    batch, ours = guesses[0]
+    *others, targets = tensors(batch)
+    with suppress(Exception):  # The last tensor may be no target.
+        moved = step.replay.trial(with_tensors(batch, [*others, targets.roll(1, 0)]), again=True)
+        if _sums_agree(moved.calls[0], ours, 1, tolerance / 4):
+            step.findings.doubt = (
+                "On the loop's own inputs, its loss pulls the outputs elsewhere than loss_fn does, "
+                "and mixup does not explain that. If the loop changes its targets, pass that as "
+                "prepare=. Otherwise pass the loop's own loss."
+            )
+
+
+def _sums_agree(theirs: Call, ours: Call, factor: float, tolerance: float) -> bool:
+    """Over the rows, the loss's slopes in each output."""
+    if theirs.cotangents.keys() != ours.cotangents.keys():
+        return False
+    pairs = (
+        (a.double(), factor * ours.cotangents[i].double()) for i, a in theirs.cotangents.items()
+    )
+    return all((a - b).sum(0).norm() <= tolerance * a.abs().sum(0).norm() for a, b in pairs)
+
+
 def _compare_sizes(step: Evidence, batches: int) -> None:
     step.findings.notes.append(
-        "The loop's first batch could not be repeated exactly, as under mixup, so only the "
-        "sizes of its loss and gradient were compared with loss_fn's."
+        "The loop's first step could not be repeated exactly. Under mixup that is expected. "
+        "Otherwise the loop may change its inputs, its targets or its loss, and the values, which "
+        "are those of loss_fn on the data as it was passed, leave that out."
     )
     ours = [step.replay.trial(group.data) for group in step.groups[:GRADIENT_BATCHES]]
     *others, targets = tensors(step.groups[0].data)

@@ -94,7 +94,8 @@ class Portion:
 class Witness:
     """`portions` are the batches behind the gradient that the `trained` weights now hold.
 
-    `left` has a `sketch` of each weight's gradient as backward left it.
+    `left` has a `sketch` of each weight's gradient as backward left it. If `carried`, they also
+    hold gradients from before the last step.
     A compiled model is not seen into: its portions have no calls.
     """
 
@@ -122,6 +123,13 @@ class Witness:
     def probed(self) -> bool:
         """Whether the loop has asked for a gradient in the model's inputs."""
         return any(call.probing for call in self._calls)
+
+    @property
+    def compared(self) -> list[Tensor]:
+        """The trained weights, or those done so far if a hook steps during backward."""
+        if running_loss(self._thread) is None or not self.portions:
+            return self.trained
+        return [p for p in self.trained if p in self.portions[-1].gradient and p.grad is not None]
 
     def dropped(self, reached: bool) -> int:
         """How many batches went the way of those that are trained on, and then were left out.
@@ -154,7 +162,7 @@ class Witness:
 
     def rest(self) -> None:
         """Let go of what was taken down, and see nothing more."""
-        self._detailed, self.portions, self.left = False, [], {}
+        self._detailed, self.portions, self.left, self.carried = False, [], {}, False
         self._calls.clear()
         self._told = None
         self.tap.close()
@@ -237,7 +245,9 @@ class Witness:
 
     def _begin_pass(self, loss: Tensor) -> None:
         if all(p.grad is None or not p.grad.any() for p in self.trained):
-            self.portions = []  # Whatever came before was cleared, as after a skipped step.
+            self.portions, self.carried = [], False  # Whatever came before was cleared.
+        elif not self.portions:
+            self.carried = True
         held = variables(self._thread) if self._detailed and not self._called else []
         if not self._called:
             self._notice_batch(held, None)

@@ -17,6 +17,7 @@ FEWEST = 12
 LASTING, SINGLE = 2.0, 12.0
 ALONE = 9.0  # The gradient norm's rise that counts where the loss is known and stays calm.
 CALM = 4  # Steps in a row at the old level that make a recovery.
+SETTLED = 0.2  # The share of the old level by which their mean may still lie above it.
 PATIENCE = 128  # Steps after which the new level counts as the usual one.
 MOST_SPIKES = 100
 
@@ -37,7 +38,8 @@ class SpikeFinder:
     """`history` holds the latest steps outside of spikes. A rise of the loss names the spike.
 
     While the last spike lasts, `ceiling` is what its quantity must come back under. `active` says
-    that it is still too recent for another to be looked for.
+    that it is still too recent for another to be looked for. `since` has its quantity's latest
+    values, and `scatter` is their usual one.
     """
 
     history: list[tuple[float, ...]] = field(default_factory=list)
@@ -46,6 +48,8 @@ class SpikeFinder:
     ceiling: float | None = None
     active: bool = False
     calm: int = 0
+    scatter: float = math.inf
+    since: list[float] = field(default_factory=list)
 
     def see(self, step: Step, spikes: list[Spike]) -> bool:
         """Bring `spikes` up to date, and return whether one has begun."""
@@ -69,7 +73,7 @@ class SpikeFinder:
             start, level, peak, self.ceiling = found
             rates = [past[1] for past in (*self.history[-LAG - 1 :], step)]
             spike = Spike(start, name, level, peak, rates[0], max(rates))
-            self.calm = 0
+            self.calm, self.since = 0, []
             if self.active:
                 spike.step = spikes[-1].step
                 spike.lr_peak = max(spike.lr_peak, spikes[-1].lr_peak)
@@ -103,7 +107,7 @@ class SpikeFinder:
         lasting = min(value, before) - level > max(least, LASTING * scatter)
         if not (lasting or value - level > SINGLE * scatter):
             return None
-        ceiling = level + max(least / 2, scatter)
+        ceiling, self.scatter = level + max(least / 2, scatter), scatter
         start = step.step
         for earlier in reversed(self.history[-LAG:]):
             if earlier[0] != start - 1 or not earlier[column] > ceiling:
@@ -116,7 +120,12 @@ class SpikeFinder:
         if self.active:
             spike.peak, spike.lr_peak = max(spike.peak, value), max(spike.lr_peak, step.lr)
         self.calm = self.calm + 1 if value <= (self.ceiling or 0) else 0
-        if self.calm >= CALM:
+        # Over a long wait, a few low batches in a row come by chance.
+        count = min(max(CALM, (step.step - spike.step) // 4), HISTORY)
+        self.since = [*self.since, value][-HISTORY:]
+        rise = statistics.fmean(self.since[-count:]) - spike.before
+        allowed = max(SETTLED * abs(spike.before), self.scatter / math.sqrt(count))
+        if self.calm >= CALM and rise <= allowed:
             spike.recovered = step.step - CALM + 1
             self.ceiling = None
         if self.active and self.ceiling is None:

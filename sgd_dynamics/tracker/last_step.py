@@ -1,0 +1,40 @@
+"""Whether the weights are still those that the last step left."""
+
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sgd_dynamics.linalg.shards import local
+
+# A projection after the step may undo all of it.
+STEPS = 3.0
+
+
+class LastStep:
+    """Keeps one column of one weight, as each of the last two steps left it."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self._weight = next((p for p in weights if p.dim() > 1), next(iter(weights), None))
+        self._left: deque[Tensor] = deque(maxlen=2)
+
+    def note(self) -> None:
+        if self._weight is not None:
+            self._left.append(self._column(self._weight).clone())
+
+    def has_moved(self) -> bool:
+        """By clearly more than a step, and than a change of their precision."""
+        if self._weight is None or len(self._left) < 2:
+            return False
+        columns = (*self._left, self._column(self._weight))
+        if len({column.shape for column in columns}) > 1:
+            return False
+        before, after, now = (column.cpu().double() for column in columns)
+        rounding = torch.finfo(self._weight.dtype).eps * after.norm()
+        return bool((now - after).norm() > STEPS * (after - before).norm() + rounding)
+
+    @staticmethod
+    def _column(weight: Tensor) -> Tensor:
+        values = local(weight.detach())
+        return values[:, values.shape[1] // 2] if values.dim() > 1 and values.numel() else values
