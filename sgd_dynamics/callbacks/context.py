@@ -21,6 +21,7 @@ from sgd_dynamics.estimation.sample import uniform_design
 from sgd_dynamics.linalg import Eigenpairs, Estimate
 from sgd_dynamics.linalg.shards import local
 from sgd_dynamics.objective import Objective
+from sgd_dynamics.objective.data.examples import ENDLESS
 from sgd_dynamics.objective.sharded.objective import ShardedObjective
 from sgd_dynamics.seeds import derive_seed
 from sgd_dynamics.stability import Setting, Update
@@ -89,6 +90,11 @@ class Context:
 
     # Which examples stand for the training set
 
+    @property
+    def population(self) -> int:
+        """How many examples the values are estimates for: no end of them under augmentation."""
+        return ENDLESS if self.objective.examples.augmented else self.setting.n
+
     @cached_property
     def sampled(self) -> bool:
         """Whether `top` and `trace` come from weighted samples, and not from `objective`."""
@@ -107,11 +113,11 @@ class Context:
     def estimator(self) -> Estimator:
         seed, advance = derive_seed(self.seed, self.step), self.advance
         if not self.sampled or self.accuracy is None:
-            return FixedSubset(self.objective, self.setting.n, seed)
+            return FixedSubset(self.objective, self.population, seed)
         return DrawnSamples(
             self.objective,
             self.objective_on,
-            self.setting.n,
+            self.population,
             accuracy=self.accuracy,
             seed=seed,
             state=self.state,
@@ -151,11 +157,11 @@ class Context:
     @property
     def subset_factor(self) -> float:
         """f = (n − m)/(m(n − 1)) for `objective`: 0 on all examples, and 1/m under drawn noise."""
-        return uniform_design(self.objective, self.setting.n).factor
+        return uniform_design(self.objective, self.population).factor
 
     def stderr(self, per_example: Tensor) -> float:
         """The standard error of the mean of `objective`'s (m,) values, as that over all n."""
-        return uniform_design(self.objective, self.setting.n).stderr(per_example)
+        return uniform_design(self.objective, self.population).stderr(per_example)
 
     # The matrices
 

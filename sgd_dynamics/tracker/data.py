@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.objective import Examples
+from sgd_dynamics.objective.data.examples import ENDLESS
 from sgd_dynamics.objective.data.loader import WEIGHTED, Reading, read_batches, read_loader
 from sgd_dynamics.objective.data.outliers import has_outliers
 from sgd_dynamics.objective.data.pool import Pool
@@ -21,7 +22,6 @@ AUTO_EXAMPLES = 2048
 # More examples than the measured ones are read only as far as they fit in this much memory.
 MOST_BYTES = 2 * 2**30
 MOST_WITH_OUTLIERS = 2**17
-ENDLESS = 10**9
 STREAM = "stream of unknown length"
 
 
@@ -132,6 +132,10 @@ class TrainingData:
             )
         elif source.unread:
             notes.append("The stream goes on past the reading limit. What was read does not drift.")
+        if self.examples.augmented:
+            notes.append(
+                "The data augments at random. One draw is measured, and the errors allow for it."
+            )
         if self._outliers and len(self.examples) < self.examples.population:
             notes.append(
                 "A few examples have far larger values than the rest. Samples may miss them, so "

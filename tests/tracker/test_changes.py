@@ -218,6 +218,19 @@ def test_rare_huge_rows_are_in_every_sample():
         require_right(tracker, plain(model, (x, y)).item(), "probe/loss")
 
 
+def test_one_draw_of_augmentation_has_an_error():
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            return X[index] + torch.randn(4), Y[index]
+
+    model, generator = network(), torch.Generator().manual_seed(1)
+    tracker, _ = tracker_of(model, DataLoader(Noisy(X, Y), 16, True))
+    with tracker:
+        assert tracker.measure()["hessian/lambda_1_stderr"] > 0
+    many = X.repeat(64, 1) + torch.randn(64 * 64, 4, generator=generator), Y.repeat(64)
+    require_right(tracker, top_eigenvalue(model, plain, [many]))
+
+
 class Shaken(nn.Module):
     """One coin for the whole batch."""
 

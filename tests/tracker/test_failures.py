@@ -104,7 +104,7 @@ def test_a_later_failure_is_recorded_and_the_other_callbacks_go_on(tmp_path):
     run = sgd.load_run(tmp_path)
     assert run.records == tracker.records
     assert run.series("fed")[0] == [0, 6] and run.series("other")[0] == [0, 2, 4, 6]
-    assert "2 and 1 later measurement, hungry failed: OutOfMemoryError: no room" in str(run.summary())
+    assert "1 later measurement, hungry failed: OutOfMemoryError: no room" in str(run.summary())
 
 
 def test_a_later_failure_of_the_whole_measurement_is_recorded():

@@ -13,6 +13,7 @@ from sgd_dynamics.objective.data.loader import Reading, read_batches, read_loade
 from sgd_dynamics.objective.data.sources import Indexed, Source, permutation
 from sgd_dynamics.objective.data.streams import Streamed
 
+ENDLESS = 10**9  # The population of draws without end.
 NO_EXAMPLES = "The data holds no examples. Check the data set and its sampler."
 
 
@@ -24,6 +25,7 @@ class Examples:
     `groups` cuts into batches of `batch_size`. The variance of a mean over them is `design_effect`
     times that over a uniform draw: above 1 for whole batches of like examples, and infinite for the
     beginning of a stream that drifts. If `mixed`, the loop groups them into batches at random.
+    If `augmented`, they are one draw of examples that are others at each reading.
     """
 
     batches: Sequence[Batch]
@@ -32,6 +34,7 @@ class Examples:
     given: bool = False
     design_effect: float = 1.0
     mixed: bool = False
+    augmented: bool = False
 
     def __len__(self) -> int:
         return sum(batch.size for batch in self.batches)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from sgd_dynamics.objective.data.evenness import design_effect
 from sgd_dynamics.objective.data.examples import NO_EXAMPLES, Examples, source_of, usual_size
 from sgd_dynamics.objective.data.loader import WEIGHTED, Reading
 from sgd_dynamics.objective.data.seeded_reads import Seeder, on_copy
-from sgd_dynamics.objective.data.sources import fitting
+from sgd_dynamics.objective.data.sources import Indexed, fitting
 from sgd_dynamics.objective.data.trees import equal, map_tensors, tensors
 from sgd_dynamics.samplers import Incremental
 
@@ -63,8 +64,20 @@ class Pool:
             if not self._groups and limit is not None:
                 self._consider_single_examples(limit)
             examples = self._gathered(limit) if self._gathers else self._own(limit)
-            self._samples[limit] = replace(examples, mixed=self.source.mixed)
+            self._samples[limit] = replace(
+                examples, mixed=self.source.mixed, augmented=self.augments
+            )
         return self._samples[limit]
+
+    @cached_property
+    def augments(self) -> bool:
+        """Whether reading or preparing a batch again, with other random numbers, changes it."""
+        source = self.source
+        if self._gathers or not isinstance(source, Indexed) or not source.sizes:
+            return False
+        first = self._prepared(source.read([0]), [0])
+        second = self._prepared(source.reseeded().read([0]), [1])
+        return not equal(first[0].data, second[0].data)
 
     def holds(self, reading: Reading) -> bool:
         """Whether the data, of which this is a new reading, still gives the batches in the pool."""

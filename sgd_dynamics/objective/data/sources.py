@@ -131,6 +131,12 @@ class Indexed:
 
         return on_copy((dataset, reading.collate), fetch, self._device)
 
+    def reseeded(self) -> "Indexed":
+        """The same examples, under another draw of whatever is random in reading them."""
+        other = copy.copy(self)
+        other._seed += 1
+        return other
+
     def trial(self, count: int) -> list[Batch]:
         return self.read(self.choose(count * max(self.sizes, default=1))[:count])
 

@@ -36,9 +36,8 @@ PART = (
     "data that the loop trains on, with its sampler."
 )
 SCARCE = (
-    "The model gets inputs that are not among the measured examples. If the data set augments at "
-    "random, that is expected. If the loop changes its inputs or adds others, the values leave "
-    "that out; to include a change, pass it as prepare=."
+    "The model gets inputs that are not in the data as it was passed. If the loop changes its "
+    "inputs or adds others, the values leave that out. To include a change, pass it as prepare=."
 )
 INEXACT = "Unlike the first, some later steps could not be repeated exactly, as under mixup."
 
@@ -114,7 +113,8 @@ class LoopCheck(FirstCheck):
         return exact and not (self._inexact or self._altered)
 
     def caveats(self) -> list[str]:
-        return [SCARCE] * (self._census.scarce and not self.doubt) + [INEXACT] * self._inexact
+        scarce = self._census.scarce and not (self.doubt or self._loss.data.examples.augmented)
+        return [SCARCE] * scarce + [INEXACT] * self._inexact
 
     # One step
 

@@ -30,7 +30,7 @@ COUNTED_STEPS = 2
 SAME, SAME_AS_TOLD, SWITCHED = 0.02, 0.25, 0.05
 BY_HAND = "The loop makes its gradients without backward(), and they could not be checked."
 CARRIED = (
-    "The gradients are not cleared between steps, so each step adds all earlier ones. Call "
+    "The gradients are not cleared between steps, so a step uses earlier ones again. Call "
     "optimizer.zero_grad() before backward()."
 )
 SKIPS = (
@@ -156,7 +156,9 @@ class FirstCheck:
         cleared = witness.dropped(reached=True) >= findings.accumulate and not stepping_scaler()
         if findings.passes and (cleared or witness.dropped(reached=False)):
             findings.doubt = SKIPS
-        if witness.carried and floor is not None:
+        alone = len(self._loss.optimizers) == 1
+        stale = alone and not witness.portions and _has_gradient(optimizer)
+        if (witness.carried or stale) and floor is not None:
             findings.doubt = CARRIED
         if self._switches.suspects and findings.examined and not self._switches.doubt:
             self._switches.doubt = self._try_switches(witness, self._switches.suspects)
@@ -217,3 +219,8 @@ class FirstCheck:
                 notes.append(factor_note(total))
         self._withdrawn, self._notes = self._notes, notes
         return notes
+
+
+def _has_gradient(optimizer: Optimizer) -> bool:
+    weights = (p for group in optimizer.param_groups for p in group["params"])
+    return any(p.grad is not None and bool(p.grad.any()) for p in weights)
