@@ -84,6 +84,8 @@ class Follower:
         """Call it after the last measurement. No step will show whether an odd one was a change."""
         if self.check.suspicious and self._journal.distrust_after(self.check.agreed_at):
             self._recorder.warn(f"The last step took more examples than those before it. {MARKED}")
+        self.check.conclude(self.step)
+        self._mark_doubted()
         self.run.note(*self.check.caveats())
         self.watcher.finish(self.run)
 

@@ -117,6 +117,19 @@ def picks_a_path(model, x, y, _):
     plain(model, x, y).backward()
 
 
+class Weighted:
+    """It weighs the examples of whichever batch the loop has last told it of."""
+
+    weights = torch.ones(16)
+
+    def __call__(self, output, y):
+        return F.cross_entropy(output, y, reduction="none") @ self.weights / 16
+
+    def body(self, model, x, y, _):
+        self.weights = x[:, 0].exp()
+        self(model(x), y).backward()
+
+
 def with_paths():
     model = Net(lambda m, x: m.body((torch.tanh, F.silu, F.softplus)[m.path](x)), body=network())
     model.path = 0
@@ -147,7 +160,8 @@ def rescales_between(model, x, y, _):
         (takes_turns, {}, "Some steps differ"),
         (keeps_to_a_part, {}, "a part of the data"),
         (never_clears, {}, "zero_grad"),
-        (picks_a_path, {"model": with_paths()}, "the model's path anew"),
+        (picks_a_path, {"model": with_paths()}, "anew at each step"),
+        ((weighted := Weighted()).body, {"loss_fn": weighted}, "anew at each step"),
         (smooths, {"data": Jittered(X, Y)}, "mixup does not explain"),
         (sam, {}, "other weights"),
         (by_hand(torch.sign), {}, "without backward"),
@@ -209,8 +223,8 @@ def test_another_argument_is_marked():
     assert all(marked(tracker))
 
 
-@pytest.mark.parametrize("options", [{}, FEW])
-def test_another_loader_is_marked(options):
+@pytest.mark.parametrize(("options", "steps"), [({}, 64), (FEW, 64), ({}, 30)])
+def test_another_loader_is_marked(options, steps):
     other = itertools.cycle(DataLoader(TensorDataset(OTHER_X, OTHER_Y), 16))
 
     def moves_on(model, x, y, index):
@@ -219,7 +233,8 @@ def test_another_loader_is_marked(options):
         plain(model, x, y).backward()
 
     with pytest.warns(RuntimeWarning, match="not in the data that is measured"):
-        assert marked(run(moves_on, 64, **options)) == [False] * 4 + [True] * 5
+        marks = marked(run(moves_on, steps, **options))
+    assert marks == [False] * 4 + [True] * (5 if steps == 64 else 1)
 
 
 @pytest.mark.parametrize("restored", [False, True])
@@ -292,6 +307,17 @@ def logs_on_the_model(model, x, y, _):
     model.latest_loss = loss.item()
 
 
+class Annealed:
+    weight = 0.0
+
+    def __call__(self, output, y):
+        return F.cross_entropy(output, y) + self.weight * output.square().mean()
+
+    def body(self, model, x, y, index):
+        self.weight = index / 4
+        self(model(x), y).backward()
+
+
 def clips_both(model, x, y, _):
     plain(model, x, y).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
@@ -314,6 +340,7 @@ class SeldomPlain(TensorDataset):
         (draws_with_replacement, FEW),
         (echoes, {}),
         (logs_on_the_model, {}),
+        ((annealed := Annealed()).body, {"loss_fn": annealed}),
         (mixes_at_random, {"data": Jittered(X, Y)}),
         (clips_both, {"split": True}),
         (lambda m, x, y, _: plain(m, x, y).backward(), FEW),

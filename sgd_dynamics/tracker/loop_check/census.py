@@ -137,7 +137,7 @@ class Census:
             or not before.issuperset(self.held)
             or (whole and self.held)
         ):
-            self.fickle |= self._overdue and self.looks < FEWEST_LOOKS
+            self.fickle |= self.overdue and self.looks < FEWEST_LOOKS
             self.found_at, self.due, self.looks = step, 0.0, 0
             self.rate = min(1, max(0, self.anywhere[0] - 2) / max(1, self.anywhere[1]))
         else:
@@ -146,7 +146,7 @@ class Census:
     @property
     def lost(self) -> bool:
         """Whether the loop trained on our examples, and has not for some time."""
-        return self._overdue and self.looks >= FEWEST_LOOKS and not self.fickle
+        return self.overdue and self.looks >= FEWEST_LOOKS and not self.fickle
 
     @property
     def undecided(self) -> bool:
@@ -167,5 +167,6 @@ class Census:
         return self.due >= DUE_ROWS or (due > 0 and given <= due - 4 * math.sqrt(due))
 
     @property
-    def _overdue(self) -> bool:
+    def overdue(self) -> bool:
+        """Whether so many of ours have failed to come that it is no chance."""
         return self.due * self.rate >= DUE_ROWS

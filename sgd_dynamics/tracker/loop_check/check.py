@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from sgd_dynamics.objective import plain_module
 from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.tracker.loop_check import changes
 from sgd_dynamics.tracker.loop_check.census import Census, Look
@@ -18,7 +17,7 @@ from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.first import COUNTED_STEPS, SAME_AS_TOLD, SKIPS, FirstCheck
 from sgd_dynamics.tracker.loop_check.glance import Glance
 from sgd_dynamics.tracker.loop_check.rhythm import Kind, Rhythm
-from sgd_dynamics.tracker.loop_check.switches import Switches
+from sgd_dynamics.tracker.loop_check.switches import SWITCHED, Switches
 from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss
 
 # Checks come at measurements, after a spike, when a glance sees a change, and else at gaps of a
@@ -72,11 +71,11 @@ class LoopCheck(FirstCheck):
     def state_dict(self) -> dict[str, Any]:
         state = {name.lstrip("_"): getattr(self, name) for name in _PLAIN}
         state |= {"first": self._first and asdict(self._first), "odd": list(map(tuple, self._odd))}
+        state["switched"] = self._switches.found
         parts: dict[str, Any] = {
             "habits": self._loss.habits,
             "census": self._census,
             "coverage": self._coverage,
-            "switches": self._switches,
             "rhythm": self._rhythm,
         }
         return state | {name: asdict(part) for name, part in parts.items()}
@@ -93,7 +92,8 @@ class LoopCheck(FirstCheck):
         self._odd = [Shape(*shape) for shape in state["odd"]]
         self._census = Census(**state.get("census", {}))
         self._coverage = Coverage(**state.get("coverage", {}))
-        self._switches = Switches(**state.get("switches", {}))
+        self._switches = Switches(self._loss, enabled=False)
+        self._switches.found = state.get("switched", False)
         self._rhythm = Rhythm.restored(state.get("rhythm", {}))
         if (habits := Habits(**state["habits"])) != self._loss.habits:
             self._loss.follow(habits)
@@ -131,7 +131,7 @@ class LoopCheck(FirstCheck):
         in_a_row = step <= 1 + COUNTED_STEPS + IN_A_ROW or bool(self.doubt and self._agreeing)
         # Either may only mean that the data has changed, which a check finds out.
         lost = (census.lost and not self._inexact) or self._coverage.partial
-        lost = lost or bool(self._switches.suspects and not self._loss.together)
+        lost = lost or (self._switches.found and not self._loss.together)
         lost = lost and self._checked_at < step - 1 and not self.doubt
         self._due = bool(self._odd or spiked or changed or wanted or in_a_row or lost)
         awaited = self._awaited if self._loss.together else self._rhythm.awaits(step)
@@ -145,8 +145,8 @@ class LoopCheck(FirstCheck):
     def count(self, step: int) -> None:
         """Call it first when a step has its gradient."""
         self._kind = self._rhythm.see(step)
-        if self._witness and step <= FIRST_LOOKS:
-            self._switches.see(plain_module(self._loss.model))
+        if self._witness:
+            self._switches.see()
 
     def spoil_count(self) -> None:
         self._rhythm.spoil()
@@ -214,6 +214,18 @@ class LoopCheck(FirstCheck):
         if self._loss.together and (glance or watched):  # Only then do the ranks talk anyway.
             self._awaited = any(gather(self._rhythm.awaits(step + 1)))
 
+    def conclude(self, step: int) -> None:
+        """At the run's end, raise what a further check would have settled."""
+        census = self._census
+        if self._counted is not self._loss.data:  # It was read again, which may explain all.
+            return
+        if census.overdue and census.looks >= MOST_LOOKS and not (census.fickle or self._inexact):
+            self._raise_doubt(step, OTHER_DATA, census.found_at)
+        elif self._coverage.partial:
+            self._raise_doubt(step, PART, self._coverage.since - 1)
+        elif self._switches.found:
+            self._raise_doubt(step, SWITCHED, None)
+
     # Judging a step
 
     def _compare_shape(self, step: int, seen: Shape, odd: list[Shape]) -> str | None:
@@ -252,7 +264,7 @@ class LoopCheck(FirstCheck):
 
     def _raise_doubt(self, step: int, doubt: str, since: int | None) -> None:
         """One that comes among the first steps has been true from the start."""
-        early = step <= 2 + COUNTED_STEPS + IN_A_ROW or bool(self._switches.suspects)
+        early = step <= 2 + COUNTED_STEPS + IN_A_ROW or doubt == SWITCHED
         if not self.doubt:
             changed = f"By step {step:,} the loop has changed. {doubt}"
             self.doubt = doubt if early or doubt in (SKIPS, PART) else changed

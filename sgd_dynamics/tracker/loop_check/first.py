@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -12,22 +11,19 @@ from torch.optim import Optimizer
 
 from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.collectives import gather
-from sgd_dynamics.objective.random_streams import seed_streams
 from sgd_dynamics.tracker.frames import loss_scale, stepping_scaler
 from sgd_dynamics.tracker.loop_check import afterwards, preparation
 from sgd_dynamics.tracker.loop_check.census import Census, Look, index_of
 from sgd_dynamics.tracker.loop_check.coverage import Coverage
 from sgd_dynamics.tracker.loop_check.examination import Examination
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, Findings, Mismatch
-from sgd_dynamics.tracker.loop_check.gradients import worst_layer
-from sgd_dynamics.tracker.loop_check.replay import Replay
-from sgd_dynamics.tracker.loop_check.switches import Place, Switches
+from sgd_dynamics.tracker.loop_check.switches import SWITCHED, Switches
 from sgd_dynamics.tracker.loop_check.witness import Witness
 from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss, factor_note
 
 # A loop that steps when `i % 8 == 0` takes its first step after one batch, so two more are counted.
 COUNTED_STEPS = 2
-SAME, SAME_AS_TOLD, SWITCHED = 0.02, 0.25, 0.05
+SAME, SAME_AS_TOLD = 0.02, 0.25
 BY_HAND = "The loop makes its gradients without backward(), and they could not be checked."
 CARRIED = (
     "The gradients are not cleared between steps, so a step uses earlier ones again. Call "
@@ -53,7 +49,8 @@ class FirstCheck:
         self.doubt: str | None = None
         self._first: Findings | None = None
         self._counts: list[int] = []
-        self._census, self._coverage, self._switches = Census(), Coverage(), Switches()
+        self._census, self._coverage = Census(), Coverage()
+        self._switches = Switches(loss, bool(trained))
         # For the step's other optimizers: the gradients after backward, and their factor since.
         self._left: tuple[dict[Tensor, Tensor], float] | None = None
         self._notes: list[str] = []
@@ -160,31 +157,13 @@ class FirstCheck:
         stale = alone and not witness.portions and _has_gradient(optimizer)
         if (witness.carried or stale) and floor is not None:
             findings.doubt = CARRIED
-        if self._switches.suspects and findings.examined and not self._switches.doubt:
-            self._switches.doubt = self._try_switches(witness, self._switches.suspects)
-        findings.doubt = self._switches.doubt or findings.doubt
+        if self._switches.found:
+            findings.doubt = SWITCHED
         if self._loss.together:
             found = [Findings(**fields) for fields in gather(asdict(findings))]
             findings = max(found, key=lambda f: (bool(f.refusal), bool(f.doubt), bool(f.factor)))
         self._left = (dict(witness.left), findings.ratio) if findings.ratio else None
         return findings
-
-    def _try_switches(self, witness: Witness, suspects: dict[Place, Any]) -> str | None:
-        """A doubt, if one of our batches has another gradient under their earlier values."""
-        with untouched(witness.trained[0].device), suppress(Exception):  # Those may not run now.
-            replay, batch = Replay(self._loss, witness.trained, [], 1.0), self._loss.groups[0].data
-            gradients = []
-            for replay.attributes in ({}, suspects):
-                seed_streams(0, witness.trained[0].device)
-                gradients.append(replay.trial(batch).gradient)
-            if worst_layer(gradients[0], gradients[1])[0] > SWITCHED:
-                names = ", ".join(sorted({name for _, name in suspects}))
-                return (
-                    f"The loop sets the model's {names} anew from step to step, but only the "
-                    "latest value is measured. Draw it in forward=, for each batch."
-                )
-        self._switches.acquit()
-        return None
 
     def _fill_in(self, findings: Findings, witness: Witness, scale: float, first: bool) -> None:
         findings.tried = True

@@ -47,15 +47,15 @@ class Replay:
     """Use it under `untouched`. Losses and gradients are times the gradient scaler's `scale`.
 
     The model's calls get the random streams and the autocast of the loop's `calls`, in order.
-    `weights` are the trained ones, in the order of a gradient's layers. `attributes` replace those
-    of the modules at these positions.
+    `weights` are the trained ones, in the order of a gradient's layers.
+    `theta` holds the values of all weights.
     """
 
     def __init__(
         self, loss: LoopLoss, trained: Sequence[Tensor], calls: Sequence[Call], scale: float
     ) -> None:
         self._snapshot = Snapshot(loss.model, *loss.given, dropout=True, outside=loss.outside)
-        self.attributes: dict[tuple[int, str], Any] = {}
+        self.theta = self._snapshot.theta
         self.calls, self.scale, given = calls, scale, set(trained)
         self._chosen = [p in given for p in self._snapshot.parameters.values()]
         self.weights = {name: p for name, p in self._snapshot.parameters.items() if p in given}
@@ -90,6 +90,14 @@ class Replay:
                 set_torch_states(streams or {})
                 loss = self.scale * program.loss(*program.predict(self._placed(batch)))
         return Trial(float(loss.detach()), _gradient([loss], weights), calls)
+
+    def seeded_gradient(self, batch: Any, passes: int) -> Layers:
+        """That of the last of so many passes on one copy, which all take the same noise."""
+        with self._running() as (program, weights):
+            for _ in range(passes):
+                seed_streams(0, self._snapshot.device)
+                loss = program.loss(*program.predict(self._placed(batch)))
+        return _gradient([loss], weights)
 
     def first_calls(self, batches: Sequence[Any]) -> list[Call]:
         """What the model would be given for each batch, at no cost of running it."""
@@ -148,11 +156,10 @@ class Replay:
     def _running(
         self, before: Any = None, after: Any = None
     ) -> Iterator[tuple[Program, list[Tensor]]]:
-        autocast, weights = self.calls[0].autocast if self.calls else None, self._snapshot.weights()
+        autocast = self.calls[0].autocast if self.calls else None
+        weights = self._snapshot.weights(self.theta.detach().requires_grad_())
         with ExitStack() as stack:
             program, _ = stack.enter_context(self._snapshot.running(weights, _Unchanged))
-            for (position, name), value in self.attributes.items():
-                vars(list(program.model.modules())[position])[name] = value
             if autocast:
                 stack.enter_context(torch.autocast(self._snapshot.device.type, autocast))
             if before and not isinstance(program.model, torch.jit.ScriptModule):

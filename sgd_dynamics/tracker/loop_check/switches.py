@@ -1,57 +1,68 @@
-"""Finds plain attributes of a model that go back and forth from step to step.
+"""Finds a loss that the loop switches from step to step, by running one batch at fixed weights.
 
-A loop that picks a path or a width for each step descends the mean over its choices, but a
-measurement sees only the latest. A schedule or a counter moves one way, and is no switch.
+A loop may pick a path for each step, or set a variable that the loss reads. It then descends the
+mean over its choices, but a measurement sees only the latest. A schedule or a teacher drifts
+instead, so that neighbouring steps are more alike than distant ones.
 """
 
-from dataclasses import dataclass, field
-from typing import Any
+import torch
+from torch import Tensor
 
-from torch import nn
+from sgd_dynamics.objective import untouched
+from sgd_dynamics.tracker.loop_check.replay import Replay
+from sgd_dynamics.tracker.loop_loss import LoopLoss
+from sgd_dynamics.tracker.sketches import folded
 
-TURNS = 2
-_PLAIN = (bool, int, float, str, type(None))
+# Steps to look at if nothing changes, before a first judgement, and at most.
+QUIET, FEWEST, MOST = 6, 8, 16
+HARMLESS = 0.05
+# Neighbours' squared distance over that of all pairs is 1 for a switch, and under 0.55 for one
+# jump or a drift.
+EARLY_LEVEL, LEVEL = 0.8, 0.65
+SWITCHED = (
+    "The loop sets something anew at each step that the model or the loss reads, such as a path or "
+    "a batch's indices, and only its latest value is measured. Draw it in forward=, or put it into "
+    "the batch."
+)
 
-Place = tuple[int, str]  # A module's position in the model, and the attribute's name.
 
-
-@dataclass
 class Switches:
-    """Each attribute's two latest different `values`, and how often it has made a turn.
+    """`found` says that the loss is switched. Unless `enabled`, nothing is looked at."""
 
-    `doubt` is set once one is known to change the loss.
-    """
+    def __init__(self, loss: LoopLoss, enabled: bool) -> None:
+        self.found, self._loss, self._looking = False, loss, enabled
+        self._theta: Tensor | None = None
+        self._gradients: list[Tensor] = []
 
-    values: dict[Place, list[Any]] = field(default_factory=dict)
-    turns: dict[Place, int] = field(default_factory=dict)
-    doubt: str | None = None
-
-    def see(self, model: nn.Module) -> None:
-        for position, module in enumerate(model.modules()):
-            for name, value in vars(module).items():
-                if _is_plain(value):
-                    self._see((position, name), value[:] if isinstance(value, list) else value)
-
-    @property
-    def suspects(self) -> dict[Place, Any]:
-        """Those that have turned often enough, each with the value that it had before."""
-        return {at: self.values[at][0] for at, turns in self.turns.items() if turns >= TURNS}
-
-    def acquit(self) -> None:
-        """The suspects only log something."""
-        self.turns |= dict.fromkeys(self.suspects, -(2**30))
-
-    def _see(self, place: Place, value: Any) -> None:
-        *older, old = self.values.setdefault(place, [value])
-        if value == old:
+    def see(self) -> None:
+        """Call it when a step has its gradient."""
+        if not self._looking:
             return
-        numbers = all(isinstance(one, int | float) for one in (*older, old, value))
-        if older and (not numbers or (value - old) * (old - older[0]) < 0):
-            self.turns[place] = self.turns.get(place, 0) + 1
-        self.values[place] = [old, value]
+        try:
+            self._looking = self._look()
+        except Exception:  # The check or the first measurement says why.
+            self._looking = False
+        if not self._looking:
+            self._theta, self._gradients = None, []
 
+    def _look(self) -> bool:
+        """Returns whether to go on."""
+        self._gradients.append(self._gradient(again=False))
+        table = torch.stack(self._gradients).double()
+        count, between = len(table), torch.pdist(table).square().mean()
+        if not between > (HARMLESS * table[0].norm()) ** 2:
+            return count < QUIET
+        share = table.diff(dim=0).square().sum(1).mean() / between
+        if count >= FEWEST and share > (LEVEL if count == MOST else EARLY_LEVEL):
+            # A model with a state or a generator of its own also changes from call to call.
+            change = (self._gradient(again=True) - table[-1]).square().sum()
+            self.found = bool(change < between / 100)
+            return False
+        return count < MOST
 
-def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return len(value) <= 64 and all(type(item) in _PLAIN for item in value)
-    return type(value) in _PLAIN
+    def _gradient(self, again: bool) -> Tensor:
+        trained = self._loss.trained
+        with untouched(trained[0].device):
+            replay = Replay(self._loss, trained, [], 1.0)
+            self._theta = replay.theta = replay.theta if self._theta is None else self._theta
+            return folded(replay.seeded_gradient(self._loss.groups[0].data, 1 + again))
