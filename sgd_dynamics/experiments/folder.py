@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from sgd_dynamics.arguments import local_folder
 from sgd_dynamics.experiments.assembly import trial_output
 from sgd_dynamics.experiments.checkpoint import CHECKPOINT_FILE, load_checkpoint
 from sgd_dynamics.experiments.config import PLACES, TrainConfig, flag
@@ -116,6 +117,7 @@ def make_folder(config: TrainConfig) -> Path:
     """Create `config.out`, or else the first free one of runs/DATA-MODEL-1, -2 and so on."""
     if config.out is not None:
         out = Path(config.out).expanduser()
+        local_folder("--out", config.out)
         if out.exists() and not out.is_dir():
             raise NotADirectoryError(f"--out {out} is a file. Name a folder.")
         out.mkdir(parents=True, exist_ok=True)

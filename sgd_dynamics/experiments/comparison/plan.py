@@ -6,13 +6,12 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from sgd_dynamics.arguments import whole_number
+from sgd_dynamics.arguments import local_folder, whole_number
 from sgd_dynamics.callbacks import BreakEvenDetector, Callback, FisherTrace, HessianEigenvalues
 from sgd_dynamics.experiments.analysis.comparison import Comparison
 from sgd_dynamics.experiments.comparison.problem import (
@@ -95,7 +94,7 @@ def compare(
     if examples is not None:
         whole_number("examples (all twins share one subset; None for all)", examples, minimum=1)
     chosen_seeds = _seeds(seeds)
-    folder = None if log_dir is None else Path(log_dir).expanduser()
+    folder = None if log_dir is None else local_folder("log_dir", log_dir)
     if folder is not None and not resume and any(folder.rglob(HEADER)):
         raise FileExistsError(f"{folder} already holds runs. Choose another folder, or resume.")
 
