@@ -54,9 +54,10 @@ def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:
     yield (
         "sharpness",
         "Sharpness",
-        "Sharpness is the loss's steepest curvature. Where it reaches the orange threshold, steps "
+        "Sharpness is the loss's steepest curvature. Where it reaches the orange limit, steps "
         "overshoot along that direction: the edge of stability. Any blue curves are the levels of "
-        "Proposition 8. Bands and bars are one standard error.",
+        "Proposition 8. Bands and bars are one standard error, and lines break where the "
+        "learning rate leapt.",
         _sharpness(run),
     )
     ratios = [(key, EVENTS[event], EVENT_COLOURS[event]) for event, (key, _) in CRITERIA.items()]
@@ -78,7 +79,7 @@ def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:
     )
     yield (
         "traces",
-        "Traces",
+        "Total curvature and noise",
         "A trace sums over all directions. The Fisher's is the total curvature, and the gradient "
         "covariance's is how much the examples' gradients disagree.",
         _series(run, *traces)
@@ -98,7 +99,7 @@ def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:
     yield (
         "rate",
         "Learning rate η",
-        "The threshold moves against the learning rate: half the rate doubles it.",
+        "The limit moves against the learning rate: half the rate doubles it.",
         _series(run, ("steps/lr_max", "highest in each window", BLACK))
         or _series(run, ("lr", "at each measurement", BLACK)),
     )
@@ -122,7 +123,7 @@ def _sharpness(run: History) -> list[Series]:
         )
     formula = setting.formula or ("2/η" if setting.update == "plain" else "")
     clipped = " / clipping factor" if formula and any(run.series("steps/clipped")[1]) else ""
-    threshold = f"threshold {formula}{clipped}".rstrip()
+    threshold = f"stability limit {formula}{clipped}".rstrip()
     series += _limit(run, "stability/threshold", threshold, VERMILION)
     if run.series("prop8/threshold")[0]:
         inverse = "(1 − β)/η" if setting.update == "momentum" else "1/η"

@@ -137,7 +137,8 @@ def test_a_spike_between_measurements_is_told_with_the_true_range_of_rates():
     spikes = [Spike(300, "loss", 2.54, 4.7, 0.1, 4.0, recovered=340)]
     run = run_of([2, 3, 4, 4], watched=watched, spikes=spikes)
     assert run.summary().verdict.opening[1] == (
-        "SPIKE at step 300 (epoch 3): the loss rose from 2.54 to 4.70, as the learning rate went "
+        "SPIKE at step 300 (epoch 3): a batch's loss rose from 2.54 to 4.70, as the learning "
+        "rate went "
         "from 0.1 to 4. At that rate, the sharpness of step 200 is 6.0 times the limit. It was "
         "back at its earlier level by step 340. Check the schedule there."
     )
@@ -154,7 +155,7 @@ def test_the_charted_limit_follows_the_rate_between_measurements():
     watched = [{"step": step, "steps/lr_max": rate} for step, rate in rates.items()]
     run = run_of([2, 3, 4, 4], watched=watched, spikes=[Spike(300, "loss", 2, 5, 0.1, 4.0, 340)])
     series = {one.label: one for one in run_charts(Judgement(run))["sharpness"].series}
-    limit = dict(zip(series["threshold 2/η"].x, series["threshold 2/η"].y, strict=True))
+    limit = dict(zip(series["stability limit 2/η"].x, series["stability limit 2/η"].y, strict=True))
     assert [limit[step] for step in rates] == pytest.approx([2 / rate for rate in rates.values()])
     sharpness = next(iter(series.values()))
     assert [x for x, y in zip(sharpness.x, sharpness.y, strict=True) if math.isnan(y)] == [299.5]
@@ -177,6 +178,20 @@ def test_a_network_that_a_surge_has_left_dead_is_said_to_have_collapsed():
 def test_a_spike_that_took_long_to_make_up_for_gets_advice():
     lines = opening(run_of([2, 3, 4, 4], spikes=[Spike(300, "loss", 1, 9, 0.1, 0.1, 520)]))
     assert "about 220 of them" in lines and "bad batch near step 300" in lines
+
+
+@pytest.mark.parametrize("probe", [0.3, 1.0])
+def test_a_loss_that_stalls_while_steps_overshoot_gets_no_all_clear(probe):
+    watched = [{"step": 500, "update/ratio": probe, "update/ratio_stderr": 0.05}]
+    run = with_losses(run_of([2, 3, 4, 4], watched=watched), [2, 0.5, 0.5, 0.48])
+    assert ("little since step 200" in opening(run)) == (probe == 1)
+    assert ("Nothing here needs action" in opening(run)) == (probe < 1)
+
+
+@pytest.mark.parametrize("n", [992, 1000])
+def test_a_short_last_batch_that_threw_the_loss_up_is_named(n):
+    run = run_of([2, 3, 4, 4], replace(SETTING, n=n), watched=[{"step": 600, "steps/loss": 0.1}])
+    assert ("on only 2 examples" in opening(run)) == (n == 992)
 
 
 def test_what_needs_action_comes_first_and_is_not_called_stable():
@@ -324,7 +339,9 @@ def test_the_figure_has_the_chosen_panels_and_size_and_names_its_lines():
     assert list(figure.get_size_inches()) == [7, 3]
     assert [ax.get_yscale() for ax in figure.axes] == ["log", "linear"]
     legends = [*figure.legends, figure.axes[0].get_legend()]
-    assert {"threshold 2/η", "Spike"} <= {t.get_text() for one in legends for t in one.get_texts()}
+    assert {"stability limit 2/η", "Spike"} <= {
+        t.get_text() for one in legends for t in one.get_texts()
+    }
     with pytest.raises(ValueError, match="sharpness, ratios, loss, rate"):
         run.plot(["accuracy"])
 

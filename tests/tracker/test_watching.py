@@ -161,6 +161,13 @@ def test_the_scatter_of_a_falling_loss_is_no_spike(seed, scatter):
     assert spikes_in(losses.tolist()) == []
 
 
+def test_a_few_low_batches_in_a_long_rise_are_no_recovery():
+    usual = [0.3 + 0.15 * (-1) ** step for step in range(100)]
+    after = [0.55 if 60 <= step < 64 else 0.9 for step in range(100)]
+    (spike,) = spikes_in([*usual, 200, *after])
+    assert spike.recovered is None
+
+
 def test_a_rise_that_lasts_has_not_recovered_and_one_bad_batch_has():
     wiggle = [1 + 0.01 * (step % 3) for step in range(400)]
     (lasting,) = spikes_in([loss + 2 * (step >= 100) for step, loss in enumerate(wiggle, 1)])

@@ -13,6 +13,7 @@ from sgd_dynamics.stability import EVENTS
 from sgd_dynamics.stability.events import CONFIRMED
 from sgd_dynamics.stability.readings import plus_minus, reading, readings, rounded
 
+BY_FAR = 6  # powers of ten
 _NAMES = EVENTS | {"proposition_8": "Shuffling steers training (Proposition 8)"}
 _MEANINGS = {
     "edge_of_stability": "This is where sharpness rises to its limit and stays there.",
@@ -58,10 +59,11 @@ def _set_up(judged: Judgement) -> Iterator[str]:
     rate = f"η = {low:.4g}" if low == high else f"η between {low:.3g} and {high:.3g}"
     if math.isnan(low):
         rate = "η unknown"
+    scheme = setting.scheme + " (never shuffled)" * (setting.scheme == "incremental")
     momentum = " with momentum" if setting.update == "momentum" else ""
     yield (
         f"n = {setting.n}, b = {setting.batch_size}, k = {setting.steps_per_epoch}, "
-        f"{setting.scheme}; {setting.optimizer}{momentum}, {rate}."
+        f"{scheme}; {setting.optimizer}{momentum}, {rate}."
     )
     yield "(n examples, b in a step, k steps in an epoch, learning rate η; ± is a standard error.)"
     yield (
@@ -206,5 +208,7 @@ def _conclusion(record: Record, key: str) -> str:
     log_ratio = reading(record, key)
     if log_ratio is None:
         return "fails (ratio 0)"
+    if abs(log_ratio.value) > BY_FAR:
+        return f"{'holds' if log_ratio.value > 0 else 'fails'} by far"
     exponent = f"({log_ratio})" if "±" in str(log_ratio) else f"{log_ratio.value:.1f}"
     return f"{'holds' if log_ratio.value > 0 else 'fails'} (ratio 10^{exponent})"

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import replace
+from statistics import median
 
-from sgd_dynamics.run.history import ORDER, History, Spike
+from sgd_dynamics.run.history import ORDER, History, Spike, legible
 from sgd_dynamics.stability import EVENTS, find_event, find_plateau
 from sgd_dynamics.stability.events import STREAK, counted
 from sgd_dynamics.stability.readings import Reading, readings
 
 NORM = "probe/gradient_norm"
 CLIMBED, UNLEARNT = 1.5, 0.95  # times the first value
+STALLED, OVERSHOOT = 0.7, 0.8
 FLAT = 0.1  # times the limit
 
 
@@ -63,6 +65,26 @@ class Judgement:
         peaks += [row.get("steps/loss_max", 0) for row in self.run.watched]
         surged = max([*peaks, *(one.value for one in losses)]) > CLIMBED * losses[0].value
         return surged and losses[-1].value > UNLEARNT * losses[0].value and ratios[-1].value < FLAT
+
+    @property
+    def stalled(self) -> int | None:
+        """A step in the first half since which the loss has hardly fallen, as steps overshot."""
+        losses = self.run.readings("probe/loss")
+        half, last = losses[-1].step / 2, losses[-1].value
+        level = [one for one in losses if one.step <= half and 0 < STALLED * one.value < last]
+        probes = [one.value for one in self.run.step_probes() if one.step > half and legible(one)]
+        return level[0].step if level and probes and median(probes) >= OVERSHOOT else None
+
+    @property
+    def last_examples(self) -> int | None:
+        """The size of an epoch's short last batch, if the run ended on it at a far higher loss."""
+        setting, last = self.setting, self.run.readings("probe/loss")[-1]
+        k, size = setting.steps_per_epoch, setting.batch_size
+        rest = setting.n - (k - 1) * size
+        if k < 2 or setting.replacement or last.step % k or not 0 < rest <= size // 2:
+            return None
+        before = [one.value for one in self.run.readings("steps/loss")[-STREAK:]]
+        return rest if before and last.value - 2 * last.stderr > 2 * max(before) > 0 else None
 
     def latest(self, key: str) -> list[Reading]:
         """The last three sound readings, or the last alone if there are fewer."""

@@ -122,6 +122,10 @@ def _course(judged: Judgement, at_edge: bool, eventful: bool) -> tuple[str, str]
         went = "rose" if judged.trend else "did not clearly fall: it went"
         return f"The loss {went} {course}{f', by way of {peak}' * surged}.", cure
     fell = f"The loss fell {course}"
+    if not judged.badly_mixed and (rest := judged.last_examples):
+        return f"{fell}, but the last step, on only {rest} examples, threw it back up.", (
+            "Pass drop_last=True to the loader, to leave out an epoch's short last batch."
+        )
     if surged:
         return f"{fell}, but only after rising to {peak}.", cure
     if last.value - lowest.value > RELAPSE * (first.value - lowest.value):
@@ -132,6 +136,10 @@ def _course(judged: Judgement, at_edge: bool, eventful: bool) -> tuple[str, str]
         lost = sum((spike.recovered or 0) - spike.step for spike in slow)
         return f"{fell}, but about {lost:,} of them went into making up for a spike.", _avoid(
             judged, slow[0]
+        )
+    if not at_edge and (since := judged.stalled):
+        return f"{fell}, but little since step {since:,}.", (
+            "Its steps are about as long as can still lower it, so try a lower learning rate."
         )
     if at_edge:
         normal = "Brief spikes are normal at the edge, and need" if judged.spikes else ""

@@ -10,6 +10,7 @@ from sgd_dynamics.stability.readings import readings, rounded
 MOST_LISTED = 5
 # A rate that grew by this factor is named as having leapt.
 LEAP = 1.5
+MILD = 2.0  # times the level before
 BRIEF = 50  # steps
 
 
@@ -17,7 +18,8 @@ def spike_in_brief(judged: Judgement, at_edge: bool) -> Iterator[str]:
     """The worst spike, if there was any."""
     if spike := worst_spike(judged):
         among = f" (the worst of {len(judged.spikes):,})" if len(judged.spikes) > 1 else ""
-        usual = at_edge and is_brief(spike)
+        mild = spike.peak < MILD * spike.before and not leap_of_rate(spike)
+        usual = is_brief(spike) and (at_edge or mild)
         check = " Check the schedule there." if leap_of_rate(spike) and not usual else ""
         name = "A brief spike" if usual else "SPIKE"
         yield f"{name} at {judged.when(spike.step)}{among}: {_story(judged, spike)}{check}"
@@ -65,7 +67,8 @@ def _story(judged: Judgement, spike: Spike) -> str:
     if spike.recovered is not None:
         end = f"It was back at its earlier level by step {spike.recovered:,}."
     size = f"from {rounded(spike.before)} to {rounded(spike.peak)}"
-    return f"the {spike.quantity} rose {size}, {rate}.{_at_the_new_rate(judged, spike)} {end}"
+    whose = "the" if judged.setting.full_batch else "a batch's"
+    return f"{whose} {spike.quantity} rose {size}, {rate}.{_at_the_new_rate(judged, spike)} {end}"
 
 
 def _at_the_new_rate(judged: Judgement, spike: Spike) -> str:

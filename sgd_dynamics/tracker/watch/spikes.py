@@ -119,13 +119,16 @@ class SpikeFinder:
         value = step[_QUANTITIES[spike.quantity].column]
         if self.active:
             spike.peak, spike.lr_peak = max(spike.peak, value), max(spike.lr_peak, step.lr)
-        self.calm = self.calm + 1 if value <= (self.ceiling or 0) else 0
+        # Gradients grow as learning starts. Where the loss is known, it tells whether that hurt.
+        harmless = spike.quantity != "loss" and math.isfinite(step.loss)
+        ceiling = max(self.ceiling or 0, harmless * math.sqrt(abs(spike.before * spike.peak)))
+        self.calm = self.calm + 1 if value <= ceiling else 0
         # Over a long wait, a few low batches in a row come by chance.
         count = min(max(CALM, (step.step - spike.step) // 4), HISTORY)
         self.since = [*self.since, value][-HISTORY:]
         rise = statistics.fmean(self.since[-count:]) - spike.before
         allowed = max(SETTLED * abs(spike.before), self.scatter / math.sqrt(count))
-        if self.calm >= CALM and rise <= allowed:
+        if self.calm >= CALM and (harmless or rise <= allowed):
             spike.recovered = step.step - CALM + 1
             self.ceiling = None
         if self.active and self.ceiling is None:
