@@ -95,7 +95,8 @@ class Trained:
     def load(self, stage: int) -> None:
         state = self.stages[stage]
         self.model.load_state_dict(state["model"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        # The optimizer would keep these very tensors, and its next step would change the stage.
+        self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
 
     def _train(self) -> list[dict]:
         states, step, sampler = [], 0, sgd.RandomReshuffle(len(self.x))
