@@ -28,8 +28,9 @@ from sgd_dynamics.statistics import Design, Reading, Terms
 # The solver's tolerance over the accuracy. A single value has no neighbours to show its gap.
 SPECTRUM_TOL, VALUE_TOL = 0.4, 0.3
 GAP_SHARE = 0.25  # of the gap between two samples' eigenvalues, which counts as an error
-# On a further sample, from the vector of the one before, which had the solver's usual number.
+# On a further sample, if the start holds several vectors or has already been tried on another.
 FURTHER_PRODUCTS = 3
+NEAR = 0.25  # A vector whose value is this share below the first has 1/e of its part in a start.
 CELLS = 24
 _MOMENTS = ("covariance", "empirical_fisher")
 
@@ -78,7 +79,8 @@ class DrawnSamples:
 
         def measure(own: Sample, other: Sample) -> list[Reading]:
             if found:
-                pairs = solve(own.objective, found[-1].pairs.vectors[:, 0], FURTHER_PRODUCTS)
+                fewest = FURTHER_PRODUCTS if k > 1 or len(found) > 1 else None
+                pairs = solve(own.objective, _contenders(found[-1]), fewest)
             elif subject.name in _MOMENTS and own.objective.gram() is not None:
                 pairs = subject.matrix(own.objective).top(k)  # Its products cost nothing.
             else:
@@ -87,7 +89,7 @@ class DrawnSamples:
             return _between(found[-1])
 
         def on_all(whole: Objective) -> list[Reading]:
-            pairs = solve(whole, found[-1].pairs.vectors)
+            pairs = solve(whole, _contenders(found[-1]))
             value, redrawn = float(pairs.values[0]), 0.0
             sample = found[-1].sample if whole.interacting else Sample(whole, Design(0.0))
             found.append(Spectrum(subject, pairs, sample))
@@ -212,6 +214,13 @@ def _between(spectrum: Spectrum) -> list[Reading]:
         middle = math.sqrt(own * value) if min(own, value) > 0 else (own + value) / 2
         readings.append(Reading(middle, variance / 2 + steep, pooled, steep))
     return readings
+
+
+def _contenders(spectrum: Spectrum) -> Tensor:
+    """A start for more examples, on which any vector with a large value may be the top one."""
+    values = spectrum.pairs.values.new_tensor([reading.value for reading in _between(spectrum)])
+    shortfalls = ((values.max() - values) / values.abs().max()).nan_to_num(0)
+    return spectrum.pairs.vectors @ (-shortfalls / NEAR).exp()
 
 
 def _with_readings(found: list[Spectrum], readings: list[Reading]) -> Spectrum:
