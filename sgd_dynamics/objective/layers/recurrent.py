@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
 from sgd_dynamics.objective.layers import gradient_rules, kernels
 
@@ -18,6 +19,28 @@ class Layers(Protocol):
     def expand(self, tensor: Tensor, *shape: Any) -> Tensor: ...
 
     def tap(self, parameter: Tensor, output: Tensor, rule: gradient_rules.Rule) -> None: ...
+
+
+class _Stack(Function):
+    """The second derivative of PyTorch's own adds up a whole sequence of zeros for each step."""
+
+    @staticmethod
+    def forward(ctx: Any, *steps: Tensor) -> Tensor:
+        return torch.stack(steps)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        return _Unbind.apply(cotangent)
+
+
+class _Unbind(Function):
+    @staticmethod
+    def forward(ctx: Any, sequence: Tensor) -> tuple[Tensor, ...]:
+        return sequence.unbind()
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Any:
+        return _Stack.apply(*cotangents)
 
 
 State = tuple[Tensor, ...]  # the hidden state, and then an LSTM's cell
@@ -58,7 +81,7 @@ def unrolled(layers: Layers, name: str, args: list[Any]) -> Any:
             output, end = _scan(layers, CELLS[name], x, starts[index], own, index % ways == 1)
             outputs.append(output)
             ends.append(end)
-        x = torch.cat(outputs, dim=2)
+        x = torch.cat(outputs, dim=2) if both_ways else outputs[0]
     return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*ends, strict=True))
 
 
@@ -73,10 +96,10 @@ def _scan(
     """One direction of one layer, over x of shape (steps, n, features)."""
     input_weight, hidden_weight, input_bias, hidden_bias = weights
     steps, n, _ = x.shape
-    from_input = layers.linear(x, input_weight, input_bias).unbind()
+    from_input = _Unbind.apply(layers.linear(x, input_weight, input_bias))
     # Each step adds its product to a part of this tensor, whose gradient is thus that of them all.
     offsets = layers.expand(hidden_bias, steps * n, -1)
-    parts, shared = offsets.view(steps, n, -1).unbind(), hidden_weight.view_as(hidden_weight)
+    parts, shared = _Unbind.apply(offsets.view(steps, n, -1)), hidden_weight.view_as(hidden_weight)
     before, after = {}, {}
     for t in reversed(range(steps)) if backwards else range(steps):
         before[t] = state[0].detach()
@@ -84,4 +107,4 @@ def _scan(
         after[t] = state[0]
     inputs = torch.cat([before[t] for t in range(steps)])
     layers.tap(hidden_weight, offsets, partial(gradient_rules.linear, inputs, False))
-    return torch.stack([after[t] for t in range(steps)]), state
+    return _Stack.apply(*(after[t] for t in range(steps))), state
