@@ -89,7 +89,7 @@ class DrawnSamples:
             return _between(found[-1])
 
         def on_all(whole: Objective) -> list[Reading]:
-            pairs = solve(whole, _contenders(found[-1]))
+            pairs = solve(whole, found[-1].pairs.vectors)
             value, redrawn = float(pairs.values[0]), 0.0
             sample = found[-1].sample if whole.interacting else Sample(whole, Design(0.0))
             found.append(Spectrum(subject, pairs, sample))

@@ -122,6 +122,36 @@ def test_heavy_tails_widen_the_pool_to_all_the_data():
     assert all(r["empirical_fisher/trace"] == pytest.approx(truth, 0.1) for r in found)
 
 
+def test_u_is_within_its_error_where_eigenvalues_are_close():
+    model, x, y = problem(2.0)
+    x = x / x.std(0)
+    values, vectors = torch.linalg.eigh(closed_forms(model, x, y)[0])
+    first, second = (x.double() @ vectors[:, i].view(3, FEATURES).T for i in (-1, -2))
+    p = model(x).detach().double().softmax(1)
+    slopes = ((p - F.one_hot(y, 3)) * second).sum(1)
+    cross = (p * first * second).sum(1) - (p * first).sum(1) * (p * second).sum(1)
+    truth = float(2 * torch.stack([slopes, cross]).cov(correction=0)[0, 1].abs())
+    options = {"callbacks": [sgd.callbacks.BreakEvenDetector()], "sampler": sgd.RandomReshuffle(N)}
+    found = records(model, F.cross_entropy, (x, y), 8, **options)
+    assert values[-2] > 0.8 * values[-1]
+    assert all(abs(r["prop8/u"] - truth) < 2 * r["prop8/u_stderr"] for r in found)
+
+
+def test_the_break_even_point_follows_a_solve_on_all_the_data():
+    torch.manual_seed(0)
+    n, detector = 2304, [sgd.callbacks.BreakEvenDetector()]
+    x = torch.randn(n, 40) * torch.distributions.StudentT(4.0).sample((n, 1))
+    x[:, 0] *= 2
+    model = nn.Linear(40, 1, bias=False)
+    y = model(x).detach() + torch.randn(n, 1)
+    values, vectors = torch.linalg.eigh(2 * x.T.double() @ x.double() / n)
+    variance = (2 * (x.double() @ vectors[:, -1]) ** 2).var(correction=0) * (n - B) / B / (n - 1)
+    truth = float(0.1 * (values[-1] + variance / values[-1]) / 2)
+    for record in records(model, F.mse_loss, (x, y), 2, callbacks=detector):
+        assert record["probe/examples"] > n
+        assert record["stability/break_even"] == pytest.approx(truth, 0.02)
+
+
 def test_adams_sharpness_is_that_of_the_whole_set():
     model, x, y = problem(2.0)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
