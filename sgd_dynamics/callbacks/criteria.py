@@ -13,7 +13,7 @@ from sgd_dynamics.callbacks.context import Context
 from sgd_dynamics.estimation.estimator import Spectrum
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.stability import Proposition8, Update, break_even_ratio, transition_width
-from sgd_dynamics.statistics import batch_variance_factor, on_host, propagate
+from sgd_dynamics.statistics import batch_variance_factor, on_host, propagate, skewed
 
 # u and s² are first order in an eigenvector's error, unlike its eigenvalue. In radians.
 VECTOR_TOL = 2e-3
@@ -86,8 +86,9 @@ class Criteria:
         beyond = max(sharpness.stderr**2 - (value * design.stderr(deviations)) ** 2, 0)
         error = math.sqrt((value * design.stderr(effects)) ** 2 + (1 + spread) ** 2 * beyond)
         error = math.hypot(error, MIXING * spread * value * self.context.sampled)
-        ratio = break_even_ratio(lr, value, spread * value**2)
-        return {"stability/break_even": Estimate(ratio, lr / 2 * error)}
+        ratio = Estimate(break_even_ratio(lr, value, spread * value**2), lr / 2 * error)
+        # A sample that misses the few examples behind σ² finds a small error too.
+        return {"stability/break_even": skewed(ratio) if self.context.sampled else ratio}
 
     def batch_sharpness(self) -> dict[str, Any]:
         value = batch_sharpness(self.context, self.update, self.confirming)
