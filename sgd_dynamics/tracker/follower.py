@@ -36,6 +36,10 @@ MOVED = (
     "The weights changed after the last step, as when a checkpoint is restored or another "
     "optimizer takes over. Do that after the tracker has closed."
 )
+ADJUSTED = (
+    "The loop adjusts the weights after its steps, as a projection does. They were measured after "
+    "that, but the stability limit leaves it out."
+)
 FOLLOWED = "Later records follow that, but epochs, n, b and k are still stated as at the start."
 # A spike may be found so many steps after it began, and a check then takes a few more.
 SPIKE_DELAY = 32
@@ -90,8 +94,10 @@ class Follower:
         self.watcher.finish(self.run)
 
     def measure_at_the_end(self) -> None:
-        moved = self._last_step.has_moved()
-        if any(gather(moved)) if self._loss.together else moved:
+        if self.run.records and self.run.records[-1]["step"] == self.step:
+            self._measure_if_adjusted()
+            return
+        if self._on_any_rank(self._last_step.has_moved()):
             self.check.doubt = self.check.doubt or MOVED
         self.measure()
 
@@ -130,12 +136,14 @@ class Follower:
             "latest_step": self.hooks.state_dict(),
             "watch": self.watcher.state_dict(),
             "check": self.check.state_dict(),
+            "measured_weights": self._last_step.measured,
             **self._schedule.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.step, self._recorder.state = state["step"], state["callbacks"]
         self.hooks.load_state_dict(state["latest_step"])
+        self._last_step.measured = state.get("measured_weights")
         if "watch" in state:
             self.watcher.load_state_dict(state["watch"])
         self._schedule.load_state_dict(state)
@@ -152,6 +160,7 @@ class Follower:
         if not self._started:
             self._schedule.fit(self.run.setting)
             self._schedule.plan(self.step)
+        self._measure_if_adjusted()
         step = self.step + 1
         if self.watcher.spiked:
             self.watcher.spiked = False
@@ -199,7 +208,9 @@ class Follower:
             self.run.doubt("Not every optimizer takes every step, but the criteria assume so.")
         if self.step >= self._schedule.next_step:
             self._schedule.plan(self.step)
-            self.measure(moment, final=self.check.settled and not self.check.suspicious)
+            final = self.check.settled and not (self.check.suspicious or ADJUSTED in self.run.notes)
+            self.measure(moment, final=final)
+            self._last_step.note_measured()
             self._schedule.follow_up(self.run)
         elif len(self.run.watched) > rows:
             self._journal.write_if_due()
@@ -207,6 +218,19 @@ class Follower:
         self.check.expect(
             self.step + 1, self.step + 1 >= self._schedule.next_step, self.watcher.spiked
         )
+
+    def _measure_if_adjusted(self) -> None:
+        """A projection comes after the optimizer's step, and so after its measurement."""
+        if self._last_step.measured is None:
+            return
+        if self._on_any_rank(self._last_step.was_adjusted()):
+            self.run.note(ADJUSTED)
+            probed = self.run.records[-1:]
+            self.measure(self._moment(), final=False)
+            kept = {k: v for old in probed for k, v in old.items() if k.startswith("update/")}
+            self._journal.amend_after(self.step - 1, lambda record: record.update(kept))
+        if self.check.settled and not self.check.suspicious:
+            self._journal.send()
 
     def _begin(self, optimizer: Optimizer) -> None:
         notes = None
@@ -283,6 +307,9 @@ class Follower:
         return changed
 
     # Helpers
+
+    def _on_any_rank(self, found: bool) -> bool:
+        return any(gather(found)) if self._loss.together else found
 
     def _at_rest(self) -> bool:
         """Whether the weights are as the step found them. SAM moves them before its closure."""

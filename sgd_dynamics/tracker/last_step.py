@@ -7,17 +7,35 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.linalg.shards import local
+from sgd_dynamics.tracker.sketches import folded
 
 # A projection after the step may undo all of it.
 STEPS = 3.0
+ROUNDING = 1e-3
 
 
 class LastStep:
-    """Keeps one column of one weight, as each of the last two steps left it."""
+    """Keeps one column of one weight, as each of the last two steps left it.
+
+    `measured` is a sketch of all weights, if the last step was measured as it ended.
+    """
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self._weight = next((p for p in weights if p.dim() > 1), next(iter(weights), None))
         self._left: deque[Tensor] = deque(maxlen=2)
+        self._weights = weights
+        self.measured: Tensor | None = None
+
+    def note_measured(self) -> None:
+        self.measured = folded(self._weights) if self._weights else None
+
+    def was_adjusted(self) -> bool:
+        """Whether the measured weights have since changed a little. It is said only once."""
+        measured, self.measured = self.measured, None
+        if measured is None or (now := folded(self._weights)).shape != measured.shape:
+            return False
+        change = (now - measured.cpu()).norm()
+        return bool(change > ROUNDING * measured.norm()) and not self.has_moved()
 
     def note(self) -> None:
         if self._weight is not None:

@@ -248,8 +248,7 @@ class Tracker:
         self._closed_state = self._state()
         self.run.outcome = "interrupted"
         try:
-            measured = self.records and self.records[-1]["step"] == self.step
-            if measure and outcome in ("finished", "diverged") and not measured:
+            if measure and outcome in ("finished", "diverged"):
                 self._follower.measure_at_the_end()
             self.run.outcome = "diverged" if self.run.diverged else outcome
         finally:

@@ -142,6 +142,18 @@ class Jittered(TensorDataset):
         return x + 0.02 * torch.randn_like(x), y
 
 
+START = network()
+
+
+def stays_near_the_start(model, x, y, _):
+    pairs = zip(model.parameters(), START.parameters(), strict=True)
+    (plain(model, x, y) + 0.02 * sum((a - b.detach()).square().sum() for a, b in pairs)).backward()
+
+
+def pooling():
+    return Net(lambda m, x: m.body(x.sum(1)), body=network())
+
+
 def smooths(model, x, y, _):
     F.cross_entropy(model(x), y, label_smoothing=0.1).backward()
 
@@ -162,6 +174,12 @@ def rescales_between(model, x, y, _):
         (never_clears, {}, "zero_grad"),
         (picks_a_path, {"model": with_paths()}, "anew at each step"),
         ((weighted := Weighted()).body, {"loss_fn": weighted}, "anew at each step"),
+        (stays_near_the_start, {}, "starts from zero"),
+        (
+            lambda m, x, y, _: plain(m, x[:, :2], y).backward(),
+            {"model": pooling(), "data": TensorDataset(torch.stack([X, -X, X.flip(1)], 1), Y)},
+            r"rows of shape \(2, 4\)",
+        ),
         (smooths, {"data": Jittered(X, Y)}, "mixup does not explain"),
         (sam, {}, "other weights"),
         (by_hand(torch.sign), {}, "without backward"),
@@ -246,6 +264,22 @@ def test_a_closing_record_of_other_weights_is_marked(restored):
         train(model, optimizer, batches, epochs=8)
         model.load_state_dict((network() if restored else model).state_dict())
     assert marked(tracker) == [False, restored]
+
+
+def test_weights_are_measured_after_the_loop_has_projected_them():
+    model, expected = network(), {}
+    optimizer = torch.optim.SGD(model.parameters(), 2.0)
+    options = {"callbacks": EIGENVALUE, "every": 4, "loggers": [(logged := []).append]}
+    with sgd.track(model, optimizer, F.cross_entropy, (X, Y), **options) as tracker:
+        for step in range(1, 13):
+            train(model, optimizer, [(X, Y)])
+            for p in model.parameters():
+                p.data.clamp_(-0.5, 0.5)
+            if step % 4 == 0:
+                expected[step] = top_eigenvalue(model, lambda m, batch: plain(m, *batch), [(X, Y)])
+    for records in (tracker.records, logged):
+        found = {record["step"]: record["hessian/lambda_1"] for record in records if record["step"]}
+        assert found == pytest.approx(expected, rel=2e-3)
 
 
 def test_steps_inside_backward_raise_no_alarm():
@@ -340,6 +374,10 @@ class SeldomPlain(TensorDataset):
         (draws_with_replacement, FEW),
         (echoes, {}),
         (logs_on_the_model, {}),
+        (
+            lambda m, x, y, _: plain(m, x[:, :1], y).backward(),
+            {"model": pooling(), "data": TensorDataset(torch.stack([X, 0 * X], 1), Y)},
+        ),
         ((annealed := Annealed()).body, {"loss_fn": annealed}),
         (mixes_at_random, {"data": Jittered(X, Y)}),
         (clips_both, {"split": True}),

@@ -48,7 +48,10 @@ def select_parameters(model: nn.Module | Named, selection: Selection) -> dict[st
         first_names.setdefault(weight, name)
     trainable = {name: weight for weight, name in first_names.items()}
     if not trainable:
-        raise ValueError("The model has no trainable parameters. Set requires_grad on some.")
+        raise ValueError(
+            "The model has no trainable parameters. Set requires_grad on some. If what you train "
+            "lies outside it, as a soft prompt does, put both into one module."
+        )
     if selection is None:
         return trainable
     chosen: set[Tensor] = set()

@@ -59,11 +59,10 @@ def _set_up(judged: Judgement) -> Iterator[str]:
     rate = f"η = {low:.4g}" if low == high else f"η between {low:.3g} and {high:.3g}"
     if math.isnan(low):
         rate = "η unknown"
-    scheme = setting.scheme + " (never shuffled)" * (setting.scheme == "incremental")
     momentum = " with momentum" if setting.update == "momentum" else ""
     yield (
         f"n = {setting.n}, b = {setting.batch_size}, k = {setting.steps_per_epoch}, "
-        f"{scheme}; {setting.optimizer}{momentum}, {rate}."
+        f"{setting.scheme}; {setting.optimizer}{momentum}, {rate}."
     )
     yield "(n examples, b in a step, k steps in an epoch, learning rate η; ± is a standard error.)"
     yield (

@@ -13,6 +13,7 @@ from sgd_dynamics.tracker.loop_check import changes
 from sgd_dynamics.tracker.loop_check.census import Census, Look
 from sgd_dynamics.tracker.loop_check.changes import Shape
 from sgd_dynamics.tracker.loop_check.coverage import Coverage
+from sgd_dynamics.tracker.loop_check.evidence import NOTICEABLE
 from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.first import COUNTED_STEPS, SAME_AS_TOLD, SKIPS, FirstCheck
 from sgd_dynamics.tracker.loop_check.glance import Glance
@@ -38,6 +39,10 @@ SCARCE = (
     "The model gets inputs that are not in the data as it was passed. If the loop changes its "
     "inputs or adds others, the values leave that out. To include a change, pass it as prepare=."
 )
+GROWING = (
+    "The loop's gradient is that of loss_fn only at the first step. So it has a term that starts "
+    "from zero, such as a pull towards the first model. Put that into loss_fn."
+)
 INEXACT = "Unlike the first, some later steps could not be repeated exactly, as under mixup."
 
 
@@ -54,6 +59,7 @@ class LoopCheck(FirstCheck):
         self.doubted_since: int | None = None
         self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
         self._agreeing = 0  # Steps in a row that were, since the latest doubt.
+        self._distances: list[float] = []  # of the steps in a row at the start
         self._strayed_at: int | None = None
         self._inexact = self._altered = False
         self._glance: Glance | None = None
@@ -188,6 +194,9 @@ class LoopCheck(FirstCheck):
         if findings.tried and findings.norm and self._first.factor and not findings.factor:
             doubt = doubt or (OTHER_LOSS if findings.other_loss else None)
             self._inexact |= not doubt
+        if step <= 1 + COUNTED_STEPS + IN_A_ROW:
+            self._distances.append(findings.distance or 0.0)
+        doubt = doubt or (GROWING if self._has_growing_term() else None)
         if self._kind:
             self._kind.examined, self._kind.doubt = True, doubt
         if self._census.lost and findings.factor:
@@ -252,6 +261,13 @@ class LoopCheck(FirstCheck):
             self._raise_doubt(step, differing, None)
         return None
 
+    def _has_growing_term(self) -> bool:
+        """A pull towards the first weights has no slope there, but it has its full curvature."""
+        first, later = self._first.distance if self._first else None, self._distances
+        if first is None or len(later) < IN_A_ROW:
+            return False
+        return min(later) > max(NOTICEABLE, 30 * first)
+
     def _agree(self, step: int, certain: bool) -> None:
         self.agreed_at = step
         if not self.doubt:
@@ -284,7 +300,7 @@ class LoopCheck(FirstCheck):
 
 _PLAIN = (
     *("doubt", "agreed_at", "_checked_at", "_glanced"),
-    *("_agreeing", "_strayed_at", "_inexact", "_altered", "_awaited"),
+    *("_agreeing", "_strayed_at", "_inexact", "_altered", "_awaited", "_distances"),
 )
 
 

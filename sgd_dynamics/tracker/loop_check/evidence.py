@@ -1,5 +1,6 @@
 """What is known of one step of the loop, and the means to run its batch again."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from sgd_dynamics.tracker.loop_check.witness import Witness
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 TOLERANCE, HALF_TOLERANCE = 0.02, 0.08
+NOTICEABLE = 1e-4  # A distance between two gradients that rounding hardly reaches.
 INPUT_BATCHES = 64  # So many of our batches show the range of inputs.
 
 
@@ -39,6 +41,7 @@ class Evidence:
         self.tolerance = HALF_TOLERANCE if half else TOLERANCE
         self.trials: list[Trial] = []
         self.tried: list[Any] = []  # The batch of each.
+        self.matched: Any = None  # That which gave the loop's gradient.
         self.by_rows = False  # Whether the model's first input has a row for each example.
 
     @property
@@ -53,6 +56,11 @@ class Evidence:
         seen = self.findings.accumulate
         planned = max(seen, self.loss.data.accumulate)
         return self.loss.expected(planned) * seen / (planned * self.times * self.findings.later)
+
+    def is_deterministic(self) -> bool:
+        """A model or a loss with a state of its own is never repeated."""
+        losses = (self.replay.trial(self.groups[0].data, again=one).loss for one in (False, True))
+        return math.isclose(*losses, rel_tol=1e-6) and self.replay.is_repeatable()
 
     def doubt_hooks(self, layer: int) -> None:
         self.findings.doubt = f"A hook, such as a mask, changes the gradient of {self.name(layer)}."

@@ -16,7 +16,7 @@ from sgd_dynamics.objective.random_streams import stream_states
 from sgd_dynamics.tracker.frames import tensors_in
 from sgd_dynamics.tracker.loop_check import candidates, inputs, preparation, unmatched
 from sgd_dynamics.tracker.loop_check.census import DUE_ROWS, Look, row_keys
-from sgd_dynamics.tracker.loop_check.evidence import INPUT_BATCHES, Evidence
+from sgd_dynamics.tracker.loop_check.evidence import INPUT_BATCHES, NOTICEABLE, TOLERANCE, Evidence
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import Fit, norm, rounded, whole_ratio
 from sgd_dynamics.tracker.loop_check.replay import Trial, same_outputs
@@ -61,6 +61,8 @@ class Examination(Evidence):
             self._settle(fit)
         elif not (self.findings.factor or self.last.by_hand):
             unmatched.examine(self, len(ours.calls), batches)
+        if self.by_rows and self.calls and ours.calls and not self.findings.doubt:
+            unmatched.doubt_shapes(self, ours.calls[0], self.matched if fit else None)
 
     # What goes into the model
 
@@ -114,6 +116,7 @@ class Examination(Evidence):
         fit = Fit.of(self.last.loss, self.gradient, self.trials[-1])
         if not (fit.holds(self.tolerance) and self._fed_alike(self.trials[-1])):
             return None
+        self.matched = batch
         if self.first:
             self._require_alike(batch, [group.data for group in self.groups])
         if self.groups[0].divisible:
@@ -222,6 +225,9 @@ class Examination(Evidence):
         if len(self.portions) > 1:
             factor = self._allow_for_earlier(fit, factor)
         self.findings.factor = factor
+        exact = self.tolerance == TOLERANCE
+        if exact and (fit.distance < NOTICEABLE or self.is_deterministic()):
+            self.findings.distance = fit.distance
 
     def _allow_for_earlier(self, fit: Fit, factor: float) -> float:
         """The step's factor, given that the batch before the last may have another on its loss."""

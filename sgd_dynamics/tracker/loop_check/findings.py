@@ -26,6 +26,7 @@ class Findings:
     examples that the model got at once. Unless the step was `tried` and then `examined`, only its
     passes and its norm are known. `looks` are the census's. If `unchanged`, the model got our own
     rows, and with `other_loss` nothing random explains why our gradient on them is not the loop's.
+    `distance` is that of the loop's gradient from ours, where only rounding should part them.
     `refusal` says why nothing should be measured, and `doubt` why the criteria do not hold.
     """
 
@@ -42,6 +43,7 @@ class Findings:
     doubt: str | None = None
     rows: int | None = None
     smallest: int = 0
+    distance: float | None = None
     tried: bool = False
     examined: bool = False
     looks: list[tuple[Any, ...]] = field(default_factory=list)

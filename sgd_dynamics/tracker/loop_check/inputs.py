@@ -11,7 +11,7 @@ from sgd_dynamics.objective.data.trees import tensors
 MARGIN = 1.5
 DRAWS = 2000
 FEWEST_VALUES, MOST_VALUES = 200, 2**18
-KEPT = 0.55
+KEPT, PADDED = 0.55, 0.5
 
 
 def difference(theirs: Tensor, ours: Sequence[Tensor], shuffled: bool) -> str | None:
@@ -38,6 +38,15 @@ def difference(theirs: Tensor, ours: Sequence[Tensor], shuffled: bool) -> str | 
         return None
     their = _described(their_first, their_second)
     return f"{their}, and those from the data {_described(first, second)}"
+
+
+def lacks_only_padding(theirs: Tensor, ours: Tensor) -> bool:
+    """Whether `theirs` is shorter, and in a good part of our rows the rest is all one value."""
+    if theirs.dim() != ours.dim() or ours.dim() < 2 or theirs.shape[1] >= ours.shape[1]:
+        return False
+    ends = ours[:, theirs.shape[1] :], ours[:, : ours.shape[1] - theirs.shape[1]]
+    same = (end.flatten(1) == end.flatten().mode().values for end in ends)
+    return any(rows.all(1).float().mean() >= PADDED for rows in same)
 
 
 def kinds(tree: object) -> tuple[str, ...]:

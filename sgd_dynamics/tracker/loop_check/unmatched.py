@@ -1,12 +1,13 @@
 """What can still be told of a step whose gradient no guess at its batch has given."""
 
-import math
 from contextlib import suppress
+from typing import Any
 
 from sgd_dynamics import torch_private
+from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import tensors, with_tensors
 from sgd_dynamics.tracker.frames import tensors_in
-from sgd_dynamics.tracker.loop_check import sizes
+from sgd_dynamics.tracker.loop_check import inputs, sizes
 from sgd_dynamics.tracker.loop_check.evidence import TOLERANCE, Evidence
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import norm, worst_layer
@@ -26,12 +27,23 @@ def examine(step: Evidence, our_calls: int, batches: int) -> None:
         _doubt_loss(step, batches)
     if step.first:
         _compare_sizes(step, batches)
-    elif step.findings.unchanged:  # A model or a loss with a state of its own is never repeated.
-        losses = (
-            step.replay.trial(step.groups[0].data, again=again).loss for again in (False, True)
-        )
-        step.findings.other_loss = (
-            math.isclose(*losses, rel_tol=1e-6) and step.replay.is_repeatable()
+    elif step.findings.unchanged:
+        step.findings.other_loss = step.is_deterministic()
+
+
+def doubt_shapes(step: Evidence, ours: Call, matched: Any) -> None:
+    """Unless the `matched` batch is of our shape, or the loop cuts off nothing but padding."""
+    firsts = [tensors(call.inputs)[:1] for call in (step.calls[0], ours)]
+    if not all(firsts) or firsts[0][0].shape[1:] == firsts[1][0].shape[1:]:
+        return
+    (theirs,), (own,) = firsts
+    shapes = {tuple(group.example_shapes()) for group in step.loss.groups}
+    if len(shapes) > 1 or inputs.lacks_only_padding(theirs, own):
+        return
+    if matched is None or tuple(Batch.of(matched).example_shapes()) not in shapes:
+        step.findings.doubt = (
+            f"The loop gives the model rows of shape {tuple(theirs.shape[1:])}, and the data "
+            f"rows of shape {tuple(own.shape[1:])}. Pass the loop's change as prepare=."
         )
 
 
