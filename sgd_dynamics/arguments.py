@@ -28,6 +28,6 @@ def local_folder(name: str, folder: str | os.PathLike[str]) -> Path:
     if re.match(r"[\w+.-]{2,}:[:/]", os.fspath(folder)):
         raise ValueError(
             f"{name} is the URL {os.fspath(folder)}, but a run can be written only to a local "
-            "folder. Name one, and upload it afterwards."
+            "folder. Pass one as log_dir= or --out, and upload it afterwards."
         )
     return Path(folder).expanduser().absolute()

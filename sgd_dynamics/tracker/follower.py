@@ -208,7 +208,7 @@ class Follower:
             self.run.doubt("Not every optimizer takes every step, but the criteria assume so.")
         if self.step >= self._schedule.next_step:
             self._schedule.plan(self.step)
-            final = self.check.settled and not (self.check.suspicious or ADJUSTED in self.run.notes)
+            final = not (self.check.may_reach_back or ADJUSTED in self.run.notes)
             self.measure(moment, final=final)
             self._last_step.note_measured()
             self._schedule.follow_up(self.run)
@@ -229,7 +229,7 @@ class Follower:
             self.measure(self._moment(), final=False)
             kept = {k: v for old in probed for k, v in old.items() if k.startswith("update/")}
             self._journal.amend_after(self.step - 1, lambda record: record.update(kept))
-        if self.check.settled and not self.check.suspicious:
+        if not self.check.may_reach_back:
             self._journal.send()
 
     def _begin(self, optimizer: Optimizer) -> None:
@@ -243,7 +243,7 @@ class Follower:
         else:
             self.check.remove()
         if self._take_over(notes or []) or self.step == 0 or not self.run.records:
-            self.measure(self._moment(), final=self.check.settled)
+            self.measure(self._moment(), final=not self.check.may_reach_back)
         else:
             self._journal.write()
         self._started = True
@@ -252,9 +252,10 @@ class Follower:
         notes = self._checked(self.check.settle, optimizer)
         if notes is not None and self._take_over(notes):
             self.run.note("The first step had another number of batches, so its records are gone.")
-            self.measure(self._moment())
+            self.measure(self._moment(), final=False)
         if self.check.settled:
             self._recorder.look_for_untracked_weights()
+        if not self.check.may_reach_back:
             self._journal.send()
 
     def _check_again(self, optimizer: Optimizer) -> None:
@@ -272,7 +273,7 @@ class Follower:
             if not self.check.doubt:
                 self.run.note(f"{change} {FOLLOWED}")
         self._mark_doubted()
-        if not self.check.suspicious:
+        if not self.check.may_reach_back:
             self._journal.send()
 
     def _mark_doubted(self) -> None:

@@ -1,6 +1,7 @@
 """What the calls under way tell about a training loop that hands us nothing itself."""
 
 import inspect
+import random
 import sys
 import threading
 from collections import UserDict
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
@@ -16,6 +18,7 @@ _BACKWARD = inspect.unwrap(torch.autograd.backward).__code__
 _SCALED_STEP = GradScaler.step.__code__
 _CONTAINERS = (tuple, list, dict, UserDict)
 _NOT_THE_LOOPS = ("torch.", "sgd_dynamics.tracker", "_pytest", "pluggy")
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 # A longer container holds a data set, not a batch.
 LONGEST = 32
 
@@ -75,6 +78,14 @@ def variables(thread: int | None = None) -> list[Any]:
             for name in [name for name, value in names.items() if isinstance(value, Tensor)]:
                 del names[name]
     return list(found.values())
+
+
+def holds_a_generator() -> bool:
+    """Whether the loop may draw random numbers that the global streams do not show."""
+    scopes = (one for frame in _loops_frames(None) for one in (frame.f_locals, frame.f_globals))
+    found = any(issubclass(type(value), _GENERATORS) for one in scopes for value in [*one.values()])
+    variables()  # This lets go of the tensors that asking for the locals has kept.
+    return found
 
 
 def tensors_in(held: Sequence[Any]) -> list[Tensor]:

@@ -143,6 +143,13 @@ class ShardedCheck(LoopCheck):
             self._witness: Any = _Counter(loss.model, loss.trained)
             self.settled = False
 
+    @property
+    def may_reach_back(self) -> bool:
+        return not self.settled
+
+    def count(self, step: int) -> None:
+        """Kinds of steps are not told apart."""
+
     def expect(self, step: int, measured: bool, spiked: bool = False) -> None:
         """Later steps are not checked."""
 

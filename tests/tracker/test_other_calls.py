@@ -180,6 +180,16 @@ def rescales_between(model, x, y, _):
             {"model": pooling(), "data": TensorDataset(torch.stack([X, -X, X.flip(1)], 1), Y)},
             r"rows of shape \(2, 4\)",
         ),
+        (
+            lambda m, x, y, _: plain(m, x.clamp(-1.5, 1.5) + x.sin() / 9, y).backward(),
+            {},
+            "nothing random",
+        ),
+        (
+            lambda m, x, y, _: (plain(m.forward, x, y) + m[0](x).abs().mean()).backward(),
+            {},
+            "nothing random",
+        ),
         (smooths, {"data": Jittered(X, Y)}, "mixup does not explain"),
         (sam, {}, "other weights"),
         (by_hand(torch.sign), {}, "without backward"),
@@ -302,6 +312,14 @@ def test_noise_added_by_the_loop_is_said_to_be_left_out():
     assert "the loop changes its inputs" in str(tracker.summary()) and not tracker.run.doubts
 
 
+def test_a_change_of_the_inputs_that_forward_makes_too_is_none():
+    def forward(model, batch):
+        return model(batch[0].tanh()), batch[1]
+
+    tracker = run(lambda m, x, y, _: plain(m, x.tanh(), y).backward(), forward=forward)
+    assert tracker.run.notes == tracker.run.doubts == []
+
+
 def test_gradients_that_are_set_by_hand_have_their_factor():
     tracker = run(by_hand(lambda gradient: 4 * gradient), 1, callbacks=EIGENVALUE, examples=None)
     expected = 4 * top_eigenvalue(network(), lambda m, batch: plain(m, *batch), [(X, Y)])
@@ -374,6 +392,8 @@ class SeldomPlain(TensorDataset):
         (draws_with_replacement, FEW),
         (echoes, {}),
         (logs_on_the_model, {}),
+        (lambda m, x, y, _: plain(m.forward, x, y).backward(), {}),
+        (lambda m, x, y, _: mixes_at_random(m.forward, x, y, _), {}),
         (
             lambda m, x, y, _: plain(m, x[:, :1], y).backward(),
             {"model": pooling(), "data": TensorDataset(torch.stack([X, 0 * X], 1), Y)},

@@ -9,41 +9,26 @@ from typing import Any
 from torch.optim import Optimizer
 
 from sgd_dynamics.objective.collectives import gather
-from sgd_dynamics.tracker.loop_check import changes
+from sgd_dynamics.tracker.loop_check import changes, words
 from sgd_dynamics.tracker.loop_check.census import Census, Look
 from sgd_dynamics.tracker.loop_check.changes import Shape
 from sgd_dynamics.tracker.loop_check.coverage import Coverage
-from sgd_dynamics.tracker.loop_check.evidence import NOTICEABLE
 from sgd_dynamics.tracker.loop_check.findings import Findings
-from sgd_dynamics.tracker.loop_check.first import COUNTED_STEPS, SAME_AS_TOLD, SKIPS, FirstCheck
+from sgd_dynamics.tracker.loop_check.first import COUNTED_STEPS, SAME_AS_TOLD, FirstCheck
 from sgd_dynamics.tracker.loop_check.glance import Glance
+from sgd_dynamics.tracker.loop_check.opening import IN_A_ROW, Opening
 from sgd_dynamics.tracker.loop_check.rhythm import Kind, Rhythm
-from sgd_dynamics.tracker.loop_check.switches import SWITCHED, Switches
+from sgd_dynamics.tracker.loop_check.switches import Switches
 from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss
 
 # Checks come at measurements, after a spike, when a glance sees a change, and else at gaps of a
 # quarter of the steps so far. An odd step is followed by more looks, to see whether it lasts.
 SHORTEST_GAP, LONGEST_GAP, MOST_LOOKS = 8, 512, 3
-# So many steps in a row are checked at the start, and before a doubt ends: a loop may take turns.
-IN_A_ROW = 4
+OPENING = 1 + COUNTED_STEPS + IN_A_ROW
 FIRST_LOOKS = 64  # So many of the first steps all show which examples they take.
 ROUNDING = 1e-3  # A gradient that has shrunk to this share of the first may be mostly rounding.
-UNFOLLOWED = "The measurements cannot follow that."
-OTHER_DATA = "Its examples are not in the data that is measured. Start a tracker for the new data."
-OTHER_LOSS = "On the data's own inputs, loss_fn no longer gives the loop's gradient."
-PART = (
-    "The loop keeps coming back to a part of the data, but all of it is measured. Pass only the "
-    "data that the loop trains on, with its sampler."
-)
-SCARCE = (
-    "The model gets inputs that are not in the data as it was passed. If the loop changes its "
-    "inputs or adds others, the values leave that out. To include a change, pass it as prepare=."
-)
-GROWING = (
-    "The loop's gradient is that of loss_fn only at the first step. So it has a term that starts "
-    "from zero, such as a pull towards the first model. Put that into loss_fn."
-)
-INEXACT = "Unlike the first, some later steps could not be repeated exactly, as under mixup."
+_PLAIN = "doubt", "agreed_at", "_origin", "_checked_at", "_glanced", "_agreeing", "_strayed_at"
+_FLAGS = "_inexact", "_altered", "_awaited"
 
 
 class LoopCheck(FirstCheck):
@@ -56,10 +41,11 @@ class LoopCheck(FirstCheck):
     def __init__(self, loss: LoopLoss, enabled: bool) -> None:
         super().__init__(loss, enabled)
         self.agreed_at = self._checked_at = 0
+        self._origin = 0  # The steps that were taken before the tracker came.
         self.doubted_since: int | None = None
         self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
         self._agreeing = 0  # Steps in a row that were, since the latest doubt.
-        self._distances: list[float] = []  # of the steps in a row at the start
+        self._opening = Opening()
         self._strayed_at: int | None = None
         self._inexact = self._altered = False
         self._glance: Glance | None = None
@@ -75,13 +61,14 @@ class LoopCheck(FirstCheck):
         self._glance, self._due, self._waiting = None, False, False
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name.lstrip("_"): getattr(self, name) for name in _PLAIN}
+        state = {name.lstrip("_"): getattr(self, name) for name in (*_PLAIN, *_FLAGS)}
         state |= {"first": self._first and asdict(self._first), "odd": list(map(tuple, self._odd))}
         state["switched"] = self._switches.found
         parts: dict[str, Any] = {
             "habits": self._loss.habits,
             "census": self._census,
             "coverage": self._coverage,
+            "opening": self._opening,
             "rhythm": self._rhythm,
         }
         return state | {name: asdict(part) for name, part in parts.items()}
@@ -93,13 +80,14 @@ class LoopCheck(FirstCheck):
             return
         names = {one.name for one in fields(Findings)} & state["first"].keys()
         self._first, self.settled = Findings(**{name: state["first"][name] for name in names}), True
-        for name in _PLAIN:
+        for name in (*_PLAIN, *_FLAGS):
             setattr(self, name, state.get(name.lstrip("_"), getattr(self, name)))
         self._odd = [Shape(*shape) for shape in state["odd"]]
         self._census = Census(**state.get("census", {}))
         self._coverage = Coverage(**state.get("coverage", {}))
         self._switches = Switches(self._loss, enabled=False)
         self._switches.found = state.get("switched", False)
+        self._opening = Opening(**state.get("opening", {}))
         self._rhythm = Rhythm.restored(state.get("rhythm", {}))
         if (habits := Habits(**state["habits"])) != self._loss.habits:
             self._loss.follow(habits)
@@ -112,6 +100,12 @@ class LoopCheck(FirstCheck):
         return bool(self._odd) and self._odd[-1].exceeds(Shape.measured(self._loss))
 
     @property
+    def may_reach_back(self) -> bool:
+        """Whether the next steps may well show that the latest records are to be marked."""
+        opening = self._witness is not None and self._checked_at - self._origin < OPENING
+        return opening or self.suspicious
+
+    @property
     def verbatim(self) -> bool:
         """Whether each step that was checked was repeated on the data's own examples."""
         first = self._first
@@ -120,7 +114,7 @@ class LoopCheck(FirstCheck):
 
     def caveats(self) -> list[str]:
         scarce = self._census.scarce and not (self.doubt or self._loss.data.examples.augmented)
-        return [SCARCE] * scarce + [INEXACT] * self._inexact
+        return [words.SCARCE] * scarce + [words.INEXACT] * self._inexact
 
     # One step
 
@@ -132,9 +126,10 @@ class LoopCheck(FirstCheck):
         if not self.settled:
             return
         gap, census = step - self._checked_at, self._census
+        young = step - self._origin <= FIRST_LOOKS
         changed = self._glanced[:1] != self._glanced[-1:] and gap >= step // 32
         wanted = (measured or gap >= min(LONGEST_GAP, step // 4)) and gap >= SHORTEST_GAP
-        in_a_row = step <= 1 + COUNTED_STEPS + IN_A_ROW or bool(self.doubt and self._agreeing)
+        in_a_row = step - self._origin <= OPENING or bool(self.doubt and self._agreeing)
         # Either may only mean that the data has changed, which a check finds out.
         lost = (census.lost and not self._inexact) or self._coverage.partial
         lost = lost or (self._switches.found and not self._loss.together)
@@ -144,13 +139,16 @@ class LoopCheck(FirstCheck):
         self._waiting = awaited and not self._due
         if self._due or self._waiting:
             self._witness.watch(self._loss.trained, detailed=True)
-        elif _glances_at(step) or (census.recognizes and (census.undecided or step <= FIRST_LOOKS)):
+        elif _glances_at(step) or (census.recognizes and (census.undecided or young)):
+            direct = bool(self._first and self._first.direct)
             tap = self._witness.tap if census.recognizes else None
-            self._glance = Glance(self._loss, Shape.measured(self._loss).size, tap)
+            self._glance = Glance(self._loss, Shape.measured(self._loss).size, tap, direct)
 
     def count(self, step: int) -> None:
         """Call it first when a step has its gradient."""
         self._kind = self._rhythm.see(step)
+        if self._first is None:
+            self._origin = step - 1
         if self._witness:
             self._switches.see()
 
@@ -192,17 +190,17 @@ class LoopCheck(FirstCheck):
         odd, self._odd = self._odd, []
         doubt, change = findings.refusal or findings.doubt, None
         if findings.tried and findings.norm and self._first.factor and not findings.factor:
-            doubt = doubt or (OTHER_LOSS if findings.other_loss else None)
+            doubt = doubt or (words.OTHER_LOSS if findings.other_loss else None)
             self._inexact |= not doubt
-        if step <= 1 + COUNTED_STEPS + IN_A_ROW:
-            self._distances.append(findings.distance or 0.0)
-        doubt = doubt or (GROWING if self._has_growing_term() else None)
+        if step - self._origin <= OPENING:
+            self._opening.see(findings)
+        doubt = doubt or self._opening.doubt(self._first, findings, self._census)
         if self._kind:
             self._kind.examined, self._kind.doubt = True, doubt
         if self._census.lost and findings.factor:
-            self._raise_doubt(step, OTHER_DATA, self._census.found_at)
+            self._raise_doubt(step, words.OTHER_DATA, self._census.found_at)
         elif self._coverage.partial and not doubt:
-            self._raise_doubt(step, PART, self._coverage.since - 1)
+            self._raise_doubt(step, words.PART, self._coverage.since - 1)
         elif doubt:
             self._raise_doubt(step, doubt, self._since(step, doubt))
         elif findings.examined:
@@ -229,11 +227,11 @@ class LoopCheck(FirstCheck):
         if self._counted is not self._loss.data:  # It was read again, which may explain all.
             return
         if census.overdue and census.looks >= MOST_LOOKS and not (census.fickle or self._inexact):
-            self._raise_doubt(step, OTHER_DATA, census.found_at)
+            self._raise_doubt(step, words.OTHER_DATA, census.found_at)
         elif self._coverage.partial:
-            self._raise_doubt(step, PART, self._coverage.since - 1)
+            self._raise_doubt(step, words.PART, self._coverage.since - 1)
         elif self._switches.found:
-            self._raise_doubt(step, SWITCHED, None)
+            self._raise_doubt(step, words.SWITCHED, None)
 
     # Judging a step
 
@@ -243,7 +241,8 @@ class LoopCheck(FirstCheck):
             if odd and odd[0].strays_from(ours):
                 twice, self._strayed_at = self._strayed_at, step
                 if twice is not None and step - twice < IN_A_ROW:
-                    self._raise_doubt(step, f"Some steps differ: one {odd[0]}. {UNFOLLOWED}", None)
+                    differing = f"Some steps differ: one {odd[0]}. {words.UNFOLLOWED}"
+                    self._raise_doubt(step, differing, None)
                     return None
             self._agree(step, certain=bool(seen.factor))
         elif changes.lasting([*odd, seen]):
@@ -252,56 +251,43 @@ class LoopCheck(FirstCheck):
                 self.doubt = None
                 return change
             change_is_new = not self.doubt
-            self._raise_doubt(step, f"A step now {seen}. {UNFOLLOWED}", None)
+            self._raise_doubt(step, f"A step now {seen}. {words.UNFOLLOWED}", None)
             return change if change_is_new else None
         elif len(odd) + 1 < MOST_LOOKS:
             self._odd = [*odd, seen]
         elif not any(one.is_near(ours) for one in (*odd, seen)):
-            differing = f"Its steps differ among themselves; this one {seen}. {UNFOLLOWED}"
+            differing = f"Its steps differ among themselves; this one {seen}. {words.UNFOLLOWED}"
             self._raise_doubt(step, differing, None)
         return None
-
-    def _has_growing_term(self) -> bool:
-        """A pull towards the first weights has no slope there, but it has its full curvature."""
-        first, later = self._first.distance if self._first else None, self._distances
-        if first is None or len(later) < IN_A_ROW:
-            return False
-        return min(later) > max(NOTICEABLE, 30 * first)
 
     def _agree(self, step: int, certain: bool) -> None:
         self.agreed_at = step
         if not self.doubt:
             return
         recurring = self._rhythm.doubted(step, self._loss.setting().steps_per_epoch)
-        cleared = certain or self.doubt.endswith(UNFOLLOWED)
+        cleared = certain or self.doubt.endswith(words.UNFOLLOWED)
         self._agreeing = self._agreeing + 1 if cleared and not any(self._from_all(recurring)) else 0
         if self._agreeing >= IN_A_ROW:
             self.doubt, self._agreeing = None, 0
 
     def _raise_doubt(self, step: int, doubt: str, since: int | None) -> None:
         """One that comes among the first steps has been true from the start."""
-        early = step <= 2 + COUNTED_STEPS + IN_A_ROW or doubt == SWITCHED
+        early = step - self._origin <= OPENING + 1 or doubt in words.FROM_THE_START
         if not self.doubt:
             changed = f"By step {step:,} the loop has changed. {doubt}"
-            self.doubt = doubt if early or doubt in (SKIPS, PART) else changed
+            self.doubt = doubt if early or doubt in (words.SKIPS, words.PART) else changed
             self.doubted_since = -1 if early else since
         self._agreeing = 0
 
     def _since(self, step: int, doubt: str) -> int:
         """Back to the first such step. What comes now and then was there an epoch before that."""
-        kind = self._kind if self._waiting or doubt == SKIPS else None
-        recurs = doubt == SKIPS or (kind and kind.comes_and_goes)
+        kind = self._kind if self._waiting or doubt == words.SKIPS else None
+        recurs = doubt == words.SKIPS or (kind and kind.comes_and_goes)
         first = (kind.first if kind else step) - bool(recurs) * self._loss.setting().steps_per_epoch
         return min(self._from_all(first)) - 1
 
     def _from_all(self, value: Any) -> list[Any]:
         return gather(value) if self._loss.together else [value]
-
-
-_PLAIN = (
-    *("doubt", "agreed_at", "_checked_at", "_glanced"),
-    *("_agreeing", "_strayed_at", "_inexact", "_altered", "_awaited", "_distances"),
-)
 
 
 def _glances_at(step: int) -> bool:

@@ -26,6 +26,7 @@ class Evidence:
     ) -> None:
         self.first = first
         self.portions, self.probed = witness.portions, witness.probed
+        self.drew = witness.drew is not False
         self.loss, self.findings, self.last = loss, findings, witness.portions[-1]
         self.calls = self.last.calls
         self.replay = Replay(loss, witness.compared, self.calls, scale)
@@ -60,7 +61,9 @@ class Evidence:
     def is_deterministic(self) -> bool:
         """A model or a loss with a state of its own is never repeated."""
         losses = (self.replay.trial(self.groups[0].data, again=one).loss for one in (False, True))
-        return math.isclose(*losses, rel_tol=1e-6) and self.replay.is_repeatable()
+        return math.isclose(*losses, rel_tol=1e-6) and (
+            not self.calls or self.replay.is_repeatable()
+        )
 
     def doubt_hooks(self, layer: int) -> None:
         self.findings.doubt = f"A hook, such as a mask, changes the gradient of {self.name(layer)}."

@@ -13,7 +13,7 @@ from typing import Any
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.objective.random_streams import stream_states
-from sgd_dynamics.tracker.frames import tensors_in
+from sgd_dynamics.tracker.frames import holds_a_generator, tensors_in
 from sgd_dynamics.tracker.loop_check import candidates, inputs, preparation, unmatched
 from sgd_dynamics.tracker.loop_check.census import DUE_ROWS, Look, row_keys
 from sgd_dynamics.tracker.loop_check.evidence import INPUT_BATCHES, NOTICEABLE, TOLERANCE, Evidence
@@ -43,7 +43,7 @@ class Examination(Evidence):
                     "The loop makes its inputs from a gradient, as adversarial training does, "
                     "but the data's own are measured. Put that step into forward=."
                 )
-        self._look_for_our_examples()
+        self._look_for_our_examples(ours)
         if not 0 < norm(self.gradient) < math.inf:
             return
         fit = None
@@ -61,6 +61,8 @@ class Examination(Evidence):
             self._settle(fit)
         elif not (self.findings.factor or self.last.by_hand):
             unmatched.examine(self, len(ours.calls), batches)
+        if not (self.first or self.drew or self.loss.data.examples.augmented):
+            self._look_for_a_fixed_change(matched=bool(fit))
         if self.by_rows and self.calls and ours.calls and not self.findings.doubt:
             unmatched.doubt_shapes(self, ours.calls[0], self.matched if fit else None)
 
@@ -88,16 +90,27 @@ class Examination(Evidence):
                 f"{', '.join(kinds[1])}, on which it fails. {PREPARE}"
             ) from error
 
-    def _look_for_our_examples(self) -> None:
+    def _look_for_our_examples(self, ours: Trial) -> None:
+        size = self.groups[0].size
+        own = [Look.at(self.loss, size, [], tensors(call.inputs)) for call in ours.calls]
+        self.findings.direct = all(look.given == size for look in own if look)
         for portion in self.portions[-2:]:
             call = portion.calls[0] if portion.calls else None
             if call and not (self.by_rows and call.rows):
                 continue
             held = tensors_in(call.variables if call else portion.variables)
             rows, given = (call.rows or 0, tensors(call.inputs)) if call else (self.size, [])
-            if look := Look.at(self.loss, rows, held, given):
+            if look := Look.at(self.loss, rows, held, given * self.findings.direct):
                 self.findings.looks.append(tuple(look))
                 self.findings.unchanged = (look.given or 0) >= max(2, look.due / 2)
+
+    def _look_for_a_fixed_change(self, matched: bool) -> None:
+        """The model gets none of our rows. Or it is not seen, and our rows do not fit."""
+        if not (looks := [Look(*look) for look in self.findings.looks]):
+            return
+        unfit = not (self.calls or matched) and bool(looks[-1].places) and bool(self.trials)
+        if (looks[-1].given == 0 or unfit) and not holds_a_generator():
+            self.findings.fixed_change = not unfit or self.is_deterministic()
 
     def _require_alike(self, theirs: Any, ours: Sequence[Any]) -> None:
         for tensor, *known in zip(tensors(theirs), *map(tensors, ours), strict=False):

@@ -27,6 +27,8 @@ class Findings:
     passes and its norm are known. `looks` are the census's. If `unchanged`, the model got our own
     rows, and with `other_loss` nothing random explains why our gradient on them is not the loop's.
     `distance` is that of the loop's gradient from ours, where only rounding should part them.
+    A `fixed_change` parts the loop's batch from ours, though nothing random was drawn.
+    Unless `direct`, `forward` itself changes the rows, so the model's inputs identify none.
     `refusal` says why nothing should be measured, and `doubt` why the criteria do not hold.
     """
 
@@ -49,6 +51,8 @@ class Findings:
     looks: list[tuple[Any, ...]] = field(default_factory=list)
     unchanged: bool = False
     other_loss: bool = False
+    fixed_change: bool = False
+    direct: bool = True
     notes: list[str] = field(default_factory=list)
 
     def count_batches(self, theirs: Sequence[Call], ours: Sequence[Call]) -> list[int]:

@@ -12,27 +12,18 @@ from torch.optim import Optimizer
 from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.tracker.frames import loss_scale, stepping_scaler
-from sgd_dynamics.tracker.loop_check import afterwards, preparation
+from sgd_dynamics.tracker.loop_check import afterwards, preparation, words
 from sgd_dynamics.tracker.loop_check.census import Census, Look, index_of
 from sgd_dynamics.tracker.loop_check.coverage import Coverage
 from sgd_dynamics.tracker.loop_check.examination import Examination
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, Findings, Mismatch
-from sgd_dynamics.tracker.loop_check.switches import SWITCHED, Switches
+from sgd_dynamics.tracker.loop_check.switches import Switches
 from sgd_dynamics.tracker.loop_check.witness import Witness
 from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss, factor_note
 
 # A loop that steps when `i % 8 == 0` takes its first step after one batch, so two more are counted.
 COUNTED_STEPS = 2
 SAME, SAME_AS_TOLD = 0.02, 0.25
-BY_HAND = "The loop makes its gradients without backward(), and they could not be checked."
-CARRIED = (
-    "The gradients are not cleared between steps, so a step uses earlier ones again. Call "
-    "optimizer.zero_grad() before backward()."
-)
-SKIPS = (
-    "The loop runs some batches and then leaves them out of its steps, but all are measured. "
-    "Take such examples out of the data, or make loss_fn give zero for such a batch."
-)
 
 
 class FirstCheck:
@@ -83,7 +74,7 @@ class FirstCheck:
             if findings.factor and not math.isclose(findings.factor, self._loss.factor):
                 self._loss.adopt(Habits(factor=findings.factor))
                 return [factor_note(findings.factor)]
-            return [] if findings.factor or findings.doubt else [BY_HAND]
+            return [] if findings.factor or findings.doubt else [words.BY_HAND]
         self._take_looks(1, findings.looks)
         self._witness.watch(self._loss.trained, detailed=findings.preparation is not None)
         stretch = max(1, min(self._told, self._loss.batches) / findings.accumulate)
@@ -152,13 +143,13 @@ class FirstCheck:
         # Fewer than make a step are an epoch's leftovers, and a gradient scaler skips steps too.
         cleared = witness.dropped(reached=True) >= findings.accumulate and not stepping_scaler()
         if findings.passes and (cleared or witness.dropped(reached=False)):
-            findings.doubt = SKIPS
+            findings.doubt = words.SKIPS
         alone = len(self._loss.optimizers) == 1
         stale = alone and not witness.portions and _has_gradient(optimizer)
         if (witness.carried or stale) and floor is not None:
-            findings.doubt = CARRIED
+            findings.doubt = words.CARRIED
         if self._switches.found:
-            findings.doubt = SWITCHED
+            findings.doubt = words.SWITCHED
         if self._loss.together:
             found = [Findings(**fields) for fields in gather(asdict(findings))]
             findings = max(found, key=lambda f: (bool(f.refusal), bool(f.doubt), bool(f.factor)))

@@ -17,14 +17,16 @@ from sgd_dynamics.tracker.loop_loss import LoopLoss
 class Glance:
     """Counts a step's backward `passes`, and whether the loop holds a batch of `size` rows.
 
-    With a `tap`, it also takes the census's `looks` at each pass.
+    With a `tap`, it also takes the census's `looks` at each pass. The model's inputs count for
+    those if it gets the examples `direct`.
     """
 
     __torch_unserializable__ = True  # Pickling a weight then drops the hook without a warning.
 
-    def __init__(self, loss: LoopLoss, size: int, tap: Tap | None) -> None:
+    def __init__(self, loss: LoopLoss, size: int, tap: Tap | None, direct: bool) -> None:
         self.passes, self.sized = 0, False
         self._loss, self._size, self._tap, self._thread = loss, size, tap, threading.get_ident()
+        self._direct = direct
         self._given: list[Tensor] = []
         self._batches: list[tuple[int, Sequence[Tensor], Sequence[Tensor]]] = []
         self._handles = [weight.register_hook(self) for weight in loss.trained[-1:]]
@@ -46,7 +48,9 @@ class Glance:
             held = [t for t in tensors_in(variables(self._thread)) if t.dim() and not t.is_nested]
             self.sized |= any(len(t) == self._size for t in held)
             rows = min(len(self._given[0]), self._size) if self._given else self._size
-            self._batches += [(rows, [t for t in held if len(t) == rows], self._given)]
+            self._batches += [
+                (rows, [t for t in held if len(t) == rows], self._given * self._direct)
+            ]
             self._given = []
 
     def end(self) -> list[Look]:

@@ -19,11 +19,6 @@ HARMLESS = 0.05
 # Neighbours' squared distance over that of all pairs is 1 for a switch, and under 0.55 for one
 # jump or a drift.
 EARLY_LEVEL, LEVEL = 0.8, 0.65
-SWITCHED = (
-    "The loop sets something anew at each step that the model or the loss reads, such as a path or "
-    "a batch's indices, and only its latest value is measured. Draw it in forward=, or put it into "
-    "the batch."
-)
 
 
 class Switches:

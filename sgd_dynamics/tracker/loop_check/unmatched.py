@@ -34,7 +34,7 @@ def examine(step: Evidence, our_calls: int, batches: int) -> None:
 def doubt_shapes(step: Evidence, ours: Call, matched: Any) -> None:
     """Unless the `matched` batch is of our shape, or the loop cuts off nothing but padding."""
     firsts = [tensors(call.inputs)[:1] for call in (step.calls[0], ours)]
-    if not all(firsts) or firsts[0][0].shape[1:] == firsts[1][0].shape[1:]:
+    if not all(firsts) or firsts[0][0].shape[1:].numel() == firsts[1][0].shape[1:].numel():
         return
     (theirs,), (own,) = firsts
     shapes = {tuple(group.example_shapes()) for group in step.loss.groups}

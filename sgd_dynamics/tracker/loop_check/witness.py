@@ -96,6 +96,7 @@ class Witness:
 
     `left` has a `sketch` of each weight's gradient as backward left it. If `carried`, they also
     hold gradients from before the last step.
+    `drew` says whether random numbers were drawn before the model was first seen to run.
     A compiled model is not seen into: its portions have no calls.
     """
 
@@ -110,6 +111,7 @@ class Witness:
         self._detailed, self._called = True, False
         self._batch, self._digest = 0, 0
         self._told: Told | None = None
+        self.drew: bool | None = None
         self._held: list[weakref.ref[Tensor]] = []
         self._loss: Any = lambda: None
         self._on_weights: list[RemovableHandle] = []
@@ -157,7 +159,8 @@ class Witness:
         self.trained, self._detailed = list(trained), detailed
         self._on_weights = [p.register_hook(_WeightHook(self, p)) for p in self.trained]
         if detailed:
-            self._called = False
+            self._called, self.drew = False, None
+            self._streams = stream_states(self.trained[0].device)
             self.tap.open(self)
 
     def rest(self) -> None:
@@ -194,6 +197,7 @@ class Witness:
         except (RuntimeError, TypeError):  # Such as sparse inputs, or those of torch.func.
             return
         call.streams, call.variables = torch_states(device), variables()
+        self._note_draws()
         call.site = hash((site(), self.tap.model.training))
         if torch.is_autocast_enabled(device.type):
             call.autocast = torch.get_autocast_dtype(device.type)
@@ -248,6 +252,7 @@ class Witness:
             self.portions, self.carried = [], False  # Whatever came before was cleared.
         elif not self.portions:
             self.carried = True
+        self._note_draws()
         held = variables(self._thread) if self._detailed and not self._called else []
         if not self._called:
             self._notice_batch(held, None)
@@ -263,6 +268,10 @@ class Witness:
         self.portions[-1].passes += 1
         if self._detailed:
             self.portions[-1].loss += float(loss.detach()) if loss.numel() == 1 else float("nan")
+
+    def _note_draws(self) -> None:
+        if self._detailed and self.drew is None:
+            self.drew = stream_states(self.trained[0].device) != self._streams
 
     def _notice_batch(self, held: list[Any], rows: int | None) -> None:
         """A batch lasts while the loop holds on to all the tensors of its size that it held."""

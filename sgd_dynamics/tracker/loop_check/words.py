@@ -1,0 +1,38 @@
+"""What the check says about a loop: each cause, with its cure."""
+
+BY_HAND = "The loop makes its gradients without backward(), and they could not be checked."
+CARRIED = (
+    "The gradients are not cleared between steps, so a step uses earlier ones again. Call "
+    "optimizer.zero_grad() before backward()."
+)
+SKIPS = (
+    "The loop runs some batches and then leaves them out of its steps, but all are measured. "
+    "Take such examples out of the data, or make loss_fn give zero for such a batch."
+)
+SWITCHED = (
+    "The loop sets something anew at each step that the model or the loss reads, such as a path or "
+    "a batch's indices, and only its latest value is measured. Draw it in forward=, or put it into "
+    "the batch."
+)
+UNFOLLOWED = "The measurements cannot follow that."
+OTHER_DATA = "Its examples are not in the data that is measured. Start a tracker for the new data."
+OTHER_LOSS = "On the data's own inputs, loss_fn no longer gives the loop's gradient."
+PART = (
+    "The loop keeps coming back to a part of the data, but all of it is measured. Pass only the "
+    "data that the loop trains on, with its sampler."
+)
+SCARCE = (
+    "The model gets inputs that are not in the data as it was passed. If the loop changes its "
+    "inputs or adds others, the values leave that out. To include a change, pass it as prepare=."
+)
+GROWING = (
+    "The loop's gradient is that of loss_fn only at the first step. So it has a term that starts "
+    "from zero, such as a pull towards the first model. Put that into loss_fn."
+)
+FIXED_CHANGE = (
+    "The loop does not train on loss_fn and the data as they were passed, and nothing random "
+    "explains that. Pass its change of the batches as prepare=, or else its own data and loss."
+)
+INEXACT = "Unlike the first, some later steps could not be repeated exactly, as under mixup."
+# These take some steps to show, but have held all along.
+FROM_THE_START = SWITCHED, FIXED_CHANGE
