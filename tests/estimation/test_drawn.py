@@ -140,15 +140,16 @@ def test_u_is_within_its_error_where_eigenvalues_are_close():
 def test_the_break_even_point_follows_a_solve_on_all_the_data():
     torch.manual_seed(0)
     n, detector = 2304, [sgd.callbacks.BreakEvenDetector()]
-    x = torch.randn(n, 40) * torch.distributions.StudentT(4.0).sample((n, 1))
-    x[:, 0] *= 2
+    x = torch.randn(n, 40)
+    x[: n // 32, 0] *= 16  # A few rows hold the top eigenvalue, though all are equally long.
+    x = F.normalize(x)
     model = nn.Linear(40, 1, bias=False)
     y = model(x).detach() + torch.randn(n, 1)
     values, vectors = torch.linalg.eigh(2 * x.T.double() @ x.double() / n)
     variance = (2 * (x.double() @ vectors[:, -1]) ** 2).var(correction=0) * (n - B) / B / (n - 1)
     truth = float(0.1 * (values[-1] + variance / values[-1]) / 2)
-    for record in records(model, F.mse_loss, (x, y), 2, callbacks=detector):
-        assert record["probe/examples"] > n
+    for record in records(model, F.mse_loss, (x, y), 2, callbacks=detector, accuracy=0.025):
+        assert record["stability/sharpness_stderr"] < 0.01 * values[-1]  # only the solver's
         assert record["stability/break_even"] == pytest.approx(truth, 0.02)
 
 
