@@ -69,8 +69,7 @@ def _panel(ax: Axes, chart: Chart) -> tuple[dict[str, Any], dict[str, Any]]:
         ax.axhline(chart.level, color=plotting.GREY, linewidth=0.8, zorder=1)
     ax.set(xlabel=_plain(chart.xlabel), ylabel=_plain(chart.ylabel))
     if chart.logarithmic:
-        ax.set_yscale("log")
-        ax.tick_params(axis="y", which="minor", labelleft=False)
+        _logarithmic_y(ax)
     if chart.x_range:
         ax.set_xlim(chart.x_range)
     if chart.log_x:
@@ -108,6 +107,18 @@ def _series(ax: Axes, chart: Chart, series: Series) -> Any:
         style |= {"markersize": 12 if series.marker == "*" else 7, "mec": "white", "zorder": 3}
     (line,) = ax.plot(x, y, color=colour, label=_plain(series.label), **style)
     return line if series.of is None else Line2D([], [], color=plotting.GREY, **style)
+
+
+def _logarithmic_y(ax: Axes) -> None:
+    """A short axis may hold only one power of ten."""
+    from matplotlib.ticker import LogLocator
+
+    ax.set_yscale("log")
+    ax.tick_params(axis="y", which="minor", labelleft=False)
+    low, high = ax.get_ylim()
+    if high < 100 * low:
+        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        ax.yaxis.set_major_formatter("{x:g}")
 
 
 def _logarithmic_x(ax: Axes) -> None:

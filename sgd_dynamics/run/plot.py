@@ -63,7 +63,7 @@ def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:
     ratios = [(key, EVENTS[event], EVENT_COLOURS[event]) for event, (key, _) in CRITERIA.items()]
     yield (
         "ratios",
-        "Ratios (the edge is 1)",
+        "Criteria (each is met at 1)",
         "Each criterion is met where its ratio stays at 1. A ratio below 1 is not headroom for the "
         "learning rate, since sharpness adapts to it. Where the grey curve is at 1, a step no "
         "longer lowers the loss.",

@@ -82,11 +82,9 @@ def test_a_whole_verdict():
         "  First: Shuffling steers training (Proposition 8).",
         "  Proposition 8 assumes that the weights move little in an epoch. At step 400 that fails: "
         "η × k × the gradient's norm is 3.40, and should be far below 1.",
-        "  It claims that shuffling then moves the weights further than the gradient does:",
-        "    by the paper's approximate formula, that holds (ratio 10^5.2) there, and holds at 6 "
-        "of 6 later measurements.",
-        "    by the exact one, that fails (ratio 10^-2.0) there, and holds at 0 of 6 later "
-        "measurements.",
+        "  Its conclusion is that shuffling then moves the weights further than the gradient does. "
+        "That was so in 0 of the 7 measurements from there on, and in 7 by the paper's approximate "
+        "kernel.",
         "  A note.",
     ]
     assert list(summary.events.values()) == [400, None, 600, None]
@@ -173,6 +171,19 @@ def test_a_network_that_a_surge_has_left_dead_is_said_to_have_collapsed():
     lines = opening(with_losses(run_of([9, 30, 0.1, 0.1], spikes=spikes), [2.3, 2.4, 2.3, 2.3]))
     assert lines.startswith("COLLAPSED: the loss surged at step 150") and "a tenth of" in lines
     assert "COLLAPSED" not in opening(run_of([9, 30, 0.1, 0.1], spikes=spikes))
+
+
+def test_a_collapse_after_a_leap_of_the_rate_blames_the_leap():
+    spikes = [Spike(150, "loss", 1, 900, 0.1, 2.0)]
+    lines = opening(with_losses(run_of([9, 30, 0.1, 0.1], spikes=spikes), [2.3, 2.4, 2.3, 2.3]))
+    assert "went from 0.1 to 2, and ends" in lines and lines.endswith("avoid the rate's leap.")
+
+
+def test_a_blow_up_during_a_warm_up_names_the_rate_and_the_step():
+    watched = [{"step": 72, "steps/count": 8, "steps/loss": 9.0}, {"step": 80, "steps/count": 8}]
+    run = run_of([9, 9], spikes=[Spike(67, "loss", 1, math.inf, 3.0, 3.5)], watched=watched)
+    lines = opening(with_losses(run, [2, math.nan]))
+    assert "by step 73 " in lines and "had risen to 3.5: keep it well below" in lines
 
 
 def test_a_spike_that_took_long_to_make_up_for_gets_advice():

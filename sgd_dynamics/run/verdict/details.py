@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from sgd_dynamics.run.history import Record, legible
+from sgd_dynamics.run.history import legible
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.regime import NEAR, RATIO
 from sgd_dynamics.run.verdict.spikes import spikes_in_full
@@ -13,7 +13,6 @@ from sgd_dynamics.stability import EVENTS
 from sgd_dynamics.stability.events import CONFIRMED
 from sgd_dynamics.stability.readings import plus_minus, reading, readings, rounded
 
-BY_FAR = 6  # powers of ten
 _NAMES = EVENTS | {"proposition_8": "Shuffling steers training (Proposition 8)"}
 _MEANINGS = {
     "edge_of_stability": "This is where sharpness rises to its limit and stays there.",
@@ -46,11 +45,18 @@ def details(judged: Judgement, opening: list[str]) -> list[str]:
         *_sharpness(judged),
         *_steps(judged),
         *spikes_in_full(judged),
-        *_events(judged, "break_even", "stochastic_edge"),
+        *_events(judged, *_others(judged)),
         *_first_event(judged),
         *_proposition_8(judged),
         *judged.run.notes,
     ]
+
+
+def _others(judged: Judgement) -> list[str]:
+    """What a blow-up has left open is of no interest."""
+    left_open = (event for event in EVENTS if judged.status[event] == "undetermined")
+    skipped = set(left_open) if judged.diverged else set()
+    return [event for event in ("break_even", "stochastic_edge") if event not in skipped]
 
 
 def _set_up(judged: Judgement) -> Iterator[str]:
@@ -168,6 +174,8 @@ def _steps(judged: Judgement) -> Iterator[str]:
         yield (
             f"Around step {probes[-1].step:,}, steps were {probes[-1]} times the length at which "
             "they would no longer lower the loss."
+            + " Batches' noise often keeps that near 1."
+            * (not judged.setting.full_batch)
         )
     rows = [row for row in judged.run.watched or judged.run.records if "steps/clipped" in row]
     if any(row["steps/clipped"] for row in rows):
@@ -193,21 +201,13 @@ def _proposition_8(judged: Judgement) -> Iterator[str]:
             f"{step:,} that {holds if locality.value < 1 else 'fails'}: η × k × the gradient's "
             f"norm is {locality}, and should be far below 1."
         )
-    later = [r for at, r in judged.at.items() if at > step and "prop8/ratio" in r]
-    yield "It claims that shuffling then moves the weights further than the gradient does:"
-    for kernel, name in (("paper", "the paper's approximate formula"), ("exact", "the exact one")):
-        count = sum(r.get(f"prop8/log_ratio_{kernel}", math.nan) > 0 for r in later)
-        yield (
-            f"  by {name}, that {_conclusion(record, f'{prefix}log_ratio_{kernel}')} there, "
-            f"and holds at {count:,} of {len(later):,} later measurements."
-        )
-
-
-def _conclusion(record: Record, key: str) -> str:
-    log_ratio = reading(record, key)
-    if log_ratio is None:
-        return "fails (ratio 0)"
-    if abs(log_ratio.value) > BY_FAR:
-        return f"{'holds' if log_ratio.value > 0 else 'fails'} by far"
-    exponent = f"({log_ratio})" if "±" in str(log_ratio) else f"{log_ratio.value:.1f}"
-    return f"{'holds' if log_ratio.value > 0 else 'fails'} (ratio 10^{exponent})"
+    later = [r for at, r in judged.at.items() if at >= step and "prop8/ratio" in r]
+    paper, exact = (
+        sum(r.get(f"prop8/log_ratio_{kernel}", math.nan) > 0 for r in later)
+        for kernel in ("paper", "exact")
+    )
+    yield (
+        "Its conclusion is that shuffling then moves the weights further than the gradient does. "
+        f"That was so in {exact:,} of the {len(later):,} measurements from there on, and in "
+        f"{paper:,} by the paper's approximate kernel."
+    )

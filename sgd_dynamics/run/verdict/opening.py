@@ -40,7 +40,9 @@ def opening(judged: Judgement) -> list[str]:
         state, (story, advice) = [line], _course(judged, at_edge, bool(spike or alerts))
     if judged.collapsed:
         state, spike = [_collapse(judged)], []
-        advice = "Start again with a tenth of the learning rate, or with a warm-up."
+        advice = "Start again with a tenth of the learning rate."
+        if any(map(leap_of_rate, judged.spikes)):
+            advice = "Go back to a checkpoint before the surge, and avoid the rate's leap."
     elif judged.unrecovered and not judged.diverged:
         state, spike = [*spike, *state], []
     lines = [*lines, *state, *spike, *alerts.values()][: MOST_LINES - 1]
@@ -54,7 +56,9 @@ def _start(judged: Judgement) -> str:
 
 
 def _collapse(judged: Judgement) -> str:
-    when = f" at {judged.when(spike.step)}" if (spike := worst_spike(judged)) else ""
+    spike = next(filter(leap_of_rate, judged.spikes), worst_spike(judged))
+    when = f" at {judged.when(spike.step)}" if spike else ""
+    when += f", as {leap}" if spike and (leap := leap_of_rate(spike)) else ""
     return (
         f"COLLAPSED: the loss surged{when}, and ends no lower than it began. Sharpness is now far "
         "under its limit, as when large steps have left a network's units dead."
@@ -74,6 +78,10 @@ def _blow_up(judged: Judgement) -> str:
     course = "had blown up"
     if not math.isfinite(judged.at[end].get("probe/loss", 0)):
         course = "was no longer a finite number"
+        rows = [row for row in judged.run.watched if "steps/count" in row]
+        finite = [row["step"] for row in rows if "steps/loss" in row]
+        if finite and finite[-1] < rows[-1]["step"]:  # The watched steps tell it more closely.
+            end = min(end, finite[-1] + 1)
     elif judged.run.diverged:
         course = f"had grown from {losses[0]} to {losses[-1]}"
     began = ""
@@ -92,13 +100,18 @@ def _before_blow_up(judged: Judgement) -> tuple[str, str]:
         f"At step {one.step:,}, {share_of_limit(judged, one)}." for one in over[:1] or ratios[-1:]
     )
     if judged.onset and leap_of_rate(judged.onset):
-        return story, "Check the learning rate's schedule where the climb began."
+        return story, "Check the learning rate's schedule there, and keep it from rising so far."
+    if (onset := judged.onset) and onset.lr_peak > onset.lr_before:
+        return (
+            story,
+            f"The learning rate had risen to {onset.lr_peak:.2g}: keep it well below that.",
+        )
     if over:
         limit = judged.at[over[0].step].get("lr", 0) / over[0].value
         # An adaptive optimizer's sharpness moves with its state, and any does in a blow-up.
         known = judged.setting.update != "adaptive" and over[0].step == min(judged.at) and limit > 0
         rate = f"a learning rate below {limit:.2g}" if known else "a lower learning rate"
-        return story, f"Try {rate}, or a warm-up."
+        return story, f"Try {rate}."
     return story, (
         "No measurement before the blow-up was over the limit. Try a lower learning rate; if that "
         "does not help, look for a bad batch or an overflow."

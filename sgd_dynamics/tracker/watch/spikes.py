@@ -76,7 +76,7 @@ class SpikeFinder:
             self.calm, self.since = 0, []
             if self.active:
                 spike.step = spikes[-1].step
-                spike.lr_peak = max(spike.lr_peak, spikes[-1].lr_peak)
+                spike.lr_before, spike.lr_peak = spikes[-1].lr_before, spikes[-1].lr_peak
                 spikes[-1] = spike
                 return False
             if len(spikes) >= MOST_SPIKES:
@@ -118,7 +118,9 @@ class SpikeFinder:
     def _follow(self, step: Step, spike: Spike) -> None:
         value = step[_QUANTITIES[spike.quantity].column]
         if self.active:
-            spike.peak, spike.lr_peak = max(spike.peak, value), max(spike.lr_peak, step.lr)
+            spike.peak = max(spike.peak, value)
+        if step.step <= spike.step + CALM:  # A rate that rises later is no cause of it.
+            spike.lr_peak = max(spike.lr_peak, step.lr)
         # Gradients grow as learning starts. Where the loss is known, it tells whether that hurt.
         harmless = spike.quantity != "loss" and math.isfinite(step.loss)
         ceiling = max(self.ceiling or 0, harmless * math.sqrt(abs(spike.before * spike.peak)))
