@@ -55,6 +55,8 @@ def measurements(run: Trained, seed: int, **options: object) -> list[tuple[float
     data, sampler = (run.x, run.y), sgd.RandomReshuffle(len(run.x))
     with (
         mock.patch.object(Follower, "measure", timed),
+        # It would take each jump for a projection after the step before, and measure that again.
+        mock.patch.object(Follower, "_measure_if_adjusted"),
         sgd.track(
             run.model,
             run.optimizer,
