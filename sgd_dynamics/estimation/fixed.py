@@ -37,7 +37,8 @@ class FixedSubset:
     def basics(self) -> dict[str, Any]:
         # First, since it keeps the graphs for the loss.
         norm = self.objective.shards.norm(self.objective.gradient())
-        if varies(self.objective) and math.isfinite(norm):
+        drawn = varies(self.objective) or self.objective.examples.augmented
+        if drawn and math.isfinite(norm):
             loss = Estimate(self.loss, self.design.stderr(self._sample.losses()))
             return {"probe/loss": loss, "probe/gradient_norm": self.gradient_norm(None, None)}
         return {"probe/loss": self.loss, "probe/gradient_norm": norm}

@@ -61,6 +61,8 @@ def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:
         _sharpness(run),
     )
     ratios = [(key, EVENTS[event], EVENT_COLOURS[event]) for event, (key, _) in CRITERIA.items()]
+    if run.setting.full_batch:  # Without noise, the others are the edge of stability again.
+        ratios = [one for one in ratios if one[0] == CRITERIA["edge_of_stability"][0]]
     yield (
         "ratios",
         "Criteria (each is met at 1)",
@@ -74,8 +76,8 @@ def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:
     )
     traces = (
         ("hessian/trace", "Hessian", GREY),
-        ("fisher/trace", "Fisher", BLACK),
-        ("empirical_fisher/trace", "empirical Fisher", PURPLE),
+        ("fisher/trace", "curvature (Fisher trace)", BLACK),
+        ("empirical_fisher/trace", "squared gradients (empirical Fisher)", PURPLE),
     )
     yield (
         "traces",
@@ -83,7 +85,7 @@ def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:
         "A trace sums over all directions. The Fisher's is the total curvature, and the gradient "
         "covariance's is how much the examples' gradients disagree.",
         _series(run, *traces)
-        + _series(run, ("covariance/trace", "gradient covariance", SKY), dash="--"),
+        + _series(run, ("covariance/trace", "noise (gradient covariance)", SKY), dash="--"),
     )
     losses = (
         ("steps/loss_max", "highest batch", SKY),

@@ -40,7 +40,9 @@ ADJUSTED = (
     "The loop adjusts the weights after its steps, as a projection does. They were measured after "
     "that, but the stability limit leaves it out."
 )
-FOLLOWED = "Later records follow that, but epochs, n, b and k are still stated as at the start."
+FOLLOWED = (
+    "Later records follow that, but the order, epochs, n, b and k are still taken as at the start."
+)
 # A spike may be found so many steps after it began, and a check then takes a few more.
 SPIKE_DELAY = 32
 

@@ -150,6 +150,11 @@ class LoopLoss:
         return self._is_sum
 
     @property
+    def is_divisible(self) -> bool:
+        """Whether a batch's pieces together have the loss of the whole."""
+        return is_independent(self.model, self.loss_fn, self.options["forward"], self.data.examples)
+
+    @property
     def factor(self) -> float:
         return (self.habits.factor or self.expected(self.data.accumulate)) / self.rate_factor
 

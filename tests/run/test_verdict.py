@@ -66,7 +66,8 @@ def test_a_whole_verdict():
         "where sharpness rises to its limit and stays there.",
         "Shuffling steers training (Proposition 8): first met between steps 200 and 400 (epochs 2 "
         "and 4). This is a paper's prediction of when shuffled batches lead training somewhere "
-        "else than steps on all the data would. Either answer needs no action.",
+        "else than steps on all the data would. It is often met in healthy runs, and needs no "
+        "action.",
         "",
         "Details:",
         "  n = 1000, b = 10, k = 100, single-shuffle; SGD, η = 0.1.",
@@ -97,7 +98,7 @@ def test_a_whole_verdict():
         ([5, 20, 20, 21, 20], "At the edge of stability, reached by step 200", "loss falls."),
         ([50, 60, 70], "Past the edge, reached at the start", "loss falls."),
         ([5, 5, 20, 20], "Possibly at the edge", "loss falls."),
-        ([5, 5, 5, 16.5], "Possibly reaching the edge of stability: at step 600", "falls."),
+        ([5, 5, 5, 16.5], "Possibly reaching the edge that the batches' noise sets", "falls."),
         ([5, 20, 20, 20, 4, 4, 4], "Stable now, after reaching an edge by step 200", "rate."),
         ([5], "CAUTION: The optimizer took no step", "learning rate."),
     ],

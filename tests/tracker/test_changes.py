@@ -176,7 +176,7 @@ def test_an_epochs_short_last_step_is_no_change():
     assert not any(key.startswith("loop/") for record in tracker.records for key in record)
 
 
-@pytest.mark.filterwarnings("ignore:By step", "ignore:The loop keeps coming back")
+@pytest.mark.filterwarnings("ignore:By step")
 @pytest.mark.parametrize("stop", [16, 28])
 def test_a_run_that_is_resumed_after_changes_matches(stop):
     def run(model, start, end, state=None):
@@ -186,7 +186,8 @@ def test_a_run_that_is_resumed_after_changes_matches(stop):
             tracker.load_state_dict(state)
         for index in range(start, end):
             data.scale = 1.0 + (index > 9)
-            batches = itertools.islice(DataLoader(data, 8), 1 + (index > 12))
+            epoch, count = list(DataLoader(data, 8)), 1 + (index > 12)
+            batches = epoch[index * count % 8 :][:count]
             step(plain(model, batch) for batch in batches)
         return tracker
 
@@ -226,7 +227,8 @@ def test_one_draw_of_augmentation_has_an_error():
     model, generator = network(), torch.Generator().manual_seed(1)
     tracker, _ = tracker_of(model, DataLoader(Noisy(X, Y), 16, True))
     with tracker:
-        assert tracker.measure()["hessian/lambda_1_stderr"] > 0
+        record = tracker.measure()
+    assert record["hessian/lambda_1_stderr"] > 0 and record["probe/loss_stderr"] > 0
     many = X.repeat(64, 1) + torch.randn(64 * 64, 4, generator=generator), Y.repeat(64)
     require_right(tracker, top_eigenvalue(model, plain, [many]))
 

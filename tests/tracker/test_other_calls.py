@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import warnings
 
 import pytest
@@ -154,6 +155,27 @@ def pooling():
     return Net(lambda m, x: m.body(x.sum(1)), body=network())
 
 
+def weighs_rare_examples(model, x, y, _):
+    weights = 1 + 19 * (x[:, 0] == X[:, 0].max())
+    (F.cross_entropy(model(x), y, reduction="none") * weights).mean().backward()
+
+
+def clamps_outliers(model, x, y, _):
+    plain(model, x.clamp(max=X.flatten().topk(2).values[1]), y).backward()
+
+
+def normalizes(model, x, y, _):
+    plain(model, x, y).backward()
+    norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])
+    for p in model.parameters():
+        p.grad /= norm
+
+
+def favours_some(model, x, y, _):
+    rows = torch.multinomial(1 + 9.0 * (torch.arange(256) < 25), 16, True)
+    plain(model, X[rows], Y[rows]).backward()
+
+
 def smooths(model, x, y, _):
     F.cross_entropy(model(x), y, label_smoothing=0.1).backward()
 
@@ -168,7 +190,7 @@ def rescales_between(model, x, y, _):
     [
         (skips, {}, "leaves them out"),
         (skips_after_backward, {}, "leaves them out"),
-        (penalizes_now_and_then, {}, "another loss term"),
+        (penalizes_now_and_then, {}, "On some batches"),
         (takes_turns, {}, "Some steps differ"),
         (keeps_to_a_part, {}, "a part of the data"),
         (never_clears, {}, "zero_grad"),
@@ -190,6 +212,10 @@ def rescales_between(model, x, y, _):
             {},
             "nothing random",
         ),
+        (weighs_rare_examples, {}, "On some batches"),
+        (clamps_outliers, {}, "some of its inputs"),
+        (normalizes, {}, "a factor that varies"),
+        (favours_some, {}, "a part of the data"),
         (smooths, {"data": Jittered(X, Y)}, "mixup does not explain"),
         (sam, {}, "other weights"),
         (by_hand(torch.sign), {}, "without backward"),
@@ -199,8 +225,9 @@ def rescales_between(model, x, y, _):
     ],
 )
 def test_steps_on_something_else_mark_every_record(body, options, message):
-    with pytest.warns(RuntimeWarning, match=message):
+    with pytest.warns(RuntimeWarning) as caught:
         assert all(marked(run(body, 36, **options)))
+    assert any(re.search(message, str(warning.message)) for warning in caught)
 
 
 def replays(model, x, y, _):
@@ -290,6 +317,16 @@ def test_weights_are_measured_after_the_loop_has_projected_them():
     for records in (tracker.records, logged):
         found = {record["step"]: record["hessian/lambda_1"] for record in records if record["step"]}
         assert found == pytest.approx(expected, rel=2e-3)
+
+
+def test_batch_norm_is_measured_on_the_pieces_that_the_loop_cuts():
+    def in_pieces(model, x, y, _):
+        for piece in zip(x.chunk(4), y.chunk(4), strict=True):
+            (plain(model, *piece) / 4).backward()
+
+    tracker = run(in_pieces, 4, network(torch.nn.BatchNorm1d(5)))
+    assert (tracker.examples.batch_size, tracker.run.setting.batch_size) == (4, 16)
+    assert not tracker.run.doubts
 
 
 def test_steps_inside_backward_raise_no_alarm():

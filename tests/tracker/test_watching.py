@@ -168,6 +168,12 @@ def test_a_few_low_batches_in_a_long_rise_are_no_recovery():
     assert spike.recovered is None
 
 
+def test_a_spike_in_a_fast_fall_is_measured_from_just_before_it():
+    falling = [3 - 0.05 * step for step in range(40)]
+    (spike,) = spikes_in([*falling, 9, 5, *[1.6] * 8, *[1.0] * 8])
+    assert spike.before == pytest.approx(1.1) and spike.recovered == 51
+
+
 def test_a_rise_that_lasts_has_not_recovered_and_one_bad_batch_has():
     wiggle = [1 + 0.01 * (step % 3) for step in range(400)]
     (lasting,) = spikes_in([loss + 2 * (step >= 100) for step, loss in enumerate(wiggle, 1)])

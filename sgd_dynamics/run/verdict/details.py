@@ -18,7 +18,7 @@ _MEANINGS = {
     "edge_of_stability": "This is where sharpness rises to its limit and stays there.",
     "proposition_8": (
         "This is a paper's prediction of when shuffled batches lead training somewhere else than "
-        "steps on all the data would. Either answer needs no action."
+        "steps on all the data would. It is often met in healthy runs, and needs no action."
     ),
     "break_even": "This is where sharpness and the batches' noise together reach the limit.",
     "stochastic_edge": "This is where each batch's own curvature reaches the limit.",

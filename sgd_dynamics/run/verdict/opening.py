@@ -112,9 +112,9 @@ def _before_blow_up(judged: Judgement) -> tuple[str, str]:
         known = judged.setting.update != "adaptive" and over[0].step == min(judged.at) and limit > 0
         rate = f"a learning rate below {limit:.2g}" if known else "a lower learning rate"
         return story, f"Try {rate}."
-    return story, (
-        "No measurement before the blow-up was over the limit. Try a lower learning rate; if that "
-        "does not help, look for a bad batch or an overflow."
+    return f"{story} It may have passed the limit later." if story else "", (
+        "Try a lower learning rate, such as half; if that does not help, look for a bad batch or "
+        "an overflow."
     )
 
 
@@ -133,7 +133,10 @@ def _course(judged: Judgement, at_edge: bool, eventful: bool) -> tuple[str, str]
     peak = f"{highest} at step {highest.step:,}"
     if judged.trend >= 0:
         went = "rose" if judged.trend else "did not clearly fall: it went"
-        return f"The loss {went} {course}{f', by way of {peak}' * surged}.", cure
+        return (
+            f"The loss {went} {course}{f', by way of {peak}' * (surged and not judged.spikes)}.",
+            cure,
+        )
     fell = f"The loss fell {course}"
     if not judged.badly_mixed and (rest := judged.last_examples):
         return f"{fell}, but the last step, on only {rest} examples, threw it back up.", (
@@ -183,7 +186,7 @@ def _avoid(judged: Judgement, spike: Spike) -> str:
     elif before and before[-1].value < NEAR:
         change = f"look for a bad batch near step {spike.step:,}, or {change}"
     if spike.recovered is not None:
-        return f"Training can go on. To avoid another, {change}."
+        return f"Training can go on. To prevent another, {change}."
     return f"Go back to a checkpoint before the spike, and {change}."
 
 

@@ -8,7 +8,7 @@ from sgd_dynamics.stability.readings import Reading, readings
 
 RATIO = "stability/ratio"
 # A ratio between these is at the edge.
-NEAR, FAR_PAST = 0.85, 1.5
+NEAR, LEFT, FAR_PAST = 0.85, 0.9, 1.5
 MOVED = 0.1  # A last ratio this far from the median is given too.
 ENOUGH = 20  # Evenly spread measurements that show an edge which lasts for a fifth of the run.
 _QUANTITIES = {
@@ -32,6 +32,8 @@ def regime(judged: Judgement) -> tuple[str, bool]:
         share = f"{share_of_limit(judged, ratio)} (the median of three measurements, {span})."
     if since is not None and ratio.value >= NEAR:
         place = "At the edge of stability" if ratio.value < FAR_PAST else "Past the edge"
+        if latest[-1].value + 2 * latest[-1].stderr < LEFT and ratio.value < FAR_PAST:
+            place = "Now just under the edge of stability"
         return f"{place}, reached {_since(judged, since)}: {share}", True
     for event in _QUANTITIES:
         noisy, step = judged.lately(CRITERIA[event][0]), judged.events[event]
@@ -45,8 +47,9 @@ def regime(judged: Judgement) -> tuple[str, bool]:
         key, level = CRITERIA[event]
         last = readings(judged.sound, key)[-1:]
         if judged.status[event] != "not applicable" and last and last[0].value >= level:
+            edge = "that the batches' noise sets" if event in _QUANTITIES else "of stability"
             return (
-                f"Possibly reaching the edge of stability: at step {last[0].step:,}, "
+                f"Possibly reaching the edge {edge}: at step {last[0].step:,}, "
                 f"{share_of_limit(judged, last[0], event)}.{_how_to_tell(judged)}"
             ), True
     if ratio.value >= NEAR:

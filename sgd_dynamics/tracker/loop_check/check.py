@@ -16,7 +16,7 @@ from sgd_dynamics.tracker.loop_check.coverage import Coverage
 from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.first import COUNTED_STEPS, SAME_AS_TOLD, FirstCheck
 from sgd_dynamics.tracker.loop_check.glance import Glance
-from sgd_dynamics.tracker.loop_check.opening import IN_A_ROW, Opening
+from sgd_dynamics.tracker.loop_check.opening import EXAMPLES, IN_A_ROW, MOST_STEPS, Opening
 from sgd_dynamics.tracker.loop_check.rhythm import Kind, Rhythm
 from sgd_dynamics.tracker.loop_check.switches import Switches
 from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss
@@ -28,7 +28,7 @@ OPENING = 1 + COUNTED_STEPS + IN_A_ROW
 FIRST_LOOKS = 64  # So many of the first steps all show which examples they take.
 ROUNDING = 1e-3  # A gradient that has shrunk to this share of the first may be mostly rounding.
 _PLAIN = "doubt", "agreed_at", "_origin", "_checked_at", "_glanced", "_agreeing", "_strayed_at"
-_FLAGS = "_inexact", "_altered", "_awaited"
+_FLAGS = "_inexact", "_altered", "_awaited", "_differed_at", "_always"
 
 
 class LoopCheck(FirstCheck):
@@ -46,6 +46,8 @@ class LoopCheck(FirstCheck):
         self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
         self._agreeing = 0  # Steps in a row that were, since the latest doubt.
         self._opening = Opening()
+        self._differed_at: int | None = None  # A step whose loss differed after one that agreed.
+        self._always: str | None = None  # A doubt that holds for the whole run.
         self._strayed_at: int | None = None
         self._inexact = self._altered = False
         self._glance: Glance | None = None
@@ -129,7 +131,9 @@ class LoopCheck(FirstCheck):
         young = step - self._origin <= FIRST_LOOKS
         changed = self._glanced[:1] != self._glanced[-1:] and gap >= step // 32
         wanted = (measured or gap >= min(LONGEST_GAP, step // 4)) and gap >= SHORTEST_GAP
-        in_a_row = step - self._origin <= OPENING or bool(self.doubt and self._agreeing)
+        thorough = min(MOST_STEPS, EXAMPLES // self._loss.setting().batch_size)
+        in_a_row = step - self._origin <= max(OPENING, thorough * (not self.doubt))
+        in_a_row |= bool(self.doubt and self._agreeing) or step - 1 == self._differed_at
         # Either may only mean that the data has changed, which a check finds out.
         lost = (census.lost and not self._inexact) or self._coverage.partial
         lost = lost or (self._switches.found and not self._loss.together)
@@ -195,6 +199,22 @@ class LoopCheck(FirstCheck):
         if step - self._origin <= OPENING:
             self._opening.see(findings)
         doubt = doubt or self._opening.doubt(self._first, findings, self._census)
+        if findings.refusal and not self.doubt and self.agreed_at == step - 1:
+            self._differed_at = step
+        elif self._differed_at == step - 1 and findings.factor and not doubt:
+            self._always = words.SOME_BATCHES
+        if findings.alters_some:
+            self._always = words.SOME_ROWS
+        if (findings.ratio or 0) > self._first.later * (
+            1 + changes.CHANGED
+        ) and self._first.uniform:
+            doubt = doubt or words.RESCALED
+        if self._always:
+            self.doubt, self.doubted_since = (
+                self._always,
+                None if self.doubt == self._always else -1,
+            )
+            doubt = self._always
         if self._kind:
             self._kind.examined, self._kind.doubt = True, doubt
         if self._census.lost and findings.factor:

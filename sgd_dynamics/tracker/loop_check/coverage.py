@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 
 from sgd_dynamics.tracker.loop_check.census import Index, Look
 
-DEVIATIONS, HARMLESS = 4.0, 0.03
+DEVIATIONS, HARMLESS, UNEVEN = 4.0, 0.03, 1.15
 ECHOES = 16  # A loop may take so many steps on one batch before it moves on.
 
 
 @dataclass
 class Coverage:
-    """A tally since step `since`: `draws` of our examples, of `due` ones, and which were `seen`.
+    """Since step `since`: `draws` of our examples, of `due` ones, and each one's count in `seen`.
 
     `lump` is the most that one look drew, if steps were left out between looks: in a fixed order
     examples then come back in whole batches. `partial` says that too many have stayed unseen.
@@ -27,7 +27,7 @@ class Coverage:
     due: float = 0.0
     lump: int = 1
     echoes: int = 0
-    seen: list[int] = field(default_factory=list)
+    seen: dict[int, int] = field(default_factory=dict)
     before: list[int] = field(default_factory=list)
     partial: bool = False
 
@@ -40,21 +40,28 @@ class Coverage:
             if 0 < self.echoes < ECHOES:
                 continue
             self.draws += len(new or look.places)
-            self.due += look.due * (
-                len(new or look.places) / len(look.places) if look.places else 1
-            )
+            found = look.given or len(look.places)
+            self.due += look.due * (len(new or look.places) / found if found else 1)
             self.lump = max(self.lump, len(look.places) * (step > self.latest + 3))
-            self.seen = sorted({*self.seen, *look.places})
+            for place in look.places:
+                self.seen[place] = self.seen.get(place, 0) + (place in new or not new)
         self.latest, count = step, len(index)
         unseen, chance = count - len(self.seen), math.exp(-self.draws / count)
         allowed = count * (spare + HARMLESS)
         scatter = math.sqrt(self.lump * count * chance * (1 - chance))
         # Examples that the loop alters are never seen, but they are trained on.
         recognized = self.draws >= self.due * (0.95 if index.share == 1 else 0.6)
+        few = unseen > allowed + count * chance + DEVIATIONS * scatter
         if unseen <= allowed:
             self.restart(step)
-        elif recognized and unseen > allowed + count * chance + DEVIATIONS * scatter:
+        elif recognized and (few or (index.unique and self._repeats_too_often(count, spare))):
             self.partial = True
+
+    def _repeats_too_often(self, count: int, spare: float) -> bool:
+        """Even draws give H²/2m pairs of one example, and a shuffle fewer."""
+        even = self.draws**2 / (2 * count * (1 - spare))
+        pairs = sum(math.comb(times, 2) for times in self.seen.values())
+        return pairs > UNEVEN * even + (1 + DEVIATIONS) * self.lump * (1 + math.sqrt(even))
 
     def restart(self, step: int) -> None:
         vars(self).update(vars(Coverage(step, step, before=self.before)))

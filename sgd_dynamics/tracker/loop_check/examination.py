@@ -14,8 +14,8 @@ from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.objective.random_streams import stream_states
 from sgd_dynamics.tracker.frames import holds_a_generator, tensors_in
-from sgd_dynamics.tracker.loop_check import candidates, inputs, preparation, unmatched
-from sgd_dynamics.tracker.loop_check.census import DUE_ROWS, Look, row_keys
+from sgd_dynamics.tracker.loop_check import candidates, inputs, preparation, unmatched, words
+from sgd_dynamics.tracker.loop_check.census import DUE_ROWS, Look, index_of, row_keys
 from sgd_dynamics.tracker.loop_check.evidence import INPUT_BATCHES, NOTICEABLE, TOLERANCE, Evidence
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import Fit, norm, rounded, whole_ratio
@@ -38,6 +38,8 @@ class Examination(Evidence):
             self.by_rows = ours.calls[0].rows == self.groups[0].size
             if self.by_rows:
                 self.findings.count_rows(rows, self.size, self.loss.data.examples.population)
+                if self.findings.accumulate < len(rows) and not self.loss.is_divisible:
+                    self.findings.take_pieces_for_batches(rows)
             if self.probed and not any(call.probing for call in (*calls, *ours.calls)):
                 self.findings.doubt = (
                     "The loop makes its inputs from a gradient, as adversarial training does, "
@@ -94,7 +96,7 @@ class Examination(Evidence):
         size = self.groups[0].size
         own = [Look.at(self.loss, size, [], tensors(call.inputs)) for call in ours.calls]
         self.findings.direct = all(look.given == size for look in own if look)
-        for portion in self.portions[-2:]:
+        for portion in self.portions:
             call = portion.calls[0] if portion.calls else None
             if call and not (self.by_rows and call.rows):
                 continue
@@ -108,9 +110,20 @@ class Examination(Evidence):
         """The model gets none of our rows. Or it is not seen, and our rows do not fit."""
         if not (looks := [Look(*look) for look in self.findings.looks]):
             return
+        if looks[-1].given and self._lacks_a_row(looks[-1]) and not holds_a_generator():
+            self.findings.alters_some = True
+            self.findings.doubt = words.SOME_ROWS
         unfit = not (self.calls or matched) and bool(looks[-1].places) and bool(self.trials)
         if (looks[-1].given == 0 or unfit) and not holds_a_generator():
             self.findings.fixed_change = not unfit or self.is_deterministic()
+
+    def _lacks_a_row(self, look: Look) -> bool:
+        """Whether the model was given all of the loop's batch but for a few of our rows."""
+        index, call = index_of(self.loss.data.examples), self.calls[0]
+        held = (t for t in tensors_in(call.variables) if index.may_hold(t, call.rows or 0))
+        raw = (set(index.found(t)) for t in held)
+        whole = index.share == 1 and look.given != call.rows
+        return whole or any(places > set(look.places) for places in raw)
 
     def _require_alike(self, theirs: Any, ours: Sequence[Any]) -> None:
         for tensor, *known in zip(tensors(theirs), *map(tensors, ours), strict=False):
@@ -224,6 +237,12 @@ class Examination(Evidence):
         if math.isclose(fit.loss_factor, self.share, rel_tol=1e-5):
             self.findings.factor = self.share * self.times
             self.doubt_hooks(fit.layer)
+        elif fit.distance < NOTICEABLE:
+            raise Mismatch(
+                f"On the loop's own batch, its gradient is {fit.factor:.3g} times loss_fn's, but "
+                f"its loss is {fit.loss_factor:.3g} times. So it descends a function of that "
+                f"loss, such as its logarithm. {WHOLE_LOSS}"
+            )
         elif math.isfinite(fit.distance):
             scale = self.replay.scale
             raise Mismatch(

@@ -27,7 +27,8 @@ class Findings:
     passes and its norm are known. `looks` are the census's. If `unchanged`, the model got our own
     rows, and with `other_loss` nothing random explains why our gradient on them is not the loop's.
     `distance` is that of the loop's gradient from ours, where only rounding should part them.
-    A `fixed_change` parts the loop's batch from ours, though nothing random was drawn.
+    A `fixed_change` parts the loop's batch from ours, though nothing random was drawn. It
+    `alters_some` if that leaves other rows as they are.
     Unless `direct`, `forward` itself changes the rows, so the model's inputs identify none.
     `refusal` says why nothing should be measured, and `doubt` why the criteria do not hold.
     """
@@ -52,6 +53,8 @@ class Findings:
     unchanged: bool = False
     other_loss: bool = False
     fixed_change: bool = False
+    pieces: bool = False
+    alters_some: bool = False
     direct: bool = True
     notes: list[str] = field(default_factory=list)
 
@@ -71,3 +74,7 @@ class Findings:
             self.accumulate = sum(rows) // size
         elif sum(rows) != n % size:
             self.batch_size = max(rows)
+
+    def take_pieces_for_batches(self, rows: Sequence[int]) -> None:
+        """As batch norm does."""
+        self.accumulate, self.batch_size, self.pieces = len(rows), max(rows), True

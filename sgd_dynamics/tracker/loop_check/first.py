@@ -118,7 +118,8 @@ class FirstCheck:
     def _take_looks(self, step: int, seen: Sequence[Sequence[Any]]) -> None:
         looks, examples = list(map(Look._make, seen)), self._loss.data.examples
         self._census.see(step, looks, self._loss.setting().full_batch)
-        if looks and self._loss.ranks == 1:  # A rank of several may keep to its own shard.
+        whole_step = len(looks) >= min(self._loss.data.accumulate, self._loss.batches)
+        if whole_step and self._loss.ranks == 1:  # A rank of several may keep to its own shard.
             index, step_size = index_of(examples), self._loss.data.rank_batch_size
             spare = examples.population % step_size / examples.population
             self._coverage.see(step, looks, index, spare)
@@ -175,7 +176,7 @@ class FirstCheck:
         accumulate = max(1, round(findings.accumulate * stretch))
         if accumulate == loss.batches < self._told:  # The step is over all the data.
             accumulate = self._told
-        size = findings.batch_size if loss.told_batch_size else None
+        size = findings.batch_size if loss.told_batch_size or findings.pieces else None
         habits = Habits(passes, accumulate, size, None, findings.later, findings.uniform)
         loss.adopt(habits)
         if size:

@@ -10,6 +10,8 @@ from sgd_dynamics.tracker.loop_check.findings import Findings
 # So many steps in a row are checked at the start, and before a doubt ends: a loop may take turns.
 IN_A_ROW = 4
 GROWTH = 30
+# Checks go on until so many examples were seen, since a loop may treat a few of them otherwise.
+EXAMPLES, MOST_STEPS = 1024, 48
 
 
 @dataclass

@@ -36,3 +36,14 @@ FIXED_CHANGE = (
 INEXACT = "Unlike the first, some later steps could not be repeated exactly, as under mixup."
 # These take some steps to show, but have held all along.
 FROM_THE_START = SWITCHED, FIXED_CHANGE
+SOME_BATCHES = (
+    "On some batches the loop's loss is not loss_fn's, as when it weighs rare cases or adds a term "
+    "now and then. Pass the loop's own loss."
+)
+SOME_ROWS = (
+    "The loop changes some of its inputs, as clamping outliers does, and nothing random explains "
+    "that. Pass the change as prepare=."
+)
+RESCALED = (
+    "After backward the loop enlarges the gradient by a factor that varies, as normalizing it does."
+)

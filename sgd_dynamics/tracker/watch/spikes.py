@@ -113,6 +113,11 @@ class SpikeFinder:
             if earlier[0] != start - 1 or not earlier[column] > ceiling:
                 break
             start -= 1
+        # A loss that falls fast has left that level behind by the time of the spike.
+        lately = [past[column] for past in self.history[-LAG:] if past[0] < start]
+        lows = (statistics.median(lately[i : i + 3]) for i in range(len(lately) - 2))
+        if (low := min(lows, default=level)) < level - scatter:
+            level, ceiling = low, low + max(rise * abs(low) / 2, scatter)
         return start, level, max(value, before if lasting else value), ceiling
 
     def _follow(self, step: Step, spike: Spike) -> None:
