@@ -170,8 +170,16 @@ def test_a_ratio_that_stays_just_under_the_edge_is_no_open_question():
 def test_a_network_that_a_surge_has_left_dead_is_said_to_have_collapsed():
     spikes = [Spike(150, "loss", 2, 900, 0.1, 0.1, recovered=152)]
     lines = opening(with_losses(run_of([9, 30, 0.1, 0.1], spikes=spikes), [2.3, 2.4, 2.3, 2.3]))
-    assert lines.startswith("COLLAPSED: the loss surged at step 150") and "a tenth of" in lines
+    assert lines.startswith("COLLAPSED: the loss surged by step 150") and "a tenth of" in lines
     assert "COLLAPSED" not in opening(run_of([9, 30, 0.1, 0.1], spikes=spikes))
+
+
+@pytest.mark.parametrize("end", [2.4, 1e30])
+def test_a_surge_before_the_second_measurement_is_told(end):
+    watched = [{"step": 8 * row, "steps/loss": 9.0 if row == 1 else end} for row in range(1, 6)]
+    lines = opening(with_losses(run_of([4, 3, 3, 3], watched=watched), [2.3, end, end, end]))
+    assert "by step 8" in lines and "a tenth" in lines and "At step 400" not in lines
+    assert lines.startswith("COLLAPSED" if end < 3 else "DIVERGED")
 
 
 def test_a_collapse_after_a_leap_of_the_rate_blames_the_leap():

@@ -171,11 +171,11 @@ def _steps(judged: Judgement) -> Iterator[str]:
     if probes and not legible(probes[-1]):
         yield f"Whether steps overshoot was too noisy to read at step {probes[-1].step:,}."
     elif probes:
+        usual = not judged.setting.full_batch and abs(probes[-1].value - 1) < 0.5
+        why = " Batches' noise often keeps that near 1." * usual
         yield (
             f"Around step {probes[-1].step:,}, steps were {probes[-1]} times the length at which "
-            "they would no longer lower the loss."
-            + " Batches' noise often keeps that near 1."
-            * (not judged.setting.full_batch)
+            f"they would no longer lower the loss.{why}"
         )
     rows = [row for row in judged.run.watched or judged.run.records if "steps/clipped" in row]
     if any(row["steps/clipped"] for row in rows):

@@ -56,15 +56,32 @@ class Judgement:
         return (last.value > first.value + margin) - (last.value < first.value - margin)
 
     @property
+    def surge(self) -> int | None:
+        """The step by which the loss was first far above its start, measured or watched."""
+        if not (losses := self.run.readings("probe/loss")) or not losses[0].value > 0:
+            return None
+        level, means = CLIMBED * losses[0].value, self.run.readings("steps/loss")
+        steps = [one.step for one in losses if one.value - 2 * one.stderr > level]
+        spikes = (one for one in self.run.spikes if one.quantity == "loss")
+        steps += [one.step for one in spikes if one.before <= level < one.peak]
+        # Where the loss has heavy tails, a few batches may be high without any cause.
+        if means and not self.diverged:
+            level = max(level, CLIMBED * median(one.value for one in means))
+        steps += [one.step for one in means if one.value > level]
+        return min(steps, default=None)
+
+    @property
     def collapsed(self) -> bool:
-        """Whether the loss surged and has learnt nothing since, in a place that is flat."""
-        losses, ratios = self.run.readings("probe/loss"), readings(self.sound, "stability/ratio")
-        if self.diverged or len(losses) < 2 or not ratios or not losses[0].value > 0:
+        """Whether the loss surged, and has come down but learnt nothing since."""
+        losses = self.run.readings("probe/loss")
+        if self.diverged or self.surge is None or len(losses) < 2:
             return False
-        peaks = [spike.peak for spike in self.run.spikes if spike.quantity == "loss"]
-        peaks += [row.get("steps/loss_max", 0) for row in self.run.watched]
-        surged = max([*peaks, *(one.value for one in losses)]) > CLIMBED * losses[0].value
-        return surged and losses[-1].value > UNLEARNT * losses[0].value and ratios[-1].value < FLAT
+        share = losses[-1].value / losses[0].value
+        return share > UNLEARNT and (share < CLIMBED or self.flat)
+
+    @property
+    def flat(self) -> bool:
+        return any(one.value < FLAT for one in readings(self.sound, "stability/ratio")[-1:])
 
     @property
     def stalled(self) -> int | None:

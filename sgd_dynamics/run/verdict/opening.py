@@ -56,12 +56,12 @@ def _start(judged: Judgement) -> str:
 
 
 def _collapse(judged: Judgement) -> str:
-    spike = next(filter(leap_of_rate, judged.spikes), worst_spike(judged))
-    when = f" at {judged.when(spike.step)}" if spike else ""
-    when += f", as {leap}" if spike and (leap := leap_of_rate(spike)) else ""
+    when = f"by {judged.when(judged.surge or 0)}"
+    if spike := next(filter(leap_of_rate, judged.spikes), None):
+        when = f"at {judged.when(spike.step)}, as {leap_of_rate(spike)}"
+    dead = " Sharpness is now far under its limit, as when large steps have left units dead."
     return (
-        f"COLLAPSED: the loss surged{when}, and ends no lower than it began. Sharpness is now far "
-        "under its limit, as when large steps have left a network's units dead."
+        f"COLLAPSED: the loss surged {when}, and ends no lower than it began.{dead * judged.flat}"
     )
 
 
@@ -85,6 +85,8 @@ def _blow_up(judged: Judgement) -> str:
     elif judged.run.diverged:
         course = f"had grown from {losses[0]} to {losses[-1]}"
     began = ""
+    if judged.surge is not None and judged.surge < end:
+        began = f" It had begun to climb by step {judged.surge:,}."
     if onset := judged.onset:
         leap = f", as {rate}" if (rate := leap_of_rate(onset)) else ""
         began = f" It began to climb at step {onset.step:,}{leap}."
@@ -93,8 +95,10 @@ def _blow_up(judged: Judgement) -> str:
 
 def _before_blow_up(judged: Judgement) -> tuple[str, str]:
     """What was measured on the way, and what to try."""
-    end = _end_of_divergence(judged)
+    # What is measured in the wreck says nothing of its cause.
+    end, surge = _end_of_divergence(judged), judged.surge or math.inf
     ratios = [one for one in readings(judged.sound, RATIO) if one.step < end]
+    ratios = [one for one in ratios if one.step < surge + (one.value > 1)]
     over = [one for one in ratios if one.value > 1]
     story = "".join(
         f"At step {one.step:,}, {share_of_limit(judged, one)}." for one in over[:1] or ratios[-1:]
@@ -113,8 +117,8 @@ def _before_blow_up(judged: Judgement) -> tuple[str, str]:
         rate = f"a learning rate below {limit:.2g}" if known else "a lower learning rate"
         return story, f"Try {rate}."
     return f"{story} It may have passed the limit later." if story else "", (
-        "Try a lower learning rate, such as half; if that does not help, look for a bad batch or "
-        "an overflow."
+        "Try a lower learning rate, such as a tenth; if that does not help, look for a bad batch "
+        "or an overflow."
     )
 
 

@@ -122,7 +122,7 @@ class SpikeFinder:
 
     def _follow(self, step: Step, spike: Spike) -> None:
         value = step[_QUANTITIES[spike.quantity].column]
-        if self.active:
+        if self.active and step.step - spike.step < PATIENCE // 4:
             spike.peak = max(spike.peak, value)
         if step.step <= spike.step + CALM:  # A rate that rises later is no cause of it.
             spike.lr_peak = max(spike.lr_peak, step.lr)
