@@ -3,6 +3,7 @@
 Names are looked up when they are used. Without one, the result comes by a plain path.
 """
 
+import gc
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -89,6 +90,16 @@ def operations_recorded() -> int:
     """How many operations autograd has recorded in this thread, or always 0."""
     count = _find("torch.autograd", "_get_sequence_nr")
     return count() if count else 0
+
+
+def epochs_under_way() -> list[tuple[int, int, Any]]:
+    """For each live epoch of a `DataLoader` that batches examples: its id, count and data set."""
+    base = _find("torch.utils.data.dataloader", "_BaseDataLoaderIter")
+    kinds = set(base.__subclasses__()) if base else set()
+    live = [item for item in gc.get_objects() if type(item) in kinds]
+    found = ((id(it), _attribute(it, "_num_yielded"), it) for it in live)
+    batching = (one for one in found if one[1] and _attribute(one[2], "_auto_collation"))
+    return [(key, count, _attribute(it, "_dataset")) for key, count, it in batching]
 
 
 def _fsdp_groups(modules: Iterable[Any]) -> list[Any]:

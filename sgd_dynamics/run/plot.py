@@ -28,6 +28,7 @@ EVENT_COLOURS = dict(zip(EVENTS, PALETTE, strict=False))
 SPIKY = 8
 # A curve of so few points shows them, or the lines between would pass for measurements.
 SPARSE = 15
+NEGLIGIBLE = 1e-8
 
 
 def run_charts(judged: Judgement) -> dict[str, Chart]:
@@ -46,8 +47,18 @@ def run_charts(judged: Judgement) -> dict[str, Chart]:
             # Ratios and rates that start near 0 are read against their top, on a linear axis.
             usual = False if name in ("ratios", "rate", "accuracy") else None
             log_y = _has_spike(series, level or 0) or usual
-            charts[name] = Chart(title, reading, series, log_y=log_y, level=level, **shared)
+            chart = Chart(title, reading, series, log_y=log_y, level=level, **shared)
+            charts[name] = _above_zero(chart)
     return charts
+
+
+def _above_zero(chart: Chart) -> Chart:
+    """In a dead network a value is zero but for rounding, and would flatten a logarithmic axis."""
+    values = chart.values
+    if not chart.logarithmic or values.min() > NEGLIGIBLE * np.median(values):
+        return chart
+    kept = values[values > NEGLIGIBLE * np.median(values)]
+    return replace(chart, y_range=(kept.min() / 10, 2 * kept.max()))
 
 
 def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:
@@ -88,8 +99,8 @@ def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:
         + _series(run, ("covariance/trace", "noise (gradient covariance)", SKY), dash="--"),
     )
     losses = (
-        ("steps/loss_max", "highest batch", SKY),
-        ("probe/loss", "measured examples", BLACK),
+        ("steps/loss_max", "the steps' highest batch loss", SKY),
+        ("probe/loss", "training set, at measurements", BLACK),
         ("test/loss", "test", PURPLE),
     )
     yield (
@@ -126,6 +137,7 @@ def _sharpness(run: History) -> list[Series]:
     formula = setting.formula or ("2/η" if setting.update == "plain" else "")
     clipped = " / clipping factor" if formula and any(run.series("steps/clipped")[1]) else ""
     threshold = f"stability limit {formula}{clipped}".rstrip()
+    threshold += " (β is momentum)" * ("β" in formula)
     series += _limit(run, "stability/threshold", threshold, VERMILION)
     if run.series("prop8/threshold")[0]:
         inverse = "(1 − β)/η" if setting.update == "momentum" else "1/η"

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.objective import Examples
+from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.examples import ENDLESS
 from sgd_dynamics.objective.data.loader import WEIGHTED, Reading, read_batches, read_loader
 from sgd_dynamics.objective.data.outliers import has_outliers
@@ -99,6 +100,14 @@ class TrainingData:
         """Whether this is what is left of a stream that training uses up."""
         shorter = self.examples.population < earlier.examples.population
         return self._reading.streams and shorter and not self._pool.source.unread
+
+    @property
+    def stored(self) -> int | None:
+        """How many examples the data set holds, if it is read by their indices."""
+        data = self._reading.dataset
+        if self._reading.items != "examples":
+            return None
+        return data.size if isinstance(data, Batch) else len(data)
 
     @property
     def mixed(self) -> bool:

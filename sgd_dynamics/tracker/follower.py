@@ -1,5 +1,6 @@
 """What happens around each optimizer step: the check, the watch, the probe and the measurements."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from sgd_dynamics.stability.events import AFTER_SPIKE
 from sgd_dynamics.tracker.grid import Every
 from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.last_step import LastStep
-from sgd_dynamics.tracker.loop_check import LoopCheck, Mismatch
+from sgd_dynamics.tracker.loop_check import LoopCheck, Mismatch, words
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.measurement import Moment, drop_criteria
 from sgd_dynamics.tracker.parent_step import ParentStep
@@ -246,9 +247,16 @@ class Follower:
             self.check.remove()
         if self._take_over(notes or []) or self.step == 0 or not self.run.records:
             self.measure(self._moment(), final=not self.check.may_reach_back)
+            if not self.check.settled:
+                self._checked(self._require_finite, optimizer)
         else:
             self._journal.write()
         self._started = True
+
+    def _require_finite(self, _: Optimizer) -> None:
+        ours = self.run.records[-1].get("probe/loss", 0)
+        if not math.isfinite(ours) and math.isfinite(self.watcher.sensor.peek().loss):
+            raise Mismatch(words.NOT_FINITE)
 
     def _settle(self, optimizer: Optimizer) -> None:
         notes = self._checked(self.check.settle, optimizer)

@@ -1,6 +1,7 @@
 """Loops whose steps are not all on the tracker's loss and data, and loops that only look so."""
 
 import itertools
+import math
 import random
 import re
 import warnings
@@ -8,7 +9,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import sgd_dynamics as sgd
 from sgd_dynamics.tracker.loop_check import examination
@@ -327,6 +328,23 @@ def test_batch_norm_is_measured_on_the_pieces_that_the_loop_cuts():
     tracker = run(in_pieces, 4, network(torch.nn.BatchNorm1d(5)))
     assert (tracker.examples.batch_size, tracker.run.setting.batch_size) == (4, 16)
     assert not tracker.run.doubts
+
+
+@pytest.mark.parametrize("kept", [250, 256])
+def test_a_loader_over_a_little_less_data_is_marked(kept):
+    model, data = network(), TensorDataset(X, Y)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    tracker = sgd.track(model, optimizer, F.cross_entropy, data, batch_size=25, callbacks=[])
+    with warnings.catch_warnings(action="ignore"), tracker:
+        train(model, optimizer, DataLoader(Subset(data, range(kept)), 25, shuffle=True))
+    assert all(marked(tracker)) == any("over 250 examples" in d for d in tracker.run.doubts)
+    assert any(marked(tracker)) == (kept < 256)
+
+
+def test_missing_values_that_only_the_loop_fills_in_are_refused():
+    data = TensorDataset(X.index_fill(0, torch.tensor(7), math.nan), Y)
+    with pytest.raises(ValueError, match="missing values"):
+        run(lambda m, x, y, _: plain(m, x.nan_to_num(), y).backward(), 1, data=data)
 
 
 def test_steps_inside_backward_raise_no_alarm():

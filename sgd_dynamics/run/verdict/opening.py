@@ -43,7 +43,9 @@ def opening(judged: Judgement) -> list[str]:
         advice = "Start again with a tenth of the learning rate."
         if any(map(leap_of_rate, judged.spikes)):
             advice = "Go back to a checkpoint before the surge, and avoid the rate's leap."
-    elif judged.unrecovered and not judged.diverged:
+    elif judged.badly_mixed and not judged.unrecovered:  # Such an order brings many, at any time.
+        spike = []
+    elif not (judged.diverged or all(map(is_brief, judged.spikes))):
         state, spike = [*spike, *state], []
     lines = [*lines, *state, *spike, *alerts.values()][: MOST_LINES - 1]
     # A poor order can cause any of this at a rate that trains well on shuffled data.
@@ -146,7 +148,7 @@ def _course(judged: Judgement, at_edge: bool, eventful: bool) -> tuple[str, str]
         return f"{fell}, but the last step, on only {rest} examples, threw it back up.", (
             "Pass drop_last=True to the loader, to leave out an epoch's short last batch."
         )
-    if surged:
+    if surged and not judged.spikes:
         return f"{fell}, but only after rising to {peak}.", cure
     if last.value - lowest.value > RELAPSE * (first.value - lowest.value):
         return f"{fell}. But it was lower at step {lowest.step:,} ({lowest}).", cure
@@ -166,7 +168,11 @@ def _course(judged: Judgement, at_edge: bool, eventful: bool) -> tuple[str, str]
         normal = normal or "The edge is normal, and needs"
         return f"{fell}.", f"{normal} no action while the loss falls."
     if judged.spikes:
-        return f"{fell}.", "No spike lasted long, so training can go on."
+        worst = max(judged.spikes, key=lambda one: one.peak - one.before)
+        hint = f" If such spikes recur, {_prevention(judged, worst)}." * (
+            worst.peak > 10 * worst.before
+        )
+        return f"{fell}.", f"No spike lasted long, so training can go on.{hint}"
     return f"{fell}.", f"Nothing here needs action. {_NO_HEADROOM}" if calm else ""
 
 
@@ -183,15 +189,19 @@ def _cure(judged: Judgement, at_edge: bool, calm: bool) -> str:
 
 
 def _avoid(judged: Judgement, spike: Spike) -> str:
+    if spike.recovered is not None:
+        return f"Training can go on. To prevent another, {_prevention(judged, spike)}."
+    return f"Go back to a checkpoint before the spike, and {_prevention(judged, spike)}."
+
+
+def _prevention(judged: Judgement, spike: Spike) -> str:
     before = [one for one in readings(judged.sound, RATIO) if one.step < spike.step]
     change = "try a lower learning rate"
     if leap_of_rate(spike):
         change = "avoid the rate's leap"
     elif before and before[-1].value < NEAR:
         change = f"look for a bad batch near step {spike.step:,}, or {change}"
-    if spike.recovered is not None:
-        return f"Training can go on. To prevent another, {change}."
-    return f"Go back to a checkpoint before the spike, and {change}."
+    return change
 
 
 def _past_instability(judged: Judgement) -> str | None:

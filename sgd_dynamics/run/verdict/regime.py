@@ -34,6 +34,7 @@ def regime(judged: Judgement) -> tuple[str, bool]:
         place = "At the edge of stability" if ratio.value < FAR_PAST else "Past the edge"
         if latest[-1].value + 2 * latest[-1].stderr < LEFT and ratio.value < FAR_PAST:
             place = "Now just under the edge of stability"
+            place = place if ratio.value < LEFT else "At the edge of stability until lately"
         return f"{place}, reached {_since(judged, since)}: {share}", True
     for event in _QUANTITIES:
         noisy, step = judged.lately(CRITERIA[event][0]), judged.events[event]

@@ -93,7 +93,9 @@ class Look(NamedTuple):
         cls, loss: LoopLoss, rows: int, held: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> "Look | None":
         index, setting = index_of(loss.data.examples), loss.setting()
-        if setting.replacement or "stream" in setting.scheme:
+        # Of whole batches in a fixed order, a look finds all the rows or none.
+        in_lumps = index.share < 1 and not loss.data.examples.mixed
+        if setting.replacement or "stream" in setting.scheme or in_lumps:
             return None
         held, given = ([t for t in ts if index.may_hold(t, rows)] for ts in (held, inputs))
         if not (held or given):

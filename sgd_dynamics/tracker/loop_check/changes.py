@@ -62,7 +62,7 @@ class Shape(NamedTuple):
 
     def __str__(self) -> str:
         batches = "one batch" if self.accumulate == 1 else f"{self.accumulate} batches"
-        scaled = self.factor not in (None, 1)
+        scaled = self.factor is not None
         factor = f", and descends {self.factor:.3g} times the loss" if scaled else ""
         return f"takes {batches} of {self.size} examples{factor}"
 

@@ -16,6 +16,7 @@ from sgd_dynamics.tracker.loop_check.coverage import Coverage
 from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.first import COUNTED_STEPS, SAME_AS_TOLD, FirstCheck
 from sgd_dynamics.tracker.loop_check.glance import Glance
+from sgd_dynamics.tracker.loop_check.loaders import Loaders
 from sgd_dynamics.tracker.loop_check.opening import EXAMPLES, IN_A_ROW, MOST_STEPS, Opening
 from sgd_dynamics.tracker.loop_check.rhythm import Kind, Rhythm
 from sgd_dynamics.tracker.loop_check.switches import Switches
@@ -45,7 +46,7 @@ class LoopCheck(FirstCheck):
         self.doubted_since: int | None = None
         self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
         self._agreeing = 0  # Steps in a row that were, since the latest doubt.
-        self._opening = Opening()
+        self._opening, self._loaders, self._stored = Opening(), Loaders(), loss.data.stored
         self._differed_at: int | None = None  # A step whose loss differed after one that agreed.
         self._always: str | None = None  # A doubt that holds for the whole run.
         self._strayed_at: int | None = None
@@ -153,8 +154,12 @@ class LoopCheck(FirstCheck):
         self._kind = self._rhythm.see(step)
         if self._first is None:
             self._origin = step - 1
+        elif step - self._origin <= 3:
+            self._stored = self._loss.data.stored
         if self._witness:
             self._switches.see()
+        if self._witness and step - self._origin in (2, 3):
+            self._loaders.see()
 
     def spoil_count(self) -> None:
         self._rhythm.spoil()
@@ -203,8 +208,9 @@ class LoopCheck(FirstCheck):
             self._differed_at = step
         elif self._differed_at == step - 1 and findings.factor and not doubt:
             self._always = words.SOME_BATCHES
-        if findings.alters_some:
-            self._always = words.SOME_ROWS
+        other_loader = next(filter(None, self._from_all(self._loaders.doubt(self._stored))), None)
+        if other_loader or findings.alters_some:
+            self._always = other_loader or words.SOME_ROWS
         if (findings.ratio or 0) > self._first.later * (
             1 + changes.CHANGED
         ) and self._first.uniform:

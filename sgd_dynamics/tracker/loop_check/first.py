@@ -24,6 +24,7 @@ from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss, factor_note
 # A loop that steps when `i % 8 == 0` takes its first step after one batch, so two more are counted.
 COUNTED_STEPS = 2
 SAME, SAME_AS_TOLD = 0.02, 0.25
+BLOWN_UP = 1e7  # A gradient of so many times the least that is checked belongs to a divergence.
 
 
 class FirstCheck:
@@ -139,7 +140,9 @@ class FirstCheck:
         witness.tap.close()
         if floor is None and not witness.portions:
             witness.take_gradients_as_they_are()
-        if witness.portions and (floor is None or findings.norm >= floor):
+        if witness.portions and (
+            floor is None or floor <= findings.norm <= (BLOWN_UP * floor or math.inf)
+        ):
             self._fill_in(findings, witness, loss_scale(), first=floor is None)
         # Fewer than make a step are an epoch's leftovers, and a gradient scaler skips steps too.
         cleared = witness.dropped(reached=True) >= findings.accumulate and not stepping_scaler()

@@ -144,7 +144,8 @@ def _sums_agree(theirs: Call, ours: Call, factor: float, tolerance: float) -> bo
 
 def _compare_sizes(step: Evidence, batches: int) -> None:
     step.findings.notes.append(
-        "The loop's first step could not be repeated exactly. Under mixup that is expected. "
+        "The loop's first step could not be repeated exactly. That is expected under mixup, or if "
+        "forward= draws random numbers. "
         "Otherwise the loop may change its inputs, its targets or its loss, and the values, which "
         "are those of loss_fn on the data as it was passed, leave that out."
     )
@@ -161,7 +162,8 @@ def _compare_sizes(step: Evidence, batches: int) -> None:
         raise Mismatch(
             f"In its first step the loop's loss and gradient are about {factor:.2g} times "
             "loss_fn's. If it descends a multiple of the loss, call "
-            f"tracker.scale_loss(factor) before the first step. {PREPARE}"
+            f"tracker.scale_loss(factor) before the first step. If it has another loss, pass "
+            f"that. {PREPARE}"
         )
     elif odd := sizes.odd_layer(theirs, ours, step.trials):
         raise Mismatch(

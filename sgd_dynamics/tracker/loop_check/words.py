@@ -41,9 +41,13 @@ SOME_BATCHES = (
     "now and then. Pass the loop's own loss."
 )
 SOME_ROWS = (
-    "The loop changes some of its inputs, as clamping outliers does, and nothing random explains "
-    "that. Pass the change as prepare=."
+    "The loop changes some of its inputs, as clamping outliers does, or has more data than was "
+    "passed. Pass the change as prepare=, or the loop's own loader."
 )
 RESCALED = (
     "After backward the loop enlarges the gradient by a factor that varies, as normalizing it does."
+)
+NOT_FINITE = (
+    "The loss is not finite on some of the data, though the loop's first loss is. If the loop "
+    "fills in or leaves out missing values, pass that as prepare=. Otherwise remove those examples."
 )
