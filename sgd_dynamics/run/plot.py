@@ -35,7 +35,9 @@ def run_charts(judged: Judgement) -> dict[str, Chart]:
     """For a run's summary, the charts that have something to show, by name."""
     seen = [(event, step) for event, step in judged.events.items() if step is not None]
     events = [Event(EVENTS[event], step, EVENT_COLOURS[event]) for event, step in seen]
-    events += [Event("Spike", spike.step, PURPLE) for spike in judged.run.spikes]
+    leapt = any(map(leap_of_rate, judged.run.spikes))
+    spikes = "Spike" + " (measurements are not joined across a leap of the rate)" * leapt
+    events += [Event(spikes, spike.step, PURPLE) for spike in judged.run.spikes]
     steps = [*judged.at, *(row["step"] for row in judged.run.watched[-1:])]
     first, last = min(steps, default=0), max(steps, default=0)
     margin = 0.03 * (last - first) or 1
