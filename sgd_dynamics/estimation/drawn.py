@@ -80,7 +80,7 @@ class DrawnSamples:
         def measure(own: Sample, other: Sample) -> list[Reading]:
             if found:
                 fewest = FURTHER_PRODUCTS if k > 1 or len(found) > 1 else None
-                pairs = solve(own.objective, _contenders(found[-1]), fewest)
+                pairs = solve(own.objective, _contenders(found), fewest)
             elif subject.name in _MOMENTS and own.objective.gram() is not None:
                 pairs = subject.matrix(own.objective).top(k)  # Its products cost nothing.
             else:
@@ -89,7 +89,7 @@ class DrawnSamples:
             return _between(found[-1])
 
         def on_all(whole: Objective) -> list[Reading]:
-            pairs = solve(whole, found[-1].pairs.vectors)
+            pairs = solve(whole, _contenders(found, math.inf))
             value, redrawn = float(pairs.values[0]), 0.0
             sample = found[-1].sample if whole.interacting else Sample(whole, Design(0.0))
             found.append(Spectrum(subject, pairs, sample))
@@ -216,11 +216,15 @@ def _between(spectrum: Spectrum) -> list[Reading]:
     return readings
 
 
-def _contenders(spectrum: Spectrum) -> Tensor:
+def _contenders(found: list[Spectrum], near: float = NEAR) -> Tensor:
     """A start for more examples, on which any vector with a large value may be the top one."""
-    values = spectrum.pairs.values.new_tensor([reading.value for reading in _between(spectrum)])
-    shortfalls = ((values.max() - values) / values.abs().max()).nan_to_num(0)
-    return spectrum.pairs.vectors @ (-shortfalls / NEAR).exp()
+    first, *later = (spectrum.pairs.vectors for spectrum in found)
+    values = first.new_tensor([each.value for one in found for each in _between(one)])
+    parts = ((values - values.max()) / values.abs().max() / near).nan_to_num(0).exp()
+    start, dot = first @ parts[: found[0].k], found[0].sample.objective.shards.dot
+    for (vector,), part in zip((v.T for v in later), parts[found[0].k :].tolist(), strict=True):
+        start.add_(vector, alpha=math.copysign(part, dot(start, vector)))  # so that none cancel
+    return start
 
 
 def _with_readings(found: list[Spectrum], readings: list[Reading]) -> Spectrum:
