@@ -12,6 +12,13 @@ SHORT_STEP = 0.05
 
 
 def doubts(context: Context, record: Record) -> Iterator[str]:
+    objective = context.objective
+    one_draw = objective.noisy and context.setting.full_batch and not objective.sharded
+    if one_draw and objective.chunks.survey.shares_noise:
+        yield (
+            "One draw of the model's noise serves all the data, so the values are those of that "
+            "draw, and their errors do not show how others differ."
+        )
     unconverged = any(key.endswith("converged") and not value for key, value in record.items())
     if unconverged and (flaw := context.objective.flaw):
         yield (

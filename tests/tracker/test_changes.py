@@ -249,6 +249,34 @@ def test_noise_that_a_batch_shares_is_drawn_for_each_batch():
     assert sgd.Objective(model, F.cross_entropy, (x, y), batch_size=16, dropout=True).interacting
 
 
+def test_a_mask_on_the_weights_is_drawn_for_each_batch():
+    class DropConnect(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, F.dropout(self.weight, 0.5))
+
+    x, y = dataset(256).tensors
+    model, target = DropConnect(4, 1, bias=False), y[:, None].float()
+    tracker, _ = tracker_of(model, DataLoader(TensorDataset(x, target), 16, True), F.mse_loss)
+    with tracker:
+        tracker.measure()
+    whole, _ = tracker_of(model, (x, target), F.mse_loss)
+    with whole:
+        whole.measure()
+    assert "One draw" in whole.run.doubts[0] and not tracker.run.doubts
+    moments = (x.T @ x).double() / 256  # The mask doubles the diagonal, on average.
+    require_right(tracker, 2 * torch.linalg.eigvalsh(moments + moments.diag().diag())[-1].item())
+
+
+def test_a_factor_that_keeps_changing_is_followed():
+    model, batches = network(), DataLoader(TensorDataset(X, Y), 32)
+    tracker, step = tracker_of(model, batches)
+    with warnings.catch_warnings(action="ignore"), tracker:
+        for index, batch in enumerate([*batches] * 30):
+            step(1.015**index * plain(model, batch))
+    expected = 1.015**59 * top_eigenvalue(model, plain, [(X, Y)])
+    assert tracker.records[-1]["hessian/lambda_1"] == pytest.approx(expected, rel=0.1)
+
+
 class Drawn(Sampler):
     def __init__(self, weights):
         self.weights = weights

@@ -341,6 +341,16 @@ def test_a_loader_over_a_little_less_data_is_marked(kept):
     assert any(marked(tracker)) == (kept < 256)
 
 
+@pytest.mark.parametrize("normalized", [False, True])
+def test_an_unshuffled_twin_of_the_loader_is_marked_where_batches_matter(normalized):
+    model, data = network(*[torch.nn.BatchNorm1d(5)] * normalized), TensorDataset(X, Y)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    tracker = sgd.track(model, optimizer, F.cross_entropy, DataLoader(data, 32), callbacks=[])
+    with warnings.catch_warnings(action="ignore"), tracker:
+        train(model, optimizer, DataLoader(data, 32, shuffle=True))
+    assert set(marked(tracker)) == {normalized}
+
+
 def test_missing_values_that_only_the_loop_fills_in_are_refused():
     data = TensorDataset(X.index_fill(0, torch.tensor(7), math.nan), Y)
     with pytest.raises(ValueError, match="missing values"):
@@ -447,6 +457,10 @@ class SeldomPlain(TensorDataset):
         (draws_with_replacement, FEW),
         (echoes, {}),
         (logs_on_the_model, {}),
+        (
+            lambda m, x, y, _: plain(m, x[:, random.randrange(2) :][:, :2], y).backward(),
+            {"model": pooling(), "data": TensorDataset(torch.stack([X, -X, X.flip(1)], 1), Y)},
+        ),
         (lambda m, x, y, _: plain(m.forward, x, y).backward(), {}),
         (lambda m, x, y, _: mixes_at_random(m.forward, x, y, _), {}),
         (

@@ -62,6 +62,7 @@ class Rewrites(TorchFunctionMode):
         super().__init__()
         self.stand_ins, self.promote, self.dropout = stand_ins, promote, dropout
         self.has_dropout = False  # whether the model asked for any
+        self.dropped: list[int] = []  # the size of each tensor that it was asked for
         self.gradients = 0  # how often the code itself differentiated
         self.kinks: set[str] = set()
         self.logits: dict[Any, Tensor] = {}  # by the graph node of the link applied to them
@@ -77,6 +78,8 @@ class Rewrites(TorchFunctionMode):
         if name == "__get__":
             return func(self._stand_in(args[0], False), *args[1:])
         self.gradients += func is torch.autograd.grad
+        if name in DROPOUTS and args and _dropout_rate(args, kwargs):
+            self.dropped.append(args[0].numel())
         if name in DROPOUTS and not self.drops(_dropout_rate(args, kwargs)):
             x = self._stand_in(args[0] if args else kwargs["input"], False)
             aliased = (

@@ -124,6 +124,14 @@ def _survey(
     unseen = torch_private.fused_weight_norm() is None or any(
         isinstance(module, torch.jit.ScriptModule) for module in snapshot.modules
     )
+    # A mask whose size does not follow the batch's serves all its examples.
+    drops_weights = (
+        snapshot.dropout
+        and other is None
+        and any(map(operator.eq, plain.mode.dropped, third.mode.dropped))
+    )
+    varies = plain.noisy and other is None and any(layouts)
+    shares_noise = varies and _shares_noise(calm, probe, layouts)
     return Survey(
         probe=probe,
         program=program,
@@ -135,13 +143,12 @@ def _survey(
             for tensor, layout in zip(plain.tensors, layouts, strict=True)
         ],
         interacting=interacting,
-        divisible=other is None and any(layouts) and not (interacting or plain.noisy),
+        divisible=other is None
+        and any(layouts)
+        and not (interacting or plain.noisy or drops_weights),
         routes=plain.routes,
         noisy=plain.noisy or (snapshot.dropout and plain.mode.has_dropout),
-        shares_noise=plain.noisy
-        and other is None
-        and any(layouts)
-        and _shares_noise(calm, probe, layouts),
+        shares_noise=drops_weights or shares_noise,
         changes_input=plain.changes_input,
         differentiates=plain.mode.gradients > 0,
         loss_differentiates=plain.loss_differentiates,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from sgd_dynamics.tracker.loop_check.findings import Findings
@@ -69,6 +70,12 @@ class Shape(NamedTuple):
 
 def lasting(shapes: Sequence[Shape]) -> bool:
     return len(shapes) > 1 and shapes[-1].is_like(shapes[-2], LASTS)
+
+
+def drifting(shapes: Sequence[Shape], ours: Shape) -> bool:
+    """Whether the factor has moved away, and moves on by a little at each step."""
+    steady = all(one.is_like(other) for one, other in pairwise(shapes))
+    return steady and all(one.factor and one[:3] == ours[:3] for one in shapes)
 
 
 def follow(loss: LoopLoss, shape: Shape) -> bool:

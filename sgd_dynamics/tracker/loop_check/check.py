@@ -29,7 +29,7 @@ OPENING = 1 + COUNTED_STEPS + IN_A_ROW
 FIRST_LOOKS = 64  # So many of the first steps all show which examples they take.
 ROUNDING = 1e-3  # A gradient that has shrunk to this share of the first may be mostly rounding.
 _PLAIN = "doubt", "agreed_at", "_origin", "_checked_at", "_glanced", "_agreeing", "_strayed_at"
-_FLAGS = "_inexact", "_altered", "_awaited", "_differed_at", "_always"
+_FLAGS = "_inexact", "_altered", "_awaited", "_differed_at", "_always", "_followed", "_drifts"
 
 
 class LoopCheck(FirstCheck):
@@ -46,11 +46,12 @@ class LoopCheck(FirstCheck):
         self.doubted_since: int | None = None
         self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
         self._agreeing = 0  # Steps in a row that were, since the latest doubt.
-        self._opening, self._loaders, self._stored = Opening(), Loaders(), loss.data.stored
+        self._opening, self._loaders = Opening(), Loaders(loss)
         self._differed_at: int | None = None  # A step whose loss differed after one that agreed.
         self._always: str | None = None  # A doubt that holds for the whole run.
         self._strayed_at: int | None = None
         self._inexact = self._altered = False
+        self._followed = self._drifts = False  # Whether steps have changed once, and again.
         self._glance: Glance | None = None
         self._glanced: list[list[int]] = []  # at the latest check or soon after, and most lately
         self._rhythm, self._counted = Rhythm(), loss.data
@@ -134,6 +135,7 @@ class LoopCheck(FirstCheck):
         wanted = (measured or gap >= min(LONGEST_GAP, step // 4)) and gap >= SHORTEST_GAP
         thorough = min(MOST_STEPS, EXAMPLES // self._loss.setting().batch_size)
         in_a_row = step - self._origin <= max(OPENING, thorough * (not self.doubt))
+        in_a_row |= self._drifts and gap >= max(2, step // 64)
         in_a_row |= bool(self.doubt and self._agreeing) or step - 1 == self._differed_at
         # Either may only mean that the data has changed, which a check finds out.
         lost = (census.lost and not self._inexact) or self._coverage.partial
@@ -154,8 +156,6 @@ class LoopCheck(FirstCheck):
         self._kind = self._rhythm.see(step)
         if self._first is None:
             self._origin = step - 1
-        elif step - self._origin <= 3:
-            self._stored = self._loss.data.stored
         if self._witness:
             self._switches.see()
         if self._witness and step - self._origin in (2, 3):
@@ -208,7 +208,8 @@ class LoopCheck(FirstCheck):
             self._differed_at = step
         elif self._differed_at == step - 1 and findings.factor and not doubt:
             self._always = words.SOME_BATCHES
-        other_loader = next(filter(None, self._from_all(self._loaders.doubt(self._stored))), None)
+        foreign = self._census.scarce and not self._loss.data.examples.augmented
+        other_loader = next(filter(None, self._from_all(self._loaders.doubt(foreign))), None)
         if other_loader or findings.alters_some:
             self._always = other_loader or words.SOME_ROWS
         if (findings.ratio or 0) > self._first.later * (
@@ -274,6 +275,7 @@ class LoopCheck(FirstCheck):
         elif changes.lasting([*odd, seen]):
             change = f"By step {step:,} a step {seen}."
             if changes.follow(loss, seen):
+                self._drifts, self._followed = self._followed, True
                 self.doubt = None
                 return change
             change_is_new = not self.doubt
@@ -281,6 +283,9 @@ class LoopCheck(FirstCheck):
             return change if change_is_new else None
         elif len(odd) + 1 < MOST_LOOKS:
             self._odd = [*odd, seen]
+        elif changes.drifting([*odd, seen], ours) and changes.follow(loss, seen):
+            self._drifts = True
+            return "The loop's factor on the loss keeps changing."
         elif not any(one.is_near(ours) for one in (*odd, seen)):
             differing = f"Its steps differ among themselves; this one {seen}. {words.UNFOLLOWED}"
             self._raise_doubt(step, differing, None)

@@ -6,7 +6,7 @@ from typing import Any
 from sgd_dynamics import torch_private
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import tensors, with_tensors
-from sgd_dynamics.tracker.frames import tensors_in
+from sgd_dynamics.tracker.frames import holds_a_generator, tensors_in
 from sgd_dynamics.tracker.loop_check import inputs, sizes
 from sgd_dynamics.tracker.loop_check.evidence import TOLERANCE, Evidence
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Mismatch
@@ -40,11 +40,16 @@ def doubt_shapes(step: Evidence, ours: Call, matched: Any) -> None:
     shapes = {tuple(group.example_shapes()) for group in step.loss.groups}
     if len(shapes) > 1 or inputs.lacks_only_padding(theirs, own):
         return
-    if matched is None or tuple(Batch.of(matched).example_shapes()) not in shapes:
-        step.findings.doubt = (
-            f"The loop gives the model rows of shape {tuple(theirs.shape[1:])}, and the data "
-            f"rows of shape {tuple(own.shape[1:])}. Pass the loop's change as prepare=."
-        )
+    if matched is not None and tuple(Batch.of(matched).example_shapes()) in shapes:
+        return
+    difference = (
+        f"The loop gives the model rows of shape {tuple(theirs.shape[1:])}, but the data's, which "
+        f"are measured, have shape {tuple(own.shape[1:])}. To include that, pass it as prepare=."
+    )
+    if step.first:
+        step.findings.notes.append(difference)
+    elif not (step.drew or holds_a_generator()):  # A random crop only augments.
+        step.findings.doubt = difference
 
 
 def _require_no_other_term(step: Evidence) -> None:

@@ -1,6 +1,9 @@
 """What the check says about a loop: each cause, with its cure."""
 
-BY_HAND = "The loop makes its gradients without backward(), and they could not be checked."
+BY_HAND = (
+    "The loop makes its gradients without backward(), and they could not be checked. The values "
+    "and the limits are for the plain gradient of loss_fn, without any clipping or noise."
+)
 CARRIED = (
     "The gradients are not cleared between steps, so a step uses earlier ones again. Call "
     "optimizer.zero_grad() before backward()."
