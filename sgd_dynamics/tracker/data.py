@@ -143,7 +143,8 @@ class TrainingData:
             notes.append("The stream goes on past the reading limit. What was read does not drift.")
         if self.examples.augmented:
             notes.append(
-                "The data augments at random. One draw is measured, and the errors allow for it."
+                "The data augments at random. One draw is measured, and the errors allow for it. "
+                "If the loop changes the inputs further, that is left out and cannot be noticed."
             )
         if self._outliers and len(self.examples) < self.examples.population:
             notes.append(

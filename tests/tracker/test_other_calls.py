@@ -9,7 +9,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
 
 import sgd_dynamics as sgd
 from sgd_dynamics.tracker.loop_check import examination
@@ -349,6 +349,39 @@ def test_an_unshuffled_twin_of_the_loader_is_marked_where_batches_matter(normali
     with warnings.catch_warnings(action="ignore"), tracker:
         train(model, optimizer, DataLoader(data, 32, shuffle=True))
     assert set(marked(tracker)) == {normalized}
+
+
+def in_turns(data):
+    parts = (DataLoader(Subset(data, rows), 8, True) for rows in (range(200), range(200, 256)))
+    return (batch for pair in zip(*parts, strict=False) for batch in pair)
+
+
+def weighted_draws(data):
+    return DataLoader(data, 8, sampler=WeightedRandomSampler(torch.linspace(1, 2, 256), 64))
+
+
+def some_twice(data):
+    return (
+        one for i, batch in enumerate(DataLoader(data, 8)) for one in [batch] * (1 + (i % 3 == 0))
+    )
+
+
+@pytest.mark.parametrize("batches_of", [in_turns, weighted_draws, some_twice])
+def test_a_loop_that_draws_otherwise_than_was_passed_is_marked(batches_of):
+    model, data = network(), TensorDataset(X, Y)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    tracker = sgd.track(model, optimizer, F.cross_entropy, data, batch_size=8, callbacks=[])
+    with pytest.warns(RuntimeWarning), tracker:
+        train(model, optimizer, batches_of(data))
+    assert all(marked(tracker))
+
+
+def test_inputs_that_are_permuted_later_are_marked():
+    def permutes(model, x, y, index):
+        plain(model, x.roll(int(index > 17), 1), y).backward()
+
+    with pytest.warns(RuntimeWarning, match="now changes its inputs"):
+        assert marked(run(permutes, 32)) == [False, False, False, True, True]
 
 
 def test_missing_values_that_only_the_loop_fills_in_are_refused():

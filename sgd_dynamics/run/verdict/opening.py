@@ -127,7 +127,7 @@ def _before_blow_up(judged: Judgement) -> tuple[str, str]:
 def _course(judged: Judgement, at_edge: bool, eventful: bool) -> tuple[str, str]:
     """What the loss did, and whether that is normal or what to try."""
     losses = judged.run.readings("probe/loss")
-    calm = bool(judged.lately(RATIO)) and not (at_edge or eventful)
+    calm = bool(judged.lately(RATIO)) and not (at_edge or eventful or judged.run.doubts)
     if len(losses) < 2:
         return "The loss was not measured twice.", _NO_HEADROOM if calm else ""
     first, last = losses[0], losses[-1]

@@ -29,7 +29,16 @@ OPENING = 1 + COUNTED_STEPS + IN_A_ROW
 FIRST_LOOKS = 64  # So many of the first steps all show which examples they take.
 ROUNDING = 1e-3  # A gradient that has shrunk to this share of the first may be mostly rounding.
 _PLAIN = "doubt", "agreed_at", "_origin", "_checked_at", "_glanced", "_agreeing", "_strayed_at"
-_FLAGS = "_inexact", "_altered", "_awaited", "_differed_at", "_always", "_followed", "_drifts"
+_FLAGS = (
+    "_inexact",
+    "_altered",
+    "_awaited",
+    "_differed_at",
+    "_always",
+    "_followed",
+    "_drifts",
+    "_unlike",
+)
 
 
 class LoopCheck(FirstCheck):
@@ -49,6 +58,7 @@ class LoopCheck(FirstCheck):
         self._opening, self._loaders = Opening(), Loaders(loss)
         self._differed_at: int | None = None  # A step whose loss differed after one that agreed.
         self._always: str | None = None  # A doubt that holds for the whole run.
+        self._unlike = 0  # Checks in a row at which inputs that once were ours had a fixed change.
         self._strayed_at: int | None = None
         self._inexact = self._altered = False
         self._followed = self._drifts = False  # Whether steps have changed once, and again.
@@ -118,6 +128,7 @@ class LoopCheck(FirstCheck):
 
     def caveats(self) -> list[str]:
         scarce = self._census.scarce and not (self.doubt or self._loss.data.examples.augmented)
+        scarce = scarce and self._counted is self._loss.data
         return [words.SCARCE] * scarce + [words.INEXACT] * self._inexact
 
     # One step
@@ -135,6 +146,7 @@ class LoopCheck(FirstCheck):
         wanted = (measured or gap >= min(LONGEST_GAP, step // 4)) and gap >= SHORTEST_GAP
         thorough = min(MOST_STEPS, EXAMPLES // self._loss.setting().batch_size)
         in_a_row = step - self._origin <= max(OPENING, thorough * (not self.doubt))
+        in_a_row |= 0 < self._unlike < IN_A_ROW
         in_a_row |= self._drifts and gap >= max(2, step // 64)
         in_a_row |= bool(self.doubt and self._agreeing) or step - 1 == self._differed_at
         # Either may only mean that the data has changed, which a check finds out.
@@ -158,7 +170,7 @@ class LoopCheck(FirstCheck):
             self._origin = step - 1
         if self._witness:
             self._switches.see()
-        if self._witness and step - self._origin in (2, 3):
+        if self._witness and step - self._origin in (2, 4):
             self._loaders.see()
 
     def spoil_count(self) -> None:
@@ -185,7 +197,7 @@ class LoopCheck(FirstCheck):
         findings = examine()
         looks = list(map(Look._make, findings.looks))
         found = all(look.places or look.due < 1 for look in looks) and not self._census.lost
-        found = found and not self._coverage.partial
+        found = found and not (self._coverage.partial or findings.fixed_change)
         usual = Shape.seen(findings, self._first, self._loss).is_like(Shape.measured(self._loss))
         if not (findings.factor and found and usual and not findings.doubt) and refresh():
             findings = examine()
@@ -193,6 +205,7 @@ class LoopCheck(FirstCheck):
         self._checked_at, self._glanced = step, self._glanced[-1:]
         if self._counted is not self._loss.data:  # It was read again.
             self._counted, self._census.due, self._census.looks = self._loss.data, 0, 0
+            self._census.inputs = 0, 0.0
             self._coverage.restart(step)
         self._take_looks(step, findings.looks)
         self._altered |= bool(findings.looks) and not findings.unchanged
@@ -203,6 +216,10 @@ class LoopCheck(FirstCheck):
             self._inexact |= not doubt
         if step - self._origin <= OPENING:
             self._opening.see(findings)
+        changed = findings.fixed_change and self._census.inputs[0] > 0
+        changed = changed and any(len(Look(*look).places) >= 4 for look in findings.looks)
+        self._unlike = self._unlike + 1 if changed else 0
+        doubt = doubt or (words.LATER_CHANGE if self._unlike >= IN_A_ROW else None)
         doubt = doubt or self._opening.doubt(self._first, findings, self._census)
         if findings.refusal and not self.doubt and self.agreed_at == step - 1:
             self._differed_at = step
@@ -314,6 +331,7 @@ class LoopCheck(FirstCheck):
         """Back to the first such step. What comes now and then was there an epoch before that."""
         kind = self._kind if self._waiting or doubt == words.SKIPS else None
         recurs = doubt == words.SKIPS or (kind and kind.comes_and_goes)
+        step -= (IN_A_ROW - 1) * (doubt == words.LATER_CHANGE)
         first = (kind.first if kind else step) - bool(recurs) * self._loss.setting().steps_per_epoch
         return min(self._from_all(first)) - 1
 

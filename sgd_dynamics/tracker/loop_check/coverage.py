@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from sgd_dynamics.tracker.loop_check.census import Index, Look
 
 DEVIATIONS, HARMLESS, UNEVEN = 4.0, 0.03, 1.15
+ECHOED = 4  # So many batches with further steps, beside as many without, are an uneven draw.
 ECHOES = 16  # A loop may take so many steps on one batch before it moves on.
 
 
@@ -27,14 +28,24 @@ class Coverage:
     due: float = 0.0
     lump: int = 1
     echoes: int = 0
+    repeated: int = 0
+    single: int = 0
     seen: dict[int, int] = field(default_factory=dict)
     before: list[int] = field(default_factory=list)
     partial: bool = False
 
-    def see(self, step: int, looks: Sequence[Look], index: Index, spare: float) -> None:
-        """The share `spare` of the examples may be left over in an epoch."""
+    def see(
+        self, step: int, looks: Sequence[Look], index: Index, spare: float, turning: bool
+    ) -> None:
+        """The share `spare` of the examples may be left over in an epoch.
+
+        At a step that is `turning` to a new epoch, a flip-flop order takes its last batch again.
+        """
         for look in looks:
             new = set(look.places).difference(self.before)
+            if step == self.latest + 1 and len(look.places) >= 4 and not turning:
+                self.repeated += look.places == self.before and not self.echoes
+                self.single += bool(new and not self.echoes)
             self.echoes = self.echoes + 1 if look.places and not new else 0
             self.before = look.places
             if 0 < self.echoes < ECHOES:
@@ -52,7 +63,9 @@ class Coverage:
         # Examples that the loop alters are never seen, but they are trained on.
         recognized = self.draws >= self.due * (0.95 if index.share == 1 else 0.6)
         few = unseen > allowed + count * chance + DEVIATIONS * scatter
-        if unseen <= allowed:
+        if min(self.repeated, self.single) >= ECHOED:
+            self.partial = True
+        elif unseen <= allowed:
             self.restart(step)
         elif recognized and (few or (index.unique and self._repeats_too_often(count, spare))):
             self.partial = True
@@ -64,4 +77,4 @@ class Coverage:
         return pairs > UNEVEN * even + (1 + DEVIATIONS) * self.lump * (1 + math.sqrt(even))
 
     def restart(self, step: int) -> None:
-        vars(self).update(vars(Coverage(step, step, before=self.before)))
+        vars(self).update(vars(Coverage(step, step, before=self.before, echoes=self.echoes)))

@@ -123,7 +123,8 @@ class FirstCheck:
         if whole_step and self._loss.ranks == 1:  # A rank of several may keep to its own shard.
             index, step_size = index_of(examples), self._loss.data.rank_batch_size
             spare = examples.population % step_size / examples.population
-            self._coverage.see(step, looks, index, spare)
+            turning = (step - 1) % self._loss.setting().steps_per_epoch == 0
+            self._coverage.see(step, looks, index, spare, turning)
 
     def _compare_afterwards(
         self, findings: Findings, left: dict[Tensor, Tensor], optimizer: Optimizer

@@ -1,10 +1,17 @@
 """Finds the `DataLoader` that a loop reads, which may be another than was passed."""
 
 from collections.abc import Sized
+from typing import Any
 
-from torch.utils.data import RandomSampler, SequentialSampler
+from torch.utils.data import (
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from sgd_dynamics import torch_private
+from sgd_dynamics.objective.data.loader import WEIGHTED
 from sgd_dynamics.samplers import Incremental, RandomReshuffle
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
@@ -13,37 +20,49 @@ _CURE = "Pass the loop's own loader."
 
 
 class Loaders:
-    """Call `see` at two steps in a row. The loop's loader is the one that has moved between."""
+    """Call `see` at two steps. The loop's loaders are those that have moved between them."""
 
     def __init__(self, loss: LoopLoss) -> None:
         self._loss = loss
         self._given: dict[int, int] = {}
-        self._sizes: tuple[int, int] | None = None  # of its data set, and of ours
-        self._regrouped = False
+        self._sizes: list[int] = []  # of their data sets
+        self._stored = 0  # and of ours, at that time
+        self._order: str | None = None
 
     def see(self) -> None:
         epochs = torch_private.epochs_under_way()
         before, self._given = self._given, {key: count for key, count, *_ in epochs}
         moved = [rest for key, count, *rest in epochs if count > before.get(key, count)]
-        if len(moved) != 1:
+        if not moved or not all(isinstance(data, Sized) for data, _ in moved):
             return
-        (data, batches), loss = moved[0], self._loss
-        if isinstance(data, Sized) and loss.data.stored:
-            self._sizes = len(data), loss.data.stored
-        schemes = {_SCHEMES.get(type(getattr(batches, "sampler", None))), loss.setting().scheme}
-        self._regrouped = schemes == set(_SCHEMES.values()) and not loss.is_divisible
+        self._sizes, self._stored = [len(data) for data, _ in moved], self._loss.data.stored or 0
+        if len(moved) == 1:
+            self._order = self._other_order(getattr(moved[0][1], "sampler", None))
+        elif len({len(batches) for _, batches in moved}) == 1:  # They end an epoch together.
+            self._sizes.append(sum(self._sizes))
 
     def doubt(self, foreign: bool) -> str | None:
         """A data set that repeats ours is as good, unless the loop's rows are `foreign`."""
-        theirs, ours = self._sizes or (1, 1)
-        if theirs % ours or (foreign and theirs != ours):
+        ours = self._stored
+        alike = (size == ours if foreign else size % ours == 0 for size in self._sizes)
+        if ours and not any(alike):
+            sizes = " and ".join(f"{size:,}" for size in self._sizes)
             return (
-                f"The loop reads a loader over {theirs:,} examples, but the data that was passed "
-                f"has {ours:,}. {_CURE}"
+                f"The loop reads a loader over {sizes} examples, but the data that was passed has "
+                f"{ours:,}. {_CURE}"
             )
-        if self._regrouped:
+        return self._order and f"{self._order} {_CURE}"
+
+    def _other_order(self, sampler: Any) -> str | None:
+        setting = self._loss.setting()
+        weighted = isinstance(sampler, WeightedRandomSampler) and sampler.weights.std() > 0
+        some = isinstance(sampler, SubsetRandomSampler) and len(sampler) != setting.n
+        if (weighted and setting.scheme != WEIGHTED) or (some and self._loss.ranks == 1):
+            return f"The loop draws with a {type(sampler).__name__}, which was not passed."
+        schemes = {_SCHEMES.get(type(sampler)), setting.scheme}
+        if schemes == set(_SCHEMES.values()) and not self._loss.is_divisible:
             return (
                 "Only one of the loop's loader and the one that was passed shuffles, and the loss "
-                f"depends on which examples share a batch. {_CURE}"
+                "depends on which examples share a batch."
             )
         return None

@@ -54,3 +54,4 @@ NOT_FINITE = (
     "The loss is not finite on some of the data, though the loop's first loss is. If the loop "
     "fills in or leaves out missing values, pass that as prepare=. Otherwise remove those examples."
 )
+LATER_CHANGE = "It now changes its inputs, and nothing random explains that. Pass that as prepare=."
