@@ -276,7 +276,7 @@ def test_a_look_that_an_earlier_release_began_is_carried_on():
     state = job.tracker.state_dict()
     kept = ("names", "sketches", "noise", "allowance", "next_step", "count", "total")
     state["watch"]["mixing"] = {key: state["watch"]["mixing"][key] for key in kept}
-    del state["follow_ups"], state["check"]["altered"]
+    del state["follow_ups"], state["check"]["pattern"]
     resumed = Spiking()
     resumed.model.load_state_dict(job.model.state_dict())
     resumed.tracker.load_state_dict(state)

@@ -145,6 +145,10 @@ class Census:
         else:
             self.due, self.looks = self.due + sum(look.due for look in looks), self.looks + 1
 
+    def restart(self) -> None:
+        """The data is another now, so what was missing says nothing."""
+        self.due, self.looks, self.inputs = 0.0, 0, (0, 0.0)
+
     @property
     def lost(self) -> bool:
         """Whether the loop trained on our examples, and has not for some time."""

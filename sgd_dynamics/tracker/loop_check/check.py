@@ -17,7 +17,7 @@ from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.first import COUNTED_STEPS, SAME_AS_TOLD, FirstCheck
 from sgd_dynamics.tracker.loop_check.glance import Glance
 from sgd_dynamics.tracker.loop_check.loaders import Loaders
-from sgd_dynamics.tracker.loop_check.opening import EXAMPLES, IN_A_ROW, MOST_STEPS, Opening
+from sgd_dynamics.tracker.loop_check.pattern import IN_A_ROW, Pattern
 from sgd_dynamics.tracker.loop_check.rhythm import Kind, Rhythm
 from sgd_dynamics.tracker.loop_check.switches import Switches
 from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss
@@ -26,19 +26,12 @@ from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss
 # quarter of the steps so far. An odd step is followed by more looks, to see whether it lasts.
 SHORTEST_GAP, LONGEST_GAP, MOST_LOOKS = 8, 512, 3
 OPENING = 1 + COUNTED_STEPS + IN_A_ROW
+# Checks go on until so many examples were seen, since a loop may treat a few of them otherwise.
+EXAMPLES, MOST_STEPS = 1024, 48
 FIRST_LOOKS = 64  # So many of the first steps all show which examples they take.
 ROUNDING = 1e-3  # A gradient that has shrunk to this share of the first may be mostly rounding.
 _PLAIN = "doubt", "agreed_at", "_origin", "_checked_at", "_glanced", "_agreeing", "_strayed_at"
-_FLAGS = (
-    "_inexact",
-    "_altered",
-    "_awaited",
-    "_differed_at",
-    "_always",
-    "_followed",
-    "_drifts",
-    "_unlike",
-)
+_FLAGS = "_awaited", "_followed", "_drifts"
 
 
 class LoopCheck(FirstCheck):
@@ -55,12 +48,8 @@ class LoopCheck(FirstCheck):
         self.doubted_since: int | None = None
         self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
         self._agreeing = 0  # Steps in a row that were, since the latest doubt.
-        self._opening, self._loaders = Opening(), Loaders(loss)
-        self._differed_at: int | None = None  # A step whose loss differed after one that agreed.
-        self._always: str | None = None  # A doubt that holds for the whole run.
-        self._unlike = 0  # Checks in a row at which inputs that once were ours had a fixed change.
+        self._pattern, self._loaders = Pattern(), Loaders(loss)
         self._strayed_at: int | None = None
-        self._inexact = self._altered = False
         self._followed = self._drifts = False  # Whether steps have changed once, and again.
         self._glance: Glance | None = None
         self._glanced: list[list[int]] = []  # at the latest check or soon after, and most lately
@@ -82,7 +71,7 @@ class LoopCheck(FirstCheck):
             "habits": self._loss.habits,
             "census": self._census,
             "coverage": self._coverage,
-            "opening": self._opening,
+            "pattern": self._pattern,
             "rhythm": self._rhythm,
         }
         return state | {name: asdict(part) for name, part in parts.items()}
@@ -101,7 +90,7 @@ class LoopCheck(FirstCheck):
         self._coverage = Coverage(**state.get("coverage", {}))
         self._switches = Switches(self._loss, enabled=False)
         self._switches.found = state.get("switched", False)
-        self._opening = Opening(**state.get("opening", {}))
+        self._pattern = Pattern(**state.get("pattern", {}))
         self._rhythm = Rhythm.restored(state.get("rhythm", {}))
         if (habits := Habits(**state["habits"])) != self._loss.habits:
             self._loss.follow(habits)
@@ -124,12 +113,12 @@ class LoopCheck(FirstCheck):
         """Whether each step that was checked was repeated on the data's own examples."""
         first = self._first
         exact = bool(first and first.unchanged and first.factor)
-        return exact and not (self._inexact or self._altered)
+        return exact and not (self._pattern.inexact or self._pattern.altered)
 
     def caveats(self) -> list[str]:
         scarce = self._census.scarce and not (self.doubt or self._loss.data.examples.augmented)
         scarce = scarce and self._counted is self._loss.data
-        return [words.SCARCE] * scarce + [words.INEXACT] * self._inexact
+        return [words.SCARCE] * scarce + [words.INEXACT] * self._pattern.inexact
 
     # One step
 
@@ -146,11 +135,11 @@ class LoopCheck(FirstCheck):
         wanted = (measured or gap >= min(LONGEST_GAP, step // 4)) and gap >= SHORTEST_GAP
         thorough = min(MOST_STEPS, EXAMPLES // self._loss.setting().batch_size)
         in_a_row = step - self._origin <= max(OPENING, thorough * (not self.doubt))
-        in_a_row |= 0 < self._unlike < IN_A_ROW
+        in_a_row |= self._pattern.wants(step)
         in_a_row |= self._drifts and gap >= max(2, step // 64)
-        in_a_row |= bool(self.doubt and self._agreeing) or step - 1 == self._differed_at
+        in_a_row |= bool(self.doubt and self._agreeing)
         # Either may only mean that the data has changed, which a check finds out.
-        lost = (census.lost and not self._inexact) or self._coverage.partial
+        lost = (census.lost and not self._pattern.inexact) or self._coverage.partial
         lost = lost or (self._switches.found and not self._loss.together)
         lost = lost and self._checked_at < step - 1 and not self.doubt
         self._due = bool(self._odd or spiked or changed or wanted or in_a_row or lost)
@@ -195,50 +184,19 @@ class LoopCheck(FirstCheck):
         assert self._witness and self._first
         examine = partial(self._examine, self._witness, optimizer, ROUNDING * self._first.norm)
         findings = examine()
-        looks = list(map(Look._make, findings.looks))
-        found = all(look.places or look.due < 1 for look in looks) and not self._census.lost
-        found = found and not (self._coverage.partial or findings.fixed_change)
-        usual = Shape.seen(findings, self._first, self._loss).is_like(Shape.measured(self._loss))
-        if not (findings.factor and found and usual and not findings.doubt) and refresh():
+        if not self._is_usual(findings, self._first) and refresh():
             findings = examine()
         self._witness.rest()
         self._checked_at, self._glanced = step, self._glanced[-1:]
         if self._counted is not self._loss.data:  # It was read again.
-            self._counted, self._census.due, self._census.looks = self._loss.data, 0, 0
-            self._census.inputs = 0, 0.0
+            self._counted = self._loss.data
+            self._census.restart()
             self._coverage.restart(step)
         self._take_looks(step, findings.looks)
-        self._altered |= bool(findings.looks) and not findings.unchanged
-        odd, self._odd = self._odd, []
-        doubt, change = findings.refusal or findings.doubt, None
-        if findings.tried and findings.norm and self._first.factor and not findings.factor:
-            doubt = doubt or (words.OTHER_LOSS if findings.other_loss else None)
-            self._inexact |= not doubt
-        if step - self._origin <= OPENING:
-            self._opening.see(findings)
-        changed = findings.fixed_change and self._census.inputs[0] > 0
-        changed = changed and any(len(Look(*look).places) >= 4 for look in findings.looks)
-        self._unlike = self._unlike + 1 if changed else 0
-        doubt = doubt or (words.LATER_CHANGE if self._unlike >= IN_A_ROW else None)
-        doubt = doubt or self._opening.doubt(self._first, findings, self._census)
-        if findings.refusal and not self.doubt and self.agreed_at == step - 1:
-            self._differed_at = step
-        elif self._differed_at == step - 1 and findings.factor and not doubt:
-            self._always = words.SOME_BATCHES
-        foreign = self._census.scarce and not self._loss.data.examples.augmented
-        other_loader = next(filter(None, self._from_all(self._loaders.doubt(foreign))), None)
-        if other_loader or findings.alters_some:
-            self._always = other_loader or words.SOME_ROWS
-        if (findings.ratio or 0) > self._first.later * (
-            1 + changes.CHANGED
-        ) and self._first.uniform:
-            doubt = doubt or words.RESCALED
-        if self._always:
-            self.doubt, self.doubted_since = (
-                self._always,
-                None if self.doubt == self._always else -1,
-            )
-            doubt = self._always
+        odd, self._odd, change = self._odd, [], None
+        agreed = not self.doubt and self.agreed_at == step - 1
+        doubt = self._pattern.see(step, self._first, findings, self._census, agreed)
+        doubt = self._lasting_doubt() or doubt
         if self._kind:
             self._kind.examined, self._kind.doubt = True, doubt
         if self._census.lost and findings.factor:
@@ -270,7 +228,11 @@ class LoopCheck(FirstCheck):
         census = self._census
         if self._counted is not self._loss.data:  # It was read again, which may explain all.
             return
-        if census.overdue and census.looks >= MOST_LOOKS and not (census.fickle or self._inexact):
+        if (
+            census.overdue
+            and census.looks >= MOST_LOOKS
+            and not (census.fickle or self._pattern.inexact)
+        ):
             self._raise_doubt(step, words.OTHER_DATA, census.found_at)
         elif self._coverage.partial:
             self._raise_doubt(step, words.PART, self._coverage.since - 1)
@@ -278,6 +240,22 @@ class LoopCheck(FirstCheck):
             self._raise_doubt(step, words.SWITCHED, None)
 
     # Judging a step
+
+    def _is_usual(self, findings: Findings, first: Findings) -> bool:
+        looks = map(Look._make, findings.looks)
+        found = all(look.places or look.due < 1 for look in looks)
+        foreign = self._census.lost or self._coverage.partial or findings.fixed_change
+        alike = Shape.seen(findings, first, self._loss).is_like(Shape.measured(self._loss))
+        return bool(findings.factor and found and alike and not (foreign or findings.doubt))
+
+    def _lasting_doubt(self) -> str | None:
+        """One that holds for the whole run takes the place of any other."""
+        foreign = self._census.scarce and not self._loss.data.examples.augmented
+        other_loader = next(filter(None, self._from_all(self._loaders.doubt(foreign))), None)
+        always = self._pattern.always = other_loader or self._pattern.always
+        if always and always != self.doubt:
+            self.doubt, self.doubted_since = always, -1
+        return always
 
     def _compare_shape(self, step: int, seen: Shape, odd: list[Shape]) -> str | None:
         loss, ours = self._loss, Shape.measured(self._loss)

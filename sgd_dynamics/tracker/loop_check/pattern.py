@@ -1,0 +1,74 @@
+"""What checked steps show beside each other, and none shows alone."""
+
+from dataclasses import dataclass, field
+
+from sgd_dynamics.tracker.loop_check import words
+from sgd_dynamics.tracker.loop_check.census import Census, Look
+from sgd_dynamics.tracker.loop_check.changes import CHANGED
+from sgd_dynamics.tracker.loop_check.evidence import NOTICEABLE
+from sgd_dynamics.tracker.loop_check.findings import Findings
+
+# So many steps in a row are checked at the start, and before a doubt ends: a loop may take turns.
+IN_A_ROW = 4
+GROWTH = 30
+
+
+@dataclass
+class Pattern:
+    """`distances` from our gradient and `fixed_changes` are of the steps in a row at the start.
+
+    `unlike` counts the latest checks at which inputs that once were ours had a fixed change. At
+    step `differed_at` the loss differed, just after one that agreed. `always` is a doubt that holds
+    for the whole run. `inexact` and `altered` say that some step could not be repeated, and that
+    some step's inputs were not ours.
+    """
+
+    distances: list[float] = field(default_factory=list)
+    fixed_changes: int = 0
+    unlike: int = 0
+    differed_at: int | None = None
+    always: str | None = None
+    inexact: bool = False
+    altered: bool = False
+
+    def wants(self, step: int) -> bool:
+        """Whether this step would settle what the last ones left open."""
+        return 0 < self.unlike < IN_A_ROW or step - 1 == self.differed_at
+
+    def see(
+        self, step: int, first: Findings, latest: Findings, census: Census, after_agreement: bool
+    ) -> str | None:
+        """Take a step in, and return any doubt about it."""
+        doubt = latest.refusal or latest.doubt
+        self.altered |= bool(latest.looks) and not latest.unchanged
+        if latest.tried and latest.norm and first.factor and not latest.factor:
+            doubt = doubt or (words.OTHER_LOSS if latest.other_loss else None)
+            self.inexact |= not doubt
+        if len(self.distances) < IN_A_ROW:
+            self.distances.append(latest.distance or 0.0)
+            self.fixed_changes += latest.fixed_change
+        held = any(len(Look(*look).places) >= 4 for look in latest.looks)
+        self.unlike = self.unlike + 1 if latest.fixed_change and held and census.inputs[0] else 0
+        doubt = doubt or self._lasting(first, latest, census)
+        if latest.refusal and after_agreement:
+            self.differed_at = step
+        elif self.differed_at == step - 1 and latest.factor and not doubt:
+            self.always = self.always or words.SOME_BATCHES
+        if latest.alters_some:
+            self.always = self.always or words.SOME_ROWS
+        return doubt
+
+    def _lasting(self, first: Findings, latest: Findings, census: Census) -> str | None:
+        if self.unlike >= IN_A_ROW:
+            return words.LATER_CHANGE
+        # A pull towards the first weights has no slope there, but it has its full curvature.
+        complete = len(self.distances) == IN_A_ROW and first.distance is not None
+        if complete and min(self.distances) > max(NOTICEABLE, GROWTH * (first.distance or 0)):
+            return words.GROWING
+        given, due = census.inputs
+        unexplained = not (latest.factor or due) or (census.scarce and not given)
+        # An epoch's first step draws its order, so one of the steps may not show the change.
+        if unexplained and self.fixed_changes >= IN_A_ROW - 1:
+            return words.FIXED_CHANGE
+        enlarged = first.uniform and (latest.ratio or 0) > first.later * (1 + CHANGED)
+        return words.RESCALED if enlarged else None
