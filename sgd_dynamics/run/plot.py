@@ -34,6 +34,8 @@ NEGLIGIBLE = 1e-8
 def run_charts(judged: Judgement) -> dict[str, Chart]:
     """For a run's summary, the charts that have something to show, by name."""
     seen = [(event, step) for event, step in judged.events.items() if step is not None]
+    if judged.setting.full_batch:
+        seen = [(event, step) for event, step in seen if event == "edge_of_stability"]
     events = [Event(EVENTS[event], step, EVENT_COLOURS[event]) for event, step in seen]
     leapt = any(map(leap_of_rate, judged.run.spikes))
     spikes = "Spike" + " (measurements are not joined across a leap of the rate)" * leapt
@@ -82,9 +84,7 @@ def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:
         "Each criterion is met where its ratio stays at 1. A ratio below 1 is not headroom for the "
         "learning rate, since sharpness adapts to it. Where the grey curve is at 1, a step no "
         "longer lowers the loss.",
-        _curve(
-            [*filter(legible, run.step_probes())], "Step length over the longest that helps", GREY
-        )
+        _curve([*filter(legible, run.step_probes())], "Step length (at 1 it gains nothing)", GREY)
         + _series(run, *ratios),
     )
     traces = (

@@ -206,6 +206,9 @@ def test_a_loss_that_stalls_while_steps_overshoot_gets_no_all_clear(probe):
     run = with_losses(run_of([2, 3, 4, 4], watched=watched), [2, 0.5, 0.5, 0.48])
     assert ("little since step 200" in opening(run)) == (probe == 1)
     assert ("Nothing here needs action" in opening(run)) == (probe < 1)
+    assert ("lower learning rate" in opening(run)) == (probe == 1)
+    run.watched[:0] = [{"step": 250, "steps/loss": 0.5}, {"step": 480, "steps/loss": 0.4}]
+    assert "lower learning rate" not in opening(run)
 
 
 @pytest.mark.parametrize("n", [992, 1000])

@@ -18,7 +18,7 @@ _MEANINGS = {
     "edge_of_stability": "This is where sharpness rises to its limit and stays there.",
     "proposition_8": (
         "This is a paper's prediction of when shuffled batches lead training somewhere else than "
-        "steps on all the data would. It is often met in healthy runs, and needs no action."
+        "steps on all the data would."
     ),
     "break_even": "This is where sharpness and the batches' noise together reach the limit.",
     "stochastic_edge": "This is where each batch's own curvature reaches the limit.",
@@ -56,6 +56,8 @@ def _others(judged: Judgement) -> list[str]:
     """What a blow-up has left open is of no interest."""
     left_open = (event for event in EVENTS if judged.status[event] == "undetermined")
     skipped = set(left_open) if judged.diverged else set()
+    if judged.setting.full_batch:  # These are about the batches' noise.
+        return []
     return [event for event in ("break_even", "stochastic_edge") if event not in skipped]
 
 
@@ -107,6 +109,8 @@ def _events(judged: Judgement, *events: str) -> Iterator[str]:
         meaning = _MEANINGS[event]
         if event == "edge_of_stability" and judged.diverged:
             meaning = "Training can sit at this limit, but blows up well past it."
+        if event == "proposition_8" and not (judged.diverged or judged.collapsed):
+            meaning += " It is often met in healthy runs, and needs no action."
         if finding.status == "not applicable":
             continue
         if event == "proposition_8" and judged.badly_mixed:
@@ -128,6 +132,8 @@ def _onset(judged: Judgement, step: int, after: int | None) -> str:
 
 def _first_event(judged: Judgement) -> Iterator[str]:
     seen = {event: step for event, step in judged.events.items() if step is not None}
+    if judged.setting.full_batch:
+        return
     if len(set(seen.values())) > 1 and (earliest := min(seen.values())) != min(judged.at):
         first = [_NAMES[event] for event, step in seen.items() if step == earliest]
         tie = ", between the same two measurements" if len(first) > 1 else ""
@@ -139,7 +145,7 @@ def _sharpness(judged: Judgement) -> Iterator[str]:
     if judged.sharpness_key == "hessian/lambda_1":
         name = "The Hessian's top eigenvalue"
     values = readings(judged.run.records, judged.sharpness_key)
-    if plateau := judged.plateau:
+    if (plateau := judged.plateau) and plateau.high < 2 * plateau.sharpness + 2 * plateau.stderr:
         low, high = (rounded(end, plateau.stderr) for end in (plateau.low, plateau.high))
         line = (
             f"{name} levelled off from {judged.when(plateau.start)}, at "

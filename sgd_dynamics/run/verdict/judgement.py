@@ -93,6 +93,14 @@ class Judgement:
         return level[0].step if level and probes and median(probes) >= OVERSHOOT else None
 
     @property
+    def still_falls(self) -> bool:
+        """Whether the steps' mean loss is clearly lower in the last quarter than in the second."""
+        means, end = self.run.readings("steps/loss"), max(self.at)
+        earlier = [one.value for one in means if end / 4 < one.step <= end / 2]
+        latest = [one.value for one in means if one.step > 3 * end / 4]
+        return bool(earlier and latest) and median(latest) < UNLEARNT * median(earlier)
+
+    @property
     def last_examples(self) -> int | None:
         """The size of an epoch's short last batch, if the run ended on it at a far higher loss."""
         setting, last = self.setting, self.run.readings("probe/loss")[-1]

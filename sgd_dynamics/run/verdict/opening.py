@@ -137,6 +137,8 @@ def _course(judged: Judgement, at_edge: bool, eventful: bool) -> tuple[str, str]
     highest = max(losses, key=lambda one: one.value)
     surged = highest.value > SURGE * max(first.value, last.value) > 0
     peak = f"{highest} at step {highest.step:,}"
+    if judged.collapsed and judged.trend < 0:
+        return f"The loss went {course}.", cure
     if judged.trend >= 0:
         went = "rose" if judged.trend else "did not clearly fall: it went"
         return (
@@ -160,9 +162,10 @@ def _course(judged: Judgement, at_edge: bool, eventful: bool) -> tuple[str, str]
             judged, slow[0]
         )
     if not at_edge and (since := judged.stalled):
-        return f"{fell}, but little since step {since:,}.", (
-            "Its steps are about as long as can still lower it, so try a lower learning rate."
-        )
+        advice = "Its steps are about as long as can still lower it, so try a lower learning rate."
+        if judged.still_falls:
+            advice = "It still falls, so train for longer, or compare a run at another rate."
+        return f"{fell}, but little since step {since:,}.", advice
     if at_edge:
         normal = "Brief spikes are normal at the edge, and need" if judged.spikes else ""
         normal = normal or "The edge is normal, and needs"

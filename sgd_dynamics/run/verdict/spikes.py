@@ -49,7 +49,7 @@ def spikes_in_full(judged: Judgement) -> Iterator[str]:
         sharpness = f" The ratio of sharpness to its limit was {around}." if around else ""
         yield f"Spike at step {spike.step:,}: {_story(judged, spike)}{sharpness}"
     if len(spikes) > MOST_LISTED:
-        yield f"{len(spikes) - MOST_LISTED:,} smaller spikes are in the run's `spikes`."
+        yield f"The run's `spikes` has all {len(spikes):,}, with the smaller ones."
 
 
 def _by_severity(judged: Judgement) -> list[Spike]:
