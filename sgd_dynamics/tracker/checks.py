@@ -23,7 +23,14 @@ def check_model_and_loss(model: nn.Module, loss_fn: Any) -> None:
     if not (loss_fn is None or callable(loss_fn)):
         raise TypeError(f"loss_fn must be a function, not {type(loss_fn).__name__}. {_ORDER}")
     refuse_sharded(model, but_fully_shard=True)
-    select_parameters(model, None)
+    owners: dict[int, str] = {}
+    for name, weight in select_parameters(model, None).items():
+        address = weight.data_ptr() if type(weight) is nn.Parameter and weight.numel() else 0
+        if address and owners.setdefault(address, name) != name:
+            raise ValueError(
+                f"{owners[address]} and {name} are two parameters in the same memory, which a copy "
+                "of the model would part. Keep one, and use it in both places in forward."
+            )
 
 
 def check_options(options: Mapping[str, Any], track: type) -> None:

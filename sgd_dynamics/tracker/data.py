@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,13 @@ from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.objective import Examples
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.examples import ENDLESS
-from sgd_dynamics.objective.data.loader import WEIGHTED, Reading, read_batches, read_loader
+from sgd_dynamics.objective.data.loader import (
+    WEIGHTED,
+    Reading,
+    length_of,
+    read_batches,
+    read_loader,
+)
 from sgd_dynamics.objective.data.outliers import has_outliers
 from sgd_dynamics.objective.data.pool import Pool
 from sgd_dynamics.stability import Setting
@@ -200,7 +206,7 @@ class TrainingData:
 
     @property
     def _endless(self) -> bool:
-        return self._pool.source.unread and not isinstance(self._reading.dataset, Sized)
+        return self._pool.source.unread and length_of(self._reading.dataset) is None
 
     @property
     def _replacement(self) -> bool:

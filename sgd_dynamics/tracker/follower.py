@@ -23,7 +23,7 @@ from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.last_step import LastStep
 from sgd_dynamics.tracker.loop_check import LoopCheck, Mismatch, words
 from sgd_dynamics.tracker.loop_loss import LoopLoss
-from sgd_dynamics.tracker.measurement import Moment, drop_criteria
+from sgd_dynamics.tracker.measurement import Moment, distrust_criteria, drop_criteria
 from sgd_dynamics.tracker.parent_step import ParentStep
 from sgd_dynamics.tracker.probing import Probing
 from sgd_dynamics.tracker.recorder import MARKED, Recorder
@@ -40,6 +40,11 @@ MOVED = (
 ADJUSTED = (
     "The loop adjusts the weights after its steps, as a projection does. They were measured after "
     "that, but the stability limit leaves it out."
+)
+UNDONE_SHARE = 0.5
+UNDONE = (
+    "After its steps the loop moves the weights by over half a step's length, so the optimizer's "
+    "stability limit does not hold, and no event rests on it."
 )
 FOLLOWED = (
     "Later records follow that, but the order, epochs, n, b and k are still taken as at the start."
@@ -125,6 +130,8 @@ class Follower:
         if moment and self.step == self._schedule.spike_step:
             measurement.record[AFTER_SPIKE] = 1.0
         self.run.note(*self.check.caveats())
+        if UNDONE in self.run.doubts:
+            distrust_criteria(measurement.record)
         self._journal.add(measurement, final)
         self.check.spoil_count()
         return measurement.record
@@ -164,6 +171,7 @@ class Follower:
             self._schedule.fit(self.run.setting)
             self._schedule.plan(self.step)
         self._measure_if_adjusted()
+        self._last_step.note()
         step = self.step + 1
         if self.watcher.spiked:
             self.watcher.spiked = False
@@ -232,6 +240,10 @@ class Follower:
             self.measure(self._moment(), final=False)
             kept = {k: v for old in probed for k, v in old.items() if k.startswith("update/")}
             self._journal.amend_after(self.step - 1, lambda record: record.update(kept))
+            undone = self._on_any_rank(self._last_step.has_moved(UNDONE_SHARE))
+            if undone and UNDONE not in self.run.doubts:
+                self._recorder.warn(UNDONE)
+                self._journal.amend_after(-1, distrust_criteria)
         if not self.check.may_reach_back:
             self._journal.send()
 

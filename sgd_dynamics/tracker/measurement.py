@@ -87,6 +87,11 @@ def distrust(record: Record) -> None:
     record |= dict.fromkeys(flags, 0.0) | {"loop/differs": 1.0}
 
 
+def distrust_criteria(record: Record) -> None:
+    if "stability/converged" in record:
+        record["stability/converged"] = 0.0
+
+
 def drop_criteria(record: Record) -> None:
     """Remove what rests on the optimizer's threshold."""
     for key in [key for key in record if key.startswith(("stability/", "prop8/"))]:

@@ -177,6 +177,11 @@ def favours_some(model, x, y, _):
     plain(model, X[rows], Y[rows]).backward()
 
 
+def logs_saliency(model, x, y, _):
+    torch.autograd.grad(model(probe := x.clone().requires_grad_()).sum(), probe)
+    plain(model, x, y).backward()
+
+
 def smooths(model, x, y, _):
     F.cross_entropy(model(x), y, label_smoothing=0.1).backward()
 
@@ -214,7 +219,7 @@ def rescales_between(model, x, y, _):
             "nothing random",
         ),
         (weighs_rare_examples, {}, "On some batches"),
-        (clamps_outliers, {}, "some of its inputs"),
+        (clamps_outliers, {}, "some inputs"),
         (normalizes, {}, "a factor that varies"),
         (favours_some, {}, "a part of the data"),
         (smooths, {"data": Jittered(X, Y)}, "mixup does not explain"),
@@ -376,6 +381,44 @@ def test_a_loop_that_draws_otherwise_than_was_passed_is_marked(batches_of):
     assert all(marked(tracker))
 
 
+def test_a_row_that_is_dropped_once_between_checks_marks_the_run():
+    def drops(model, x, y, index):
+        plain(model, x[: 16 - (index == 57)], y[: 16 - (index == 57)]).backward()
+
+    with pytest.warns(RuntimeWarning, match="drops some inputs"):
+        assert all(marked(run(drops, 60, every=[])))
+
+
+def test_steps_that_are_mostly_undone_give_no_ratio_to_rely_on():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    tracker = sgd.track(model, optimizer, F.cross_entropy, (X, Y), every=4)
+    with pytest.warns(RuntimeWarning, match="half a step"), tracker:
+        for _ in range(10):
+            before = [p.detach().clone() for p in model.parameters()]
+            train(model, optimizer, [(X, Y)])
+            for p, old in zip(model.parameters(), before, strict=True):
+                p.data.lerp_(old, 0.75)
+    assert tracker.run.series("stability/converged")[1] == [0] * 4
+
+
+def test_weights_that_share_their_memory_are_refused():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(3, 4))
+    model[1].weight.data = model[0].weight.data.t()
+    with pytest.raises(ValueError, match="in the same memory"):
+        run(None, 0, model)
+
+
+def test_a_chain_of_streams_without_lengths_is_read():
+    class Part(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return zip(X, Y, strict=True)
+
+    batches = DataLoader(torch.utils.data.ChainDataset([Part(), Part()]), 64)
+    with sgd.track(network(), None, F.cross_entropy, batches, callbacks=[]) as tracker:
+        assert tracker.run.setting.n == 512
+
+
 def test_inputs_that_are_permuted_later_are_marked():
     def permutes(model, x, y, index):
         plain(model, x.roll(int(index > 17), 1), y).backward()
@@ -490,6 +533,7 @@ class SeldomPlain(TensorDataset):
         (draws_with_replacement, FEW),
         (echoes, {}),
         (logs_on_the_model, {}),
+        (logs_saliency, {}),
         (
             lambda m, x, y, _: plain(m, x[:, random.randrange(2) :][:, :2], y).backward(),
             {"model": pooling(), "data": TensorDataset(torch.stack([X, -X, X.flip(1)], 1), Y)},

@@ -4,6 +4,7 @@ Nothing here advances the loader or reads an example.
 """
 
 import inspect
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -210,6 +211,12 @@ def _is_web_loader(data: Any) -> bool:
 
 def _is_plain(layer: Any, kind: Any) -> bool:
     return isinstance(layer, kind) and type(layer).__iter__.__module__.startswith(_KNOWN)
+
+
+def length_of(dataset: Any) -> int | None:
+    """A `ChainDataset` offers a length even if its parts have none."""
+    length = operator.length_hint(dataset, -1) if isinstance(dataset, Sized) else -1
+    return None if length < 0 else length
 
 
 def _length(loader: Any) -> int:

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from types import GeneratorType
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 from sgd_dynamics.objective.data.batch import Batch, collated, counted
 from sgd_dynamics.objective.data.evenness import DRIFT_PIECES, drifts
 from sgd_dynamics.objective.data.generators import set_up
-from sgd_dynamics.objective.data.loader import Reading
+from sgd_dynamics.objective.data.loader import Reading, length_of
 from sgd_dynamics.objective.data.private import Copier
 from sgd_dynamics.objective.data.seeded_reads import Seeder, on_copy
 from sgd_dynamics.objective.data.sources import fitting, spread
@@ -101,7 +101,7 @@ class Streamed:
         if not (first := self.trial(1)):
             return
         size, unit = self._reading.batch_size, 1 if self._single else first[0].size
-        length = len(dataset) * (unit if self._ready else 1) if isinstance(dataset, Sized) else None
+        length = (items := length_of(dataset)) and items * (unit if self._ready else 1)
         capacity, most = self._limits(first[0], wanted, length)
         heap, count, seen, ended = self._pass(twins, seeder, unit, capacity, most)
         if not ended and length is not None and count >= length and self._length is None:

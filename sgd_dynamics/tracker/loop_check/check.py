@@ -217,7 +217,11 @@ class LoopCheck(FirstCheck):
         glance, self._glance, self._left = self._glance, None, None
         watched, self._due, self._waiting = self._due or self._waiting, False, False
         if glance:
-            seen = self._from_all((glance.passes, glance.sized, list(map(tuple, glance.end()))))
+            looks = list(map(tuple, glance.end()))
+            seen = self._from_all((glance.passes, glance.sized, looks, glance.dropped_rows))
+            if any(one[3] for one in seen) and self._takes_whole_batches:
+                self._pattern.always = self._pattern.always or words.SOME_ROWS
+                self._lasting_doubt()
             self._glanced = [*self._glanced[:1], [n for one in seen for n in one[:2]]]
             self._take_looks(step, seen[0][2])
         if self._loss.together and (glance or watched):  # Only then do the ranks talk anyway.
@@ -240,6 +244,12 @@ class LoopCheck(FirstCheck):
             self._raise_doubt(step, words.SWITCHED, None)
 
     # Judging a step
+
+    @property
+    def _takes_whole_batches(self) -> bool:
+        """Else the first step has shown that loss_fn leaves out the same rows."""
+        size = Shape.measured(self._loss).size
+        return bool(self._first and self._first.smallest == size < self._loss.setting().n)
 
     def _is_usual(self, findings: Findings, first: Findings) -> bool:
         looks = map(Look._make, findings.looks)

@@ -40,12 +40,10 @@ class Examination(Evidence):
                 self.findings.count_rows(rows, self.size, self.loss.data.examples.population)
                 if self.findings.accumulate < len(rows) and not self.loss.is_divisible:
                     self.findings.take_pieces_for_batches(rows)
-            if self.probed and not any(call.probing for call in (*calls, *ours.calls)):
-                self.findings.doubt = (
-                    "The loop makes its inputs from a gradient, as adversarial training does, "
-                    "but the data's own are measured. Put that step into forward=."
-                )
         self._look_for_our_examples(ours)
+        attacks = self.probed and not any(call.probing for call in (*calls, *ours.calls))
+        if attacks and calls and ours.calls and not self.findings.unchanged:
+            self.findings.doubt = words.ADVERSARIAL
         if not 0 < norm(self.gradient) < math.inf:
             return
         fit = None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.tracker.frames import running_loss, tensors_in, variables
-from sgd_dynamics.tracker.loop_check.census import Look
+from sgd_dynamics.tracker.loop_check.census import Look, row_keys
 from sgd_dynamics.tracker.loop_check.tap import Tap
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
@@ -18,7 +18,7 @@ class Glance:
     """Counts a step's backward `passes`, and whether the loop holds a batch of `size` rows.
 
     With a `tap`, it also takes the census's `looks` at each pass. The model's inputs count for
-    those if it gets the examples `direct`.
+    those if it gets the examples `direct`. `dropped_rows` says that it got only some of a batch.
     """
 
     __torch_unserializable__ = True  # Pickling a weight then drops the hook without a warning.
@@ -26,8 +26,9 @@ class Glance:
     def __init__(self, loss: LoopLoss, size: int, tap: Tap | None, direct: bool) -> None:
         self.passes, self.sized = 0, False
         self._loss, self._size, self._tap, self._thread = loss, size, tap, threading.get_ident()
-        self._direct = direct
+        self._direct, self._calls, self.dropped_rows = direct, 0, False
         self._given: list[Tensor] = []
+        self._whole: list[Tensor] = []  # Batches of the usual size, beside fewer rows given.
         self._batches: list[tuple[int, Sequence[Tensor], Sequence[Tensor]]] = []
         self._handles = [weight.register_hook(self) for weight in loss.trained[-1:]]
         if tap:
@@ -35,6 +36,7 @@ class Glance:
 
     def before_call(self, args: Any, kwargs: Any) -> None:
         if torch.is_grad_enabled() and running_loss(self._thread) is None:
+            self._calls += 1
             self._given = [t for t in tensors((args, kwargs)) if t.dim() and not t.is_nested]
 
     def after_call(self, output: Any) -> None:
@@ -51,6 +53,10 @@ class Glance:
             self._batches += [
                 (rows, [t for t in held if len(t) == rows], self._given * self._direct)
             ]
+            if self._calls == 1 and rows < self._size:
+                self._whole = [
+                    t for t in held if t.shape == (self._size, *self._given[0].shape[1:])
+                ]
             self._given = []
 
     def end(self) -> list[Look]:
@@ -59,4 +65,7 @@ class Glance:
         if not self._tap:
             return []
         self._tap.close()
+        if self.passes == self._calls == 1 and self._whole and (given := self._batches[0][2]):
+            keys = set(row_keys(given[0]))
+            self.dropped_rows = any(keys <= set(row_keys(whole)) for whole in self._whole)
         return list(filter(None, (Look.at(self._loss, *batch) for batch in self._batches)))

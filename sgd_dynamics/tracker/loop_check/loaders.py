@@ -1,9 +1,9 @@
 """Finds the `DataLoader` that a loop reads, which may be another than was passed."""
 
-from collections.abc import Sized
 from typing import Any
 
 from torch.utils.data import (
+    IterableDataset,
     RandomSampler,
     SequentialSampler,
     SubsetRandomSampler,
@@ -11,7 +11,7 @@ from torch.utils.data import (
 )
 
 from sgd_dynamics import torch_private
-from sgd_dynamics.objective.data.loader import WEIGHTED
+from sgd_dynamics.objective.data.loader import WEIGHTED, length_of
 from sgd_dynamics.samplers import Incremental, RandomReshuffle
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
@@ -33,7 +33,9 @@ class Loaders:
         epochs = torch_private.epochs_under_way()
         before, self._given = self._given, {key: count for key, count, *_ in epochs}
         moved = [rest for key, count, *rest in epochs if count > before.get(key, count)]
-        if not moved or not all(isinstance(data, Sized) for data, _ in moved):
+        if not moved or any(
+            isinstance(data, IterableDataset) or not length_of(data) for data, _ in moved
+        ):
             return
         self._sizes, self._stored = [len(data) for data, _ in moved], self._loss.data.stored or 0
         if len(moved) == 1:

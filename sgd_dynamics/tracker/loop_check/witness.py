@@ -123,8 +123,9 @@ class Witness:
 
     @property
     def probed(self) -> bool:
-        """Whether the loop has asked for a gradient in the model's inputs."""
-        return any(call.probing for call in self._calls)
+        """Whether the loop has asked for a gradient in inputs that it did not train on."""
+        used = {call.digest for portion in self.portions for call in portion.calls}
+        return any(call.probing and call.digest not in used for call in self._calls)
 
     @property
     def compared(self) -> list[Tensor]:

@@ -44,7 +44,7 @@ SOME_BATCHES = (
     "now and then. Pass the loop's own loss."
 )
 SOME_ROWS = (
-    "The loop changes some of its inputs, as clamping outliers does, or has more data than was "
+    "The loop changes or drops some inputs, as clamping outliers does, or has more data than was "
     "passed. Pass the change as prepare=, or the loop's own loader."
 )
 RESCALED = (
@@ -55,3 +55,7 @@ NOT_FINITE = (
     "fills in or leaves out missing values, pass that as prepare=. Otherwise remove those examples."
 )
 LATER_CHANGE = "It now changes its inputs, and nothing random explains that. Pass that as prepare=."
+ADVERSARIAL = (
+    "The loop makes its inputs from a gradient, as adversarial training does, but the data's own "
+    "are measured. Put that step into forward=."
+)
