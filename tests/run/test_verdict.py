@@ -182,6 +182,13 @@ def test_a_surge_before_the_second_measurement_is_told(end):
     assert lines.startswith("COLLAPSED" if end < 3 else "DIVERGED")
 
 
+def test_one_early_batch_far_above_the_start_is_a_surge():
+    watched = [{"step": 8 * row, "steps/loss_max": 4.6 if row == 1 else 2.4} for row in range(1, 6)]
+    lines = opening(with_losses(run_of([4, 3, 3, 3], watched=watched), [2.3, 2.4, 2.4, 2.4]))
+    assert lines.startswith("COLLAPSED: the loss surged by step 8 ")
+    assert "lower learning rate" in opening(with_losses(run_of([4, 3, 3, 3]), [2.3, 2.4, 2.4, 2.4]))
+
+
 def test_a_collapse_after_a_leap_of_the_rate_blames_the_leap():
     spikes = [Spike(150, "loss", 1, 900, 0.1, 2.0)]
     lines = opening(with_losses(run_of([9, 30, 0.1, 0.1], spikes=spikes), [2.3, 2.4, 2.3, 2.3]))
@@ -268,7 +275,7 @@ def test_a_relapse_is_not_called_unexplained_after_a_ratio_beyond_its_edge():
     run.records[-1]["probe/loss"] = 1.5
     assert "At step 200, sharpness and the batches' noise together were 1.06" in opening(run)
     run.records[1]["stability/break_even"] = 0.9
-    assert "No measured instability explains that." in opening(run)
+    assert "may have been unstable between measurements." in opening(run)
 
 
 @pytest.mark.parametrize(
@@ -288,7 +295,7 @@ def test_a_probe_lost_in_its_error_is_neither_quoted_nor_drawn():
         for step, stderr in ((8, 0.1), (16, 18000.0))
     ]
     summary = run_of([2, 3], watched=watched).summary()
-    assert "too noisy to read at step 16" in str(summary) and "18,000" not in str(summary)
+    assert "too much to read at step 16" in str(summary) and "18,000" not in str(summary)
     assert list(run_charts(summary)["ratios"].series[0].x) == [8]
 
 

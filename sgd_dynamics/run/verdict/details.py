@@ -175,7 +175,7 @@ def _steps(judged: Judgement) -> Iterator[str]:
     """What was watched between measurements."""
     probes = judged.run.step_probes()
     if probes and not legible(probes[-1]):
-        yield f"Whether steps overshoot was too noisy to read at step {probes[-1].step:,}."
+        yield f"Whether steps overshoot varied too much to read at step {probes[-1].step:,}."
     elif probes:
         usual = not judged.setting.full_batch and abs(probes[-1].value - 1) < 0.5
         why = " Batches' noise often keeps that near 1." * usual

@@ -60,14 +60,15 @@ class Judgement:
         """The step by which the loss was first far above its start, measured or watched."""
         if not (losses := self.run.readings("probe/loss")) or not losses[0].value > 0:
             return None
-        level, means = CLIMBED * losses[0].value, self.run.readings("steps/loss")
+        level = CLIMBED * losses[0].value
         steps = [one.step for one in losses if one.value - 2 * one.stderr > level]
         spikes = (one for one in self.run.spikes if one.quantity == "loss")
         steps += [one.step for one in spikes if one.before <= level < one.peak]
-        # Where the loss has heavy tails, a few batches may be high without any cause.
-        if means and not self.diverged:
-            level = max(level, CLIMBED * median(one.value for one in means))
-        steps += [one.step for one in means if one.value > level]
+        for key in ("steps/loss", "steps/loss_max"):
+            rows = self.run.readings(key)
+            # Where the loss has heavy tails, some batches are that high all along.
+            usual = 0 if self.diverged or not rows else median(one.value for one in rows)
+            steps += [one.step for one in rows if one.value > max(level, CLIMBED * usual)]
         return min(steps, default=None)
 
     @property

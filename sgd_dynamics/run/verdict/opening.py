@@ -16,7 +16,7 @@ RELAPSE = 0.25
 # Nor is one that rose to this multiple of its start on the way.
 SURGE = 1.5
 _NO_HEADROOM = (
-    "A low ratio is not headroom for a higher learning rate: sharpness adapts to the rate."
+    "A ratio under 1 is not headroom for a higher learning rate: sharpness adapts to the rate."
 )
 _ORDER_FIRST = "Fix the data's order before you change anything else."
 
@@ -40,7 +40,7 @@ def opening(judged: Judgement) -> list[str]:
         state, (story, advice) = [line], _course(judged, at_edge, bool(spike or alerts))
     if judged.collapsed:
         state, spike = [_collapse(judged)], []
-        advice = "Start again with a tenth of the learning rate."
+        advice = "Start again with a tenth of the learning rate, and cut it again if this recurs."
         if any(map(leap_of_rate, judged.spikes)):
             advice = "Go back to a checkpoint before the surge, and avoid the rate's leap."
     elif judged.badly_mixed and not judged.unrecovered:  # Such an order brings many, at any time.
@@ -188,7 +188,12 @@ def _cure(judged: Judgement, at_edge: bool, calm: bool) -> str:
         return ""  # The spike's own line names the cause.
     if at_edge:
         return "Try a lower learning rate."
-    return _past_instability(judged) or ("No measured instability explains that." if calm else "")
+    if advice := _past_instability(judged):
+        return advice
+    if judged.trend == 0:
+        both = "Compare runs at a tenth of the learning rate and at ten times it."
+        return f"No measured instability explains that. {both}" if calm else ""
+    return "It may have been unstable between measurements. Try a lower learning rate." * calm
 
 
 def _avoid(judged: Judgement, spike: Spike) -> str:

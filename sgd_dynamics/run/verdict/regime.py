@@ -56,7 +56,7 @@ def regime(judged: Judgement) -> tuple[str, bool]:
     if ratio.value >= NEAR:
         return f"Just under the edge of stability: {share}", True
     if _in_trouble(judged):
-        return f"Not healthy, though under the stability limit: {share}", False
+        return f"Not healthy, though now under the stability limit: {share}", False
     edges = [judged.events[event] for event in EDGES]
     if (since := min((step for step in edges if step is not None), default=None)) is not None:
         return f"Stable now, after reaching an edge {_since(judged, since)}: {share}", False
