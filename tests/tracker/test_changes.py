@@ -277,6 +277,25 @@ def test_a_factor_that_keeps_changing_is_followed():
     assert tracker.records[-1]["hessian/lambda_1"] == pytest.approx(expected, rel=0.1)
 
 
+def test_a_term_that_only_training_has_is_in_the_sampled_loss():
+    def loss_fn(output, y):
+        return F.cross_entropy(output, y) + 5 * torch.is_grad_enabled() * output.square().mean()
+
+    model, (x, y) = network(), dataset(5000).tensors
+    tracker, _ = tracker_of(model, DataLoader(TensorDataset(x, y), 32, True), loss_fn)
+    with tracker:
+        tracker.measure()
+    require_right(tracker, loss_fn(model(x), y).item(), "probe/loss")
+
+
+def test_batches_may_end_on_a_plain_tag():
+    model, batches = network(), [(X[:32], Y[:32], 1), (X[32:], Y[32:], 2)]
+    tracker, _ = tracker_of(model, batches, forward=lambda m, b: (m(b[2] * b[0]), b[1]))
+    with tracker:
+        tracker.measure()
+    require_right(tracker, top_eigenvalue(model, plain, [(X[:32], Y[:32]), (2 * X[32:], Y[32:])]))
+
+
 class Drawn(Sampler):
     def __init__(self, weights):
         self.weights = weights

@@ -53,7 +53,6 @@ class Outputs:
         parts = [heads.get(i, tensor).clone() for i, tensor in enumerate(tensors(self.result))]
         return self._loss(self.size, parts)
 
-    @torch.no_grad()
     def losses(self, size: int) -> Tensor:
         """(examples, 2): the loss of each one's part of about `size`, and 1 where a part begins."""
         table = self.chunks.snapshot.theta.new_zeros(self.size, 2)
@@ -62,7 +61,8 @@ class Outputs:
         for part in range(count):
             rows = slice(self.size * part // count, self.size * (part + 1) // count)
             own = [at.join(at.split(t, self.size)[rows]).clone() if at else t for at, t in pairs]
-            table[rows, 0], table[rows.start, 1] = self._loss(rows.stop - rows.start, own), 1
+            table[rows, 0] = self._loss(rows.stop - rows.start, own).detach()
+            table[rows.start, 1] = 1
         return table
 
     def _loss(self, size: int, parts: list[Tensor]) -> Tensor:
@@ -106,9 +106,11 @@ def _predict(chunks: Chunks, batch: Batch, draw: int) -> Any:
     data = snapshot.place((batch.copy() if survey.changes_input else batch).data)
     if survey.noisy:
         seed_noise(snapshot.first_draw + draw, snapshot.device)
+    # Code may ask whether gradients are on, to tell training from evaluation.
+    weights = chunks.weights if survey.differentiates else [w.detach() for w in chunks.weights]
     with (
-        torch.set_grad_enabled(survey.differentiates),
-        snapshot.running(chunks.weights, survey.rules) as (program, mode),
+        torch.enable_grad(),
+        snapshot.running(weights, survey.rules) as (program, mode),
         mode.grouped(batch.groups),
     ):
         result = program.predict(data)

@@ -11,7 +11,7 @@ from sgd_dynamics.tracker.loop_check.witness import Witness
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 TOLERANCE, HALF_TOLERANCE = 0.02, 0.08
-NOTICEABLE = 1e-4  # A distance between two gradients that rounding hardly reaches.
+NOTICEABLE = 1e-5  # A distance between two gradients that rounding hardly reaches.
 INPUT_BATCHES = 64  # So many of our batches show the range of inputs.
 
 

@@ -235,9 +235,9 @@ class Examination(Evidence):
         if math.isclose(fit.loss_factor, self.share, rel_tol=1e-5):
             self.findings.factor = self.share * self.times
             self.doubt_hooks(fit.layer)
-        elif fit.distance < NOTICEABLE and fit.factor < 0:
+        elif fit.distance < 10 * NOTICEABLE and fit.factor < 0:
             raise Mismatch(f"The loop's step raises loss_fn and does not lower it. {WHOLE_LOSS}")
-        elif fit.distance < NOTICEABLE:
+        elif fit.distance < 10 * NOTICEABLE:
             raise Mismatch(
                 f"On the loop's own batch, its gradient is {fit.factor:.3g} times loss_fn's, but "
                 f"its loss is {fit.loss_factor:.3g} times. So it descends a function of that "

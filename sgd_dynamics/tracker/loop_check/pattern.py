@@ -63,7 +63,8 @@ class Pattern:
             return words.LATER_CHANGE
         # A pull towards the first weights has no slope there, but it has its full curvature.
         complete = len(self.distances) == IN_A_ROW and first.distance is not None
-        if complete and min(self.distances) > max(NOTICEABLE, GROWTH * (first.distance or 0)):
+        least = NOTICEABLE * (1 if self.distances[-1] > 1.2 * self.distances[0] else 10)
+        if complete and min(self.distances) > max(least, GROWTH * (first.distance or 0)):
             return words.GROWING
         given, due = census.inputs
         unexplained = not (latest.factor or due) or (census.scarce and not given)
