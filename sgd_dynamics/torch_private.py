@@ -92,18 +92,18 @@ def operations_recorded() -> int:
     return count() if count else 0
 
 
-def epochs_under_way() -> list[tuple[int, int, Any, Any]]:
-    """For each live epoch of a `DataLoader` that batches examples: its id, its count of
-    batches so far, its data set and its batch sampler."""
+def live_epochs() -> list[Any]:
+    """The iterators of `DataLoader`s that batch examples. It searches all of memory, so is slow."""
     base = _find("torch.utils.data.dataloader", "_BaseDataLoaderIter")
-    kinds = set(base.__subclasses__()) if base else set()
-    live = [item for item in gc.get_objects() if type(item) in kinds]
-    found = ((id(it), _attribute(it, "_num_yielded"), it) for it in live)
-    batching = (one for one in found if one[1] and _attribute(one[2], "_auto_collation"))
-    return [
-        (key, count, _attribute(it, "_dataset"), _attribute(it, "_index_sampler"))
-        for key, count, it in batching
-    ]
+    kinds = base.__subclasses__() if base else []
+    live = (item for item in gc.get_referrers(*kinds[:2]) if type(item) in kinds) if kinds else ()
+    return [epoch for epoch in live if _attribute(epoch, "_auto_collation")]
+
+
+def progress_of(epoch: Any) -> tuple[int, Any, Any]:
+    """Such an iterator's count of batches so far, its data set and its batch sampler."""
+    count = _attribute(epoch, "_num_yielded") or 0
+    return count, _attribute(epoch, "_dataset"), _attribute(epoch, "_index_sampler")
 
 
 def _fsdp_groups(modules: Iterable[Any]) -> list[Any]:

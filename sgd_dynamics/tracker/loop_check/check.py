@@ -133,7 +133,9 @@ class LoopCheck(FirstCheck):
         young = step - self._origin <= FIRST_LOOKS
         changed = self._glanced[:1] != self._glanced[-1:] and gap >= step // 32
         wanted = (measured or gap >= min(LONGEST_GAP, step // 4)) and gap >= SHORTEST_GAP
-        thorough = min(MOST_STEPS, EXAMPLES // self._loss.setting().batch_size)
+        data = self._loss.data
+        examples = min(EXAMPLES, 1.5 * data.examples.population)  # By then all have come.
+        thorough = min(MOST_STEPS, examples // data.rank_batch_size)
         in_a_row = step - self._origin <= max(OPENING, thorough * (not self.doubt))
         in_a_row |= self._pattern.wants(step)
         in_a_row |= self._drifts and gap >= max(2, step // 64)

@@ -1,6 +1,8 @@
 """Finds the `DataLoader` that a loop reads, which may be another than was passed."""
 
+import sys
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch.utils.data import (
     IterableDataset,
@@ -24,15 +26,25 @@ class Loaders:
 
     def __init__(self, loss: LoopLoss) -> None:
         self._loss = loss
-        self._given: dict[int, int] = {}
+        self._counts: WeakKeyDictionary[Any, int] | None = None
+        self._references = sys.getrefcount(loss.batch_sampler)
         self._sizes: list[int] = []  # of their data sets
         self._stored = 0  # and of ours, at that time
         self._order: str | None = None
 
     def see(self) -> None:
-        epochs = torch_private.epochs_under_way()
-        before, self._given = self._given, {key: count for key, count, *_ in epochs}
-        moved = [rest for key, count, *rest in epochs if count > before.get(key, count)]
+        if self._counts is None:
+            # An epoch of the loader that was passed holds on to its batch sampler.
+            passed = sys.getrefcount(self._loss.batch_sampler) > self._references
+            epochs = (
+                []
+                if passed and self._loss.batch_sampler is not None
+                else torch_private.live_epochs()
+            )
+            self._counts = WeakKeyDictionary({e: torch_private.progress_of(e)[0] for e in epochs})
+            return
+        seen = [(before, *torch_private.progress_of(e)) for e, before in self._counts.items()]
+        moved = [rest for before, count, *rest in seen if count > before]
         if not moved or any(
             isinstance(data, IterableDataset) or not length_of(data) for data, _ in moved
         ):

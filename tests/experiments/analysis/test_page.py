@@ -93,4 +93,4 @@ def test_a_run_shows_itself_in_a_notebook(browser, tmp_path):
     browser.get((tmp_path / "cell.html").as_uri())
     browser.switch_to.frame(0)
     assert texts(browser, "#verdict p")[0] in " ".join(str(run.summary()).split())
-    assert "λ₁" in texts(browser, ".legendtext")
+    assert "sharpness λ₁" in texts(browser, ".legendtext")
