@@ -49,7 +49,7 @@ def test_a_runs_plot_and_data_frame_hold_its_numbers():
     del run.records[1]["fisher/trace"]
     lines = run.plot().axes[0].lines
     labelled = {line.get_label(): list(line.get_ydata()) for line in lines}
-    assert (labelled["sharpness λ₁"], labelled["threshold 2/η"]) == (RISE, [20] * 8)
+    assert labelled["sharpness λ₁"] == RISE and labelled["stability limit 2/η"] == [20] * 8
     assert [30, 30] in [list(line.get_xdata()) for line in lines]
     frame = run.to_dataframe()
     assert frame["hessian/lambda_1"].tolist() == RISE
