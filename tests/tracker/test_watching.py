@@ -174,6 +174,14 @@ def test_a_spike_in_a_fast_fall_is_measured_from_just_before_it():
     assert spike.before == pytest.approx(1.1) and spike.recovered == 51
 
 
+def test_a_gradients_spike_in_which_a_scattered_loss_doubles_is_the_losss():
+    finder, spikes = SpikeFinder(), []
+    for step in range(1, 100):
+        loss = {60: 1.0, 61: 4.0}.get(step, 1 + 0.5 * (step % 2))
+        finder.see(Step(step, 0.1, loss, 30.0 if step in (60, 61) else 1.0, 1.0), spikes)
+    assert [(one.quantity, one.peak, one.recovered) for one in spikes] == [("loss", 4.0, 62)]
+
+
 def test_a_rise_that_lasts_has_not_recovered_and_one_bad_batch_has():
     wiggle = [1 + 0.01 * (step % 3) for step in range(400)]
     (lasting,) = spikes_in([loss + 2 * (step >= 100) for step, loss in enumerate(wiggle, 1)])

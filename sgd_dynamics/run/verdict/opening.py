@@ -43,7 +43,7 @@ def opening(judged: Judgement) -> list[str]:
         advice = "Start again with a tenth of the learning rate, and cut it again if this recurs."
         if any(map(leap_of_rate, judged.spikes)):
             advice = "Go back to a checkpoint before the surge, and avoid the rate's leap."
-    elif judged.badly_mixed and not judged.unrecovered:  # Such an order brings many, at any time.
+    elif judged.badly_mixed:  # Such an order brings many, at any time.
         spike = []
     elif not (judged.diverged or all(map(is_brief, judged.spikes))):
         state, spike = [*spike, *state], []

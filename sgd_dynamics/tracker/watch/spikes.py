@@ -120,7 +120,16 @@ class SpikeFinder:
             level, ceiling = low, low + max(rise * abs(low) / 2, scatter)
         return start, level, max(value, before if lasting else value), ceiling
 
+    def _rename(self, step: Step, spike: Spike) -> None:
+        """A gradient's spike is the loss's once that has doubled, however much it scatters."""
+        highest = max((past[2] for past in self.history[-LAG - LEVEL : -LAG]), default=math.nan)
+        if step.loss > 2 * highest > 0:
+            spike.quantity, spike.before, spike.peak = "loss", highest, step.loss
+            self.ceiling, self.scatter, self.since = (1 + SETTLED) * highest, 0.0, []
+
     def _follow(self, step: Step, spike: Spike) -> None:
+        if self.active and spike.quantity != "loss":
+            self._rename(step, spike)
         value = step[_QUANTITIES[spike.quantity].column]
         if self.active and step.step - spike.step < PATIENCE // 4:
             spike.peak = max(spike.peak, value)
