@@ -138,6 +138,7 @@ def test_time_first_batches_stay_whole():
         (3.5, "Pass a Dataset"),
         ([torch.zeros(6, 4), torch.zeros(6, 4)], "one batch or two"),
         ([(torch.zeros(4), 1)] * 6, "list of examples"),
+        ([(torch.zeros(4), torch.ones(4), 1)] * 6, "list of examples"),
     ],
 )
 def test_bad_data_is_named(problem, data, message):

@@ -173,8 +173,9 @@ def as_batches(data: Any) -> list[Batch]:
             "Pass the tuple (x, y) for one batch, or a DataLoader for two."
         )
     first = data[0] if data and isinstance(data[0], tuple | list) else [None]
-    rows = [len(item) for item in first if isinstance(item, Tensor) and item.dim()]
-    tagged = len(rows) > 1 and len(set(rows)) == 1  # as (x, y, task)
+    parts = [item for item in first if isinstance(item, Tensor) and item.dim()]
+    # As (x, y, task). One example's (tokens, mask, label) has only flat tensors.
+    tagged = len(parts) > 1 and len(set(map(len, parts))) == 1 and parts[0].dim() > 1
     if not tagged and (isinstance(first[-1], int | float) or getattr(first[-1], "ndim", None) == 0):
         raise ValueError("This is a list of examples, not of batches. Wrap it in a DataLoader.")
     return counted(data)
