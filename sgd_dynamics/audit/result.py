@@ -97,12 +97,17 @@ class OrderAudit:
         shown = dict(sorted({**self.curve, **self.variance_ratio}.items()))
         table = [f"{'Window (batches)':>16}  Gradient variance, against a uniform shuffle"]
         table += [f"{width:>16,}  {_plus_minus(ratio)}" for width, ratio in shown.items()]
-        size = (
-            f"Effective batch size: {_plus_minus(self.effective_batch_size)} of "
-            f"{self.batch_size:,.0f}. Read {self.examples:,} examples in {self.batches:,} batches."
-        )
+        size = f"{self._size()} Read {self.examples:,} examples in {self.batches:,} batches."
         words = [fill(text, 100) for text in (*self._mixing(), *self._repeats())]
-        return "\n\n".join([*words, "\n".join(table), size])
+        return "\n\n".join([*words, "\n".join(table), fill(size, 100)])
+
+    def _size(self) -> str:
+        size = self.effective_batch_size
+        same = abs(size.value - self.batch_size) <= _ERRORS * size.stderr
+        return (
+            f"Effective batch size: {_plus_minus(size)}. A random batch of that size is as noisy "
+            f"as yours of {self.batch_size:,.0f}{', so the two do not clearly differ' * same}."
+        )
 
     def _mixing(self) -> Iterator[str]:
         width, ratio = self.judged
@@ -132,9 +137,10 @@ class OrderAudit:
     def _lasting(self) -> str:
         *shorter, longest = (ratio.value for ratio in self.curve.values())
         steps = self.correlation_length.value
+        examples = f"{float(f'{steps * self.batch_size:.2g}'):,.0f}"
         if steps > max(self.curve) / 2 or longest > _RISING * max(shorter, default=0):
-            return f"Batches stay alike for {steps:,.0f} steps or more."
-        return f"Batches stay alike for about {steps:,.0f} steps."
+            return f"Similar examples arrive in stretches of {examples} or more."
+        return f"Similar examples arrive in stretches of about {examples}."
 
     def _cure(self) -> str:
         if self._copied(self.repeats.within_rank) or self._copied(self.repeats.across_ranks):
@@ -142,9 +148,11 @@ class OrderAudit:
         full = "Shuffle the examples once before storing them, or read them with shuffle=True."
         if self.buffer is None:
             return f"{full} No buffer smaller than the data that was read would be enough."
+        several = self.buffer > 2 * self.correlation_length.value * self.batch_size
+        why = " A buffer must hold several stretches to mix them." * several
         return (
             f"{full} Otherwise add a shuffle buffer of {self.buffer:,} examples, or enlarge yours "
-            "by that many (in WebDataset, its initial= too), and audit again."
+            f"by that many (in WebDataset, its initial= too), and audit again.{why}"
         )
 
     def _copied(self, share: Estimate) -> bool:

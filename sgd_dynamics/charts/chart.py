@@ -46,7 +46,8 @@ class Chart:
     """One panel. `reading` tells a newcomer how to read it.
 
     `log_y` of None is a logarithmic axis where positive curves span over a factor of 30. `level` is
-    a horizontal line. `rows` names the values 0, 1, … of y, from the top down.
+    a horizontal line. `rows` names the values 0, 1, … of y, from the top down. `note` is what
+    the legend leaves unsaid, and goes under the panel.
     """
 
     title: str
@@ -61,6 +62,7 @@ class Chart:
     x_range: tuple[float, float] | None = None
     y_range: tuple[float, float] | None = None
     rows: Sequence[str] = ()
+    note: str = ""
 
     @property
     def values(self) -> np.ndarray:

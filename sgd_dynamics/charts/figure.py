@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from string import ascii_lowercase
+from textwrap import fill
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _PANEL = (4.0, 3.1)
 _MOST_INCHES = 100
 _MOST_LABELS = 30
+_NOTE_WIDTH = 60  # characters
 _INCHES_PER_CHARACTER, _INCHES_PER_ROW = 0.06, 0.18
 
 
@@ -31,23 +33,29 @@ def draw(
     """A figure of `size`, its width and height in inches.
 
     The events' legend goes under the panels, and with `shared_legend` so does that of the curves.
+    The charts' notes are left out at a given `size`, since a paper has its own captions.
     """
     if size is not None and not (len(size) == 2 and all(1 <= x <= _MOST_INCHES for x in size)):
         raise ValueError(f"The size is a width and a height of 1 to 100 inches, not {size}.")
     columns = columns or (2 if len(charts) == 4 else min(len(charts), 3))
     rows = math.ceil(len(charts) / columns)
     panel = _PANEL if size is None else (size[0] / columns, size[1] / rows)
+    notes = [fill(chart.note, _NOTE_WIDTH) if size is None else "" for chart in charts]
+    panel = (panel[0], panel[1] + _INCHES_PER_ROW * max(len(one.splitlines()) for one in notes))
     fig, grid = plotting.figure(rows, columns, panel=panel, squeeze=False)
     for spare in grid.flat[len(charts) :]:
         spare.remove()
     entries: dict[str, Any] = {}
-    for ax, chart, letter in zip(grid.flat, charts, ascii_lowercase, strict=False):
+    for ax, chart, note, letter in zip(grid.flat, charts, notes, ascii_lowercase, strict=False):
         curves, events = _panel(ax, chart)
         entries = (curves if shared_legend else {}) | events | entries
         taken = 0 if shared_legend else _legend_above(ax, curves, panel[0])
         title = f"({letter}) {chart.title}" if len(charts) > 1 else chart.title
         ax.set_title(_plain(title), loc="left", fontsize=10 if panel[0] > 3 else 8, pad=6 + taken)
         ax.set_label(chart.title)
+        if note:
+            under = {"xycoords": (ax.transAxes, ax.xaxis.label), "textcoords": "offset points"}
+            ax.annotate(note, (0, 0), (0, -3), va="top", fontsize=7.5, color="0.35", **under)  # type: ignore[arg-type]
     if entries:
         order = [one.label for chart in charts for one in chart.series if one.label in entries]
         order += [event.label for chart in charts for event in chart.events]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 from typing import Any, cast
@@ -29,6 +29,13 @@ SPIKY = 8
 # A curve of so few points shows them, or the lines between would pass for measurements.
 SPARSE = 15
 NEGLIGIBLE = 1e-8
+_SYMBOLS = {
+    "η": "learning rate",
+    "β": "momentum",
+    "μ": "momentum",
+    "d": "dampening",
+    "w": "weight decay",
+}
 
 
 def run_charts(judged: Judgement) -> dict[str, Chart]:
@@ -40,19 +47,19 @@ def run_charts(judged: Judgement) -> dict[str, Chart]:
     leapt = any(map(leap_of_rate, judged.run.spikes))
     spikes = "Spike" + " (measurements are not joined across a leap of the rate)" * leapt
     events += [Event(spikes, spike.step, PURPLE) for spike in judged.run.spikes]
+    if overflow := judged.overflow:
+        events.append(Event("The loss is no longer finite, so curves end", overflow[1], GREY))
     steps = [*judged.at, *(row["step"] for row in judged.run.watched[-1:])]
     first, last = min(steps, default=0), max(steps, default=0)
     margin = 0.03 * (last - first) or 1
     shared: dict[str, Any] = {"events": events, "x_range": (first - margin, last + margin)}
     charts = {}
-    for name, title, reading, series in _contents(judged.run):
-        if series:
-            level = 1 if name == "ratios" else None
+    for name, chart in _contents(judged.run):
+        if chart.series:
             # Ratios and rates that start near 0 are read against their top, on a linear axis.
             usual = False if name in ("ratios", "rate", "accuracy") else None
-            log_y = _has_spike(series, level or 0) or usual
-            chart = Chart(title, reading, series, log_y=log_y, level=level, **shared)
-            charts[name] = _above_zero(chart)
+            log_y = _has_spike(chart.series, chart.level or 0) or usual
+            charts[name] = _above_zero(replace(chart, log_y=log_y, **shared))
     return charts
 
 
@@ -65,68 +72,67 @@ def _above_zero(chart: Chart) -> Chart:
     return replace(chart, y_range=(kept.min() / 10, 2 * kept.max()))
 
 
-def _contents(run: History) -> Iterator[tuple[str, str, str, list[Series]]]:
-    yield (
-        "sharpness",
-        "Sharpness",
-        "Sharpness is the loss's steepest curvature. Where it reaches the orange limit, steps "
-        "overshoot along that direction: the edge of stability. Any blue curves are the levels of "
-        "Proposition 8. Bands and bars are one standard error, and lines break where the "
-        "learning rate leapt.",
-        _sharpness(run),
+def _contents(run: History) -> Iterator[tuple[str, Chart]]:
+    yield "loss", _loss(run)
+    yield "sharpness", _sharpness(run)
+    rates = _series(run, ("steps/lr_max", "the highest of every few steps", BLACK))
+    rates = rates or _series(run, ("lr", "at each measurement", BLACK))
+    yield "rate", Chart("Learning rate η", "Half the rate doubles the limit of sharpness.", rates)
+    shares = _series(run, ("train/accuracy", "training", BLACK), ("test/accuracy", "test", PURPLE))
+    reading = "The share of examples that the model classifies rightly."
+    yield "accuracy", Chart("Accuracy", reading, shares)
+    yield "ratios", _ratios(run)
+    yield "traces", _traces(run)
+
+
+def _loss(run: History) -> Chart:
+    series = _series(
+        run,
+        ("steps/loss_max", "the worst batch of every few steps", SKY),
+        ("probe/loss", "training set, at measurements", BLACK),
+        ("test/loss", "test", PURPLE),
     )
+    short = run.setting.short_batch and run.series("steps/loss_max")[0] and not run.diverged
+    note = "Lone blue peaks may be an epoch's short last batch." if short else ""
+    reading = "The loss should fall. A leap that lasts a few steps is a spike."
+    return Chart("Loss", reading, series, note=note)
+
+
+def _ratios(run: History) -> Chart:
     ratios = [(key, EVENTS[event], EVENT_COLOURS[event]) for event, (key, _) in CRITERIA.items()]
     if run.setting.full_batch:  # Without noise, the others are the edge of stability again.
         ratios = [one for one in ratios if one[0] == CRITERIA["edge_of_stability"][0]]
-    yield (
-        "ratios",
-        "Criteria (each is met at 1)",
-        "Each criterion is met where its ratio stays at 1. A ratio below 1 is not headroom for the "
-        "learning rate, since sharpness adapts to it. Where the grey curve is at 1, a step no "
-        "longer lowers the loss.",
-        _curve([*filter(legible, run.step_probes())], "Step length (at 1 it gains nothing)", GREY)
-        + _series(run, *ratios),
+    probes = [*filter(legible, run.step_probes())]
+    note = (
+        "Reaching 1 is normal while the loss falls, and a low value is not headroom for the rate."
     )
+    return Chart(
+        "Criteria (each is met at 1)",
+        "Each coloured curve is a published criterion, which the rest of the verdict explains.",
+        _curve(probes, "Overshoot (at 1 a step gains nothing)", GREY) + _series(run, *ratios),
+        level=1,
+        note=note + " The grey curve stops where noise hides it." * bool(probes),
+    )
+
+
+def _traces(run: History) -> Chart:
     traces = (
         ("hessian/trace", "Hessian", GREY),
         ("fisher/trace", "curvature (Fisher trace)", BLACK),
         ("empirical_fisher/trace", "squared gradients (empirical Fisher)", PURPLE),
     )
-    yield (
-        "traces",
+    return Chart(
         "Total curvature and noise",
-        "A trace sums over all directions. The Fisher's is the total curvature, and the gradient "
-        "covariance's is how much the examples' gradients disagree.",
+        "Curvature is summed here over all directions. Noise is how much the examples' gradients "
+        "disagree.",
         _series(run, *traces)
         + _series(run, ("covariance/trace", "noise (gradient covariance)", SKY), dash="--"),
-    )
-    losses = (
-        ("steps/loss_max", "the steps' highest batch loss", SKY),
-        ("probe/loss", "training set, at measurements", BLACK),
-        ("test/loss", "test", PURPLE),
-    )
-    yield (
-        "loss",
-        "Loss",
-        "The loss should fall. A leap that lasts a few steps is a spike.",
-        _series(run, *losses),
-    )
-    yield (
-        "rate",
-        "Learning rate η",
-        "The limit moves against the learning rate: half the rate doubles it.",
-        _series(run, ("steps/lr_max", "highest in each window", BLACK))
-        or _series(run, ("lr", "at each measurement", BLACK)),
-    )
-    yield (
-        "accuracy",
-        "Accuracy",
-        "The share of examples that the model classifies rightly.",
-        _series(run, ("train/accuracy", "training", BLACK), ("test/accuracy", "test", PURPLE)),
+        note="No level is good or bad in itself. Use these to compare runs: lower curvature is a "
+        "flatter region of the loss.",
     )
 
 
-def _sharpness(run: History) -> list[Series]:
+def _sharpness(run: History) -> Chart:
     """The threshold is for the sharpness that the optimizer sees, which need not be λ₁."""
     sharpness, setting = run.series("stability/sharpness"), run.setting
     if sharpness[0] and sharpness != run.series("hessian/lambda_1"):
@@ -134,21 +140,37 @@ def _sharpness(run: History) -> list[Series]:
         series = _series(run, ("stability/sharpness", label, BLACK))
     else:
         series = _series(
-            run, ("hessian/lambda_1", "sharpness λ₁", BLACK), ("hessian/lambda_2", "next λ₂", GREY)
+            run,
+            ("hessian/lambda_1", "sharpness λ₁", BLACK),
+            ("hessian/lambda_2", "second steepest curvature λ₂", GREY),
         )
     formula = setting.formula or ("2/η" if setting.update == "plain" else "")
     clipped = " / clipping factor" if formula and any(run.series("steps/clipped")[1]) else ""
     threshold = f"stability limit {formula}{clipped}".rstrip()
-    threshold += " (β is momentum)" * ("β" in formula)
+    symbols = [f"{symbol} is the {name}" for symbol, name in _SYMBOLS.items() if symbol in formula]
+    note = f"{', '.join(symbols)}." if symbols else ""
     series += _limit(run, "stability/threshold", threshold, VERMILION)
     if run.series("prop8/threshold")[0]:
         inverse = "(1 − β)/η" if setting.update == "momentum" else "1/η"
-        level = _series(run, ("prop8/threshold", f"Proposition 8's level {inverse} + α", BLUE))
+        level = _series(
+            run, ("prop8/threshold", f"Proposition 8's level for λ₁, {inverse} + α", BLUE)
+        )
         if any(map(leap_of_rate, run.spikes)):  # It leaps too, by more than is known.
             level = [replace(one, dash="", marker=one.marker or ".") for one in level]
         series += level
-        series += _limit(run, "stability/inverse_lr", inverse, SKY)
-    return series
+        series += _limit(
+            run, "stability/inverse_lr", f"Proposition 8's level for λ₂, {inverse}", SKY
+        )
+        note += " The blue curves are for research, and need no action. α is the margin that "
+        note += "Proposition 8 works out from each measurement."
+    return Chart(
+        "Sharpness",
+        "Sharpness is the loss's steepest curvature. Where it reaches the orange limit, steps "
+        "overshoot along that direction: the edge of stability. Bands and bars are one standard "
+        "error.",
+        series,
+        note=note.strip(),
+    )
 
 
 def _limit(run: History, key: str, label: str, colour: str) -> list[Series]:
@@ -197,7 +219,7 @@ def _curve(found: list[Reading], label: str, colour: str, **style: Any) -> list[
     return [Series(label, x, y, colour, low=y - error, high=y + error, **style)]
 
 
-def _has_spike(series: list[Series], level: float) -> bool:
+def _has_spike(series: Sequence[Series], level: float) -> bool:
     """Whether a logarithmic axis is called for, and would lose no more than a few small values."""
     curves = [y[np.isfinite(y)] for y in (np.asarray(one.y) for one in series)]
     values, usual = np.concatenate(curves), max(level, *map(median, curves))

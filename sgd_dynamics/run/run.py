@@ -25,8 +25,9 @@ class Run(History):
     ) -> "Figure":
         """The run's curves, with its events and standard errors.
 
-        `panels` picks among "sharpness", "ratios", "traces", "loss", "rate" and "accuracy"; the
-        default is all that have something to show. `size` is the width and height in inches.
+        `panels` picks among "loss", "sharpness", "rate", "accuracy", "ratios" and "traces"; the
+        default is all that have something to show. `size` is the width and height in inches, and
+        leaves out the notes under the panels.
         """
         return draw(choose(run_charts(self.summary()), panels), size)
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from sgd_dynamics.run.verdict.details import criteria, details
+from sgd_dynamics.run.verdict.criteria import criteria
+from sgd_dynamics.run.verdict.details import details
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.opening import opening
 

@@ -206,14 +206,16 @@ class Watch:
             highest = Reading(*self._confirmed_peak)
             reason += f", and on more examples at {highest}, at step {highest.step:,}"
         if highest.value >= self._level:
-            reason += f", but never stayed at {self._level:g} for three measurements"
+            reason += f", but never stayed at {self._level:g} or more for three measurements"
         return reason
 
     def _doubt(self, step: int) -> Finding:
         if self._on_fixed_subset and not self._confirmations:
             cause = "no solve on more data confirmed it"
         elif self._event == "proposition_8" and len(self._streak) < STREAK:
-            cause = "the answer hangs on u, which is too uncertain there"
+            cause = (
+                "the answer hangs on u (how fast the gradients' noise changes), too uncertain there"
+            )
         elif self._setting.fresh:
             cause = "its errors there are too large to tell"
         else:

@@ -44,6 +44,12 @@ class Setting:
     def full_batch(self) -> bool:
         return self.batch_size >= self.n and not self.replacement
 
+    @property
+    def short_batch(self) -> int | None:
+        """The examples in an epoch's last batch, if they are at most half a batch."""
+        rest = self.n - (self.steps_per_epoch - 1) * self.batch_size
+        return rest if self.steps_per_epoch > 1 and 0 < rest <= self.batch_size // 2 else None
+
     def obstacle(self, event: str) -> str | None:
         """Why `event` does not apply to this run, or None if it does."""
         if self.update == "unknown":

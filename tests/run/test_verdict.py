@@ -64,14 +64,14 @@ def test_a_whole_verdict():
         "",
         "Edge of stability: not seen (its measured ratio peaked at 0.860, at step 800). This is "
         "where sharpness rises to its limit and stays there.",
-        "Shuffling steers training (Proposition 8): first met between steps 200 and 400 (epochs 2 "
-        "and 4). This is a paper's prediction of when shuffled batches lead training somewhere "
-        "else than steps on all the data would. It is often met in healthy runs, and needs no "
-        "action.",
+        "Proposition 8 (for research; it needs no action) asks whether the loss is sharp enough "
+        "for shuffling to change where training goes. By its test, this run was that sharp by "
+        "step 400 (epoch 4).",
         "",
         "Details:",
         "  n = 1000, b = 10, k = 100, single-shuffle; SGD, η = 0.1.",
-        "  (n examples, b in a step, k steps in an epoch, learning rate η; ± is a standard error.)",
+        "  (n examples, b in a step, k steps in an epoch, learning rate η; single-shuffle is one "
+        "shuffle for all epochs; ± is a standard error.)",
         "  Finished at step 1,600 (epoch 16); 9 measurements on all examples.",
         "  Measuring took 12% of the time.",
         "  Sharpness levelled off from step 600 (epoch 6), at 17.0 (range 16.9 to 17.2). That is "
@@ -80,12 +80,15 @@ def test_a_whole_verdict():
         "where sharpness and the batches' noise together reach the limit.",
         "  Stochastic edge: undetermined (met from step 1,600, but not yet three times in a row). "
         "This is where each batch's own curvature reaches the limit.",
-        "  First: Shuffling steers training (Proposition 8).",
-        "  Proposition 8 assumes that the weights move little in an epoch. At step 400 that fails: "
-        "η × k × the gradient's norm is 3.40, and should be far below 1.",
-        "  Its conclusion is that shuffling then moves the weights further than the gradient does. "
-        "That was so in 0 of the 7 measurements from there on, and in 7 by the paper's approximate "
-        "kernel.",
+        "  Met first: Proposition 8's inequality.",
+        "  For readers of Beneventano's paper on shuffling:",
+        "    Proposition 8's inequality: first met between steps 200 and 400 (epochs 2 and 4).",
+        "    Its proof is for weights that move far less than 1 in an epoch. At step 400 their "
+        "pace was 3.40 an epoch, so the proof does not cover this run, which is common and no "
+        "fault of the run.",
+        "    It predicts that shuffling then moves the weights further than the gradient does. "
+        "That was so in 0 of 7 measurements by the exact formula, and in 7 by the paper's simpler "
+        "one.",
         "  A note.",
     ]
     assert list(summary.events.values()) == [400, None, 600, None]
@@ -96,7 +99,7 @@ def test_a_whole_verdict():
     [
         ([2, 3, 4, 4], "Stable: ", "adapts to the rate."),
         ([5, 20, 20, 21, 20], "At the edge of stability, reached by step 200", "loss falls."),
-        ([50, 60, 70], "Past the edge, reached at the start", "loss falls."),
+        ([50, 60, 70], "Past the edge, reached at the start", "a lower rate is safer."),
         ([5, 5, 20, 20], "Possibly at the edge", "loss falls."),
         ([5, 5, 5, 16.5], "Possibly reaching the edge that the batches' noise sets", "falls."),
         ([5, 20, 20, 20, 4, 4, 4], "Stable now, after reaching an edge by step 200", "rate."),
@@ -135,11 +138,11 @@ def test_a_spike_between_measurements_is_told_with_the_true_range_of_rates():
     watched = [{"step": 305, "steps/lr_min": 0.01, "steps/lr_max": 4.0}]
     spikes = [Spike(300, "loss", 2.54, 4.7, 0.1, 4.0, recovered=340)]
     run = run_of([2, 3, 4, 4], watched=watched, spikes=spikes)
-    assert run.summary().verdict.opening[1] == (
+    assert run.summary().verdict.opening[0] == (
         "SPIKE at step 300 (epoch 3): a batch's loss rose from 2.54 to 4.70, as the learning "
         "rate went "
         "from 0.1 to 4. At that rate, the sharpness of step 200 is 6.0 times the limit. It was "
-        "back at its earlier level by step 340. Check the schedule there."
+        "back at its earlier level by step 340."
     )
     verdict = str(run.summary())
     assert "η between 0.01 and 4." in verdict and "Nothing here needs action" not in verdict
@@ -178,7 +181,8 @@ def test_a_network_that_a_surge_has_left_dead_is_said_to_have_collapsed():
 def test_a_surge_before_the_second_measurement_is_told(end):
     watched = [{"step": 8 * row, "steps/loss": 9.0 if row == 1 else end} for row in range(1, 6)]
     lines = opening(with_losses(run_of([4, 3, 3, 3], watched=watched), [2.3, end, end, end]))
-    assert "by step 8" in lines and "a tenth" in lines and "At step 400" not in lines
+    assert ("by step 8 " if end < 3 else "between steps 0 and 8.") in lines
+    assert "a tenth" in lines and "At step 400" not in lines
     assert lines.startswith("COLLAPSED" if end < 3 else "DIVERGED")
 
 
@@ -192,7 +196,7 @@ def test_one_early_batch_far_above_the_start_is_a_surge():
 def test_a_collapse_after_a_leap_of_the_rate_blames_the_leap():
     spikes = [Spike(150, "loss", 1, 900, 0.1, 2.0)]
     lines = opening(with_losses(run_of([9, 30, 0.1, 0.1], spikes=spikes), [2.3, 2.4, 2.3, 2.3]))
-    assert "went from 0.1 to 2, and ends" in lines and lines.endswith("avoid the rate's leap.")
+    assert "went from 0.1 to 2, and ends" in lines and lines.endswith("rate's schedule.")
 
 
 def test_a_blow_up_during_a_warm_up_names_the_rate_and_the_step():
@@ -214,6 +218,7 @@ def test_a_loss_that_stalls_while_steps_overshoot_gets_no_all_clear(probe):
     assert ("little since step 200" in opening(run)) == (probe == 1)
     assert ("Nothing here needs action" in opening(run)) == (probe < 1)
     assert ("lower learning rate" in opening(run)) == (probe == 1)
+    assert ("step 500, steps overshot" in str(run.summary())) == (probe == 1)
     run.watched[:0] = [{"step": 250, "steps/loss": 0.5}, {"step": 480, "steps/loss": 0.4}]
     assert "lower learning rate" not in opening(run)
 
@@ -222,6 +227,56 @@ def test_a_loss_that_stalls_while_steps_overshoot_gets_no_all_clear(probe):
 def test_a_short_last_batch_that_threw_the_loss_up_is_named(n):
     run = run_of([2, 3, 4, 4], replace(SETTING, n=n), watched=[{"step": 600, "steps/loss": 0.1}])
     assert ("on only 2 examples" in opening(run)) == (n == 992)
+
+
+@pytest.mark.parametrize(
+    ("n", "step", "named"),
+    [(992, 301, True), (992, 304, True), (992, 320, False), (1000, 301, False)],
+)
+def test_a_spike_just_after_a_short_last_batch_names_it(n, step, named):
+    spikes = [Spike(step, "loss", 1, 9, 0.1, 0.1, step + 5)]
+    lines = opening(run_of([2, 3, 4, 4], replace(SETTING, n=n), spikes=spikes))
+    assert ("of only 2 examples" in lines) == ("drop_last=True" in lines) == named
+    assert ("bad batch" in lines) != named
+
+
+@pytest.mark.parametrize(
+    ("sharpness", "peak", "steps", "begins"),
+    [
+        (4, 100, 5, ["SPIKE at", "Stable otherwise"]),
+        (4, 1.5, 100, ["SPIKE at", "Stable otherwise"]),
+        (4, 1.5, 5, ["Stable: ", "A brief spike"]),
+        (20, 5, 5, ["At the edge", "A brief spike"]),
+        (20, 100, 5, ["SPIKE at", "At the edge"]),
+    ],
+)
+def test_a_spike_leads_exactly_if_it_is_serious(sharpness, peak, steps, begins):
+    run = run_of([sharpness] * 4, spikes=[Spike(320, "loss", 1, peak, 0.1, 0.1, 320 + steps)])
+    *lines, advice = opening(run).splitlines()
+    assert [line[: len(start)] for line, start in zip(lines, begins, strict=True)] == begins
+    assert ("To prevent another spike" in advice) == lines[0].startswith("SPIKE")
+
+
+@pytest.mark.parametrize(
+    ("sharpness", "words"), [(30, "passed by step 0."), (4, "first 200 steps with every=25.")]
+)
+def test_after_a_blow_up_no_criterion_is_left_open(sharpness, words):
+    run = run_of([sharpness])
+    run.records.append({"step": 200, "lr": 0.1, "probe/loss": math.nan})
+    edge, proposition = run.summary().verdict.criteria
+    assert words in edge and "does not apply" in proposition
+    assert "undetermined" not in str(run.summary()) and "not seen" not in str(run.summary())
+    assert [event.x for event in run_charts(run.summary())["loss"].events] == [200]
+
+
+def test_the_figure_opens_with_the_loss_and_explains_its_symbols():
+    run = run_of([2, 3])
+    for record in run.records:
+        record["prop8/threshold"] = 12.0
+    loss, sharpness, *_ = run.plot().axes
+    (note,) = (" ".join(text.get_text().split()) for text in sharpness.texts)
+    assert loss.get_label() == "Loss" and "η is" in note and "α is" in note
+    assert not run.plot(["sharpness"], size=(4, 3)).axes[0].texts
 
 
 def test_what_needs_action_comes_first_and_is_not_called_stable():
@@ -291,11 +346,11 @@ def test_only_what_was_sampled_is_called_a_sample(drawn, words):
 
 def test_a_probe_lost_in_its_error_is_neither_quoted_nor_drawn():
     watched = [
-        {"step": step, "update/ratio": 0.4, "update/ratio_stderr": stderr}
+        {"step": step, "update/ratio": 0.9, "update/ratio_stderr": stderr}
         for step, stderr in ((8, 0.1), (16, 18000.0))
     ]
     summary = run_of([2, 3], watched=watched).summary()
-    assert "too much to read at step 16" in str(summary) and "18,000" not in str(summary)
+    assert "overshot" not in str(summary)
     assert list(run_charts(summary)["ratios"].series[0].x) == [8]
 
 
@@ -372,7 +427,7 @@ def test_the_figure_has_the_chosen_panels_and_size_and_names_its_lines():
     assert {"stability limit 2/η", "Spike"} <= {
         t.get_text() for one in legends for t in one.get_texts()
     }
-    with pytest.raises(ValueError, match="sharpness, ratios, loss, rate"):
+    with pytest.raises(ValueError, match="loss, sharpness, rate, ratios"):
         run.plot(["accuracy"])
 
 

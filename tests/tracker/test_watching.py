@@ -110,6 +110,21 @@ class Spiking:
         return self
 
 
+def test_the_verdict_names_the_step_at_which_the_loss_overflowed():
+    torch.manual_seed(0)
+    model, losses = nn.Linear(2, 1), []
+    x, y = torch.randn(8, 2), torch.randn(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 30.0)
+    with sgd.track(model, optimizer, F.mse_loss, [(x, y)], callbacks=[]) as tracker:
+        for _ in range(24):
+            losses.append(F.mse_loss(model(x), y).item())
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+    step = 1 + sum(map(math.isfinite, losses))
+    assert step % 8 > 1 and f"DIVERGED: at step {step} " in str(tracker.summary())
+
+
 def test_a_spike_becomes_an_event_and_causes_a_measurement(tmp_path):
     job = Spiking(every=1000, log_dir=tmp_path).train_to(160)
     job.tracker.close()

@@ -44,10 +44,11 @@ def of_comparison(
         )
     if open_:
         reasons = "; ".join(dict.fromkeys(from_gd[name].reason or "" for name in open_))
+        cure = " Run three seeds or more." * (max(len(group.runs) for group in groups) == 1)
         which = subject if len(open_) == len(twins) else _listed(open_)
         yield (
             f"Whether {which} left the path of gradient descent (GD) cannot be told: {reasons}."
-            f"{_ending(open_, late, GD_TWIN, 'GD')}"
+            f"{cure}{_ending(open_, late, GD_TWIN, 'GD')}"
         )
     yield from _order({n: from_baseline[n] for n in schemes if n in from_baseline}, late)
     if schemes and (reference := BASELINE if BASELINE in schemes else schemes[0]) in parted:
@@ -79,6 +80,12 @@ def of_sweep(groups: Sequence[Group]) -> Iterator[str]:
 
 def criteria(groups: Sequence[Group]) -> Iterator[str]:
     """For each criterion, the groups that met it and when. Those never met share one line."""
+    if lines := list(_criteria(groups)):
+        yield "Published criteria (for research; none needs action, and the glossary defines them):"
+        yield from lines
+
+
+def _criteria(groups: Sequence[Group]) -> Iterator[str]:
     never = []
     for event, title in EVENTS.items():
         lines, statuses = [], Counter[str]()
@@ -140,8 +147,9 @@ def _ending(names: Sequence[str], late: Mapping[str, float], reference: str, tit
         return ""
     gaps = sorted((late[name] - late[reference]) / abs(late[reference]) for name in known)
     ends = [f"{abs(gap):.0%} {'above' if gap > 0 else 'below'}" for gap in (gaps[0], gaps[-1])]
-    if max(map(abs, gaps)) < 0.01:
-        return f" Late in the run, sharpness was within 1% of {title}'s."
+    if min(abs(gaps[0]), abs(gaps[-1])) < 0.005 or max(map(abs, gaps)) < 0.01:
+        within = max(1, round(100 * max(map(abs, gaps))))
+        return f" Late in the run, sharpness was within {within}% of {title}'s."
     if gaps[0] * gaps[-1] < 0:
         return f" Late in the run, sharpness was between {ends[0]} and {ends[1]} {title}'s."
     sizes = dict.fromkeys(f"{size:.0%}" for size in sorted([abs(gaps[0]), abs(gaps[-1])]))

@@ -7,12 +7,13 @@ from statistics import median
 from sgd_dynamics.run.history import ORDER, History, Spike, legible
 from sgd_dynamics.stability import EVENTS, find_event, find_plateau
 from sgd_dynamics.stability.events import STREAK, counted
-from sgd_dynamics.stability.readings import Reading, readings
+from sgd_dynamics.stability.readings import Reading, reading, readings
 
 NORM = "probe/gradient_norm"
 CLIMBED, UNLEARNT = 1.5, 0.95  # times the first value
 STALLED, OVERSHOOT = 0.7, 0.8
 FLAT = 0.1  # times the limit
+AFTERMATH = 4  # Steps in which a short batch can show, as momentum draws its step out.
 
 
 class Judgement:
@@ -81,6 +82,45 @@ class Judgement:
         return share > UNLEARNT and (share < CLIMBED or self.flat)
 
     @property
+    def bounded_steps(self) -> bool:
+        """Whether the optimizer can train far past its limit."""
+        return "Muon" in self.setting.optimizer
+
+    @property
+    def wrecked(self) -> bool:
+        return self.diverged or self.collapsed
+
+    @property
+    def end(self) -> int:
+        """The first measured step from which the loss stayed not finite, or else the last."""
+        if math.isfinite(self.at[max(self.at)].get("probe/loss", 0)):
+            return max(self.at)
+        finite = [step for step, one in self.at.items() if reading(one, "probe/loss")]
+        return min(step for step in self.at if step > max(finite, default=-1))
+
+    @property
+    def overflow(self) -> tuple[str, int] | None:
+        """The step "at" which the loss stopped being finite for good, or one "by" which it had."""
+        if not self.at or math.isfinite(self.at[end := self.end].get("probe/loss", 0)):
+            return None
+        rows = [row for row in self.run.watched if "steps/count" in row]
+        last = max((row["step"] for row in rows if "steps/loss" in row), default=None)
+        if last is None:
+            return "by", end
+        later = (row.get("steps/first_not_finite") for row in rows if row["step"] >= last)
+        # A step's loss is that of the weights before it, and a measurement's that of those after.
+        if (first := next(filter(None, later), None)) and first <= end + 1:
+            return "at", int(first)
+        return "by", min(end, last + 1) if last < rows[-1]["step"] else end
+
+    @property
+    def ratios_before_blow_up(self) -> list[Reading]:
+        """Sharpness over its limit on the way. What is measured in the wreck shows no cause."""
+        end, surge = self.end, self.surge or math.inf
+        ratios = readings(self.sound, "stability/ratio")
+        return [one for one in ratios if one.step < min(end, surge + (one.value > 1))]
+
+    @property
     def flat(self) -> bool:
         return any(one.value < FLAT for one in readings(self.sound, "stability/ratio")[-1:])
 
@@ -105,12 +145,18 @@ class Judgement:
     def last_examples(self) -> int | None:
         """The size of an epoch's short last batch, if the run ended on it at a far higher loss."""
         setting, last = self.setting, self.run.readings("probe/loss")[-1]
-        k, size = setting.steps_per_epoch, setting.batch_size
-        rest = setting.n - (k - 1) * size
-        if k < 2 or setting.replacement or last.step % k or not 0 < rest <= size // 2:
+        if setting.replacement or last.step % setting.steps_per_epoch:
             return None
         before = [one.value for one in self.run.readings("steps/loss")[-STREAK:]]
-        return rest if before and last.value - 2 * last.stderr > 2 * max(before) > 0 else None
+        thrown = before and last.value - 2 * last.stderr > 2 * max(before) > 0
+        return setting.short_batch if thrown else None
+
+    def short_batch_before(self, spike: Spike) -> int | None:
+        """The size of an epoch's short last batch, if `spike` began right after it."""
+        k = self.setting.steps_per_epoch
+        # In a short epoch, a wider window would take in most spikes by chance.
+        soon = spike.step > k and 0 < spike.step % k <= max(1, min(AFTERMATH, k // 4))
+        return self.setting.short_batch if soon and not self.setting.replacement else None
 
     def latest(self, key: str) -> list[Reading]:
         """The last three sound readings, or the last alone if there are fewer."""

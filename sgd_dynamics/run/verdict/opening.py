@@ -1,14 +1,19 @@
 """The verdict's first lines: the regime, what happened, whether that is normal, and what to try."""
 
-import math
-
 from sgd_dynamics.run.history import ORDER, Spike
 from sgd_dynamics.run.verdict.judgement import Judgement
-from sgd_dynamics.run.verdict.regime import NEAR, RATIO, regime, share_of_limit
-from sgd_dynamics.run.verdict.spikes import is_brief, leap_of_rate, spike_in_brief, worst_spike
+from sgd_dynamics.run.verdict.regime import FAR_PAST, NEAR, RATIO, regime, share_of_limit
+from sgd_dynamics.run.verdict.spikes import (
+    examples,
+    is_brief,
+    leap_of_rate,
+    serious_spike,
+    spike_in_brief,
+    worst_spike,
+)
 from sgd_dynamics.run.verdict.troubles import doubts
 from sgd_dynamics.stability.events import CRITERIA, EDGES
-from sgd_dynamics.stability.readings import reading, readings
+from sgd_dynamics.stability.readings import readings
 
 MOST_LINES = 5
 # A loss that has given back this share of its fall is not simply falling.
@@ -18,6 +23,8 @@ SURGE = 1.5
 _NO_HEADROOM = (
     "A ratio under 1 is not headroom for a higher learning rate: sharpness adapts to the rate."
 )
+_DROP_LAST = "pass drop_last=True to the loader, to leave out an epoch's short last batch"
+_AVOID_LEAP = "avoid the leap in the learning rate's schedule"
 _ORDER_FIRST = "Fix the data's order before you change anything else."
 
 
@@ -31,23 +38,23 @@ def opening(judged: Judgement) -> list[str]:
         return [*lines, f"Only the start was measured. {_start(judged)}".rstrip()]
     line, at_edge = regime(judged)
     at_edge, alerts = at_edge and not judged.diverged, dict(judged.run.alerts)
-    spike = list(spike_in_brief(judged, at_edge))
     # A reader who stops at the first line must learn what needs help, and its cause comes first.
     lines += [alerts.pop(ORDER)] if judged.badly_mixed else []
     if judged.diverged:
         state, (story, advice) = [_blow_up(judged)], _before_blow_up(judged)
     else:
-        state, (story, advice) = [line], _course(judged, at_edge, bool(spike or alerts))
+        state, (story, advice) = [line], _course(judged, at_edge, bool(judged.spikes or alerts))
     if judged.collapsed:
-        state, spike = [_collapse(judged)], []
+        state = [_collapse(judged)]
         advice = "Start again with a tenth of the learning rate, and cut it again if this recurs."
         if any(map(leap_of_rate, judged.spikes)):
-            advice = "Go back to a checkpoint before the surge, and avoid the rate's leap."
-    elif judged.badly_mixed:  # Such an order brings many, at any time.
-        spike = []
-    elif not (judged.diverged or all(map(is_brief, judged.spikes))):
-        state, spike = [*spike, *state], []
-    lines = [*lines, *state, *spike, *alerts.values()][: MOST_LINES - 1]
+            advice = f"Go back to a checkpoint before the surge, and {_AVOID_LEAP}."
+    elif not judged.badly_mixed:  # Such an order brings many spikes, at any time.
+        if spike := serious_spike(judged, at_edge):
+            state.insert(int(judged.diverged), spike_in_brief(judged, spike, "SPIKE"))
+        elif spike := worst_spike(judged):
+            state.append(spike_in_brief(judged, spike, "A brief spike"))
+    lines = [*lines, *state, *alerts.values()][: MOST_LINES - 1]
     # A poor order can cause any of this at a rate that trains well on shuffled data.
     return [*lines, f"{story} {_ORDER_FIRST if judged.badly_mixed else advice}".strip()]
 
@@ -67,40 +74,29 @@ def _collapse(judged: Judgement) -> str:
     )
 
 
-def _end_of_divergence(judged: Judgement) -> int:
-    """The first step from which the loss stayed not finite, or else the last."""
-    if math.isfinite(judged.at[max(judged.at)].get("probe/loss", 0)):
-        return max(judged.at)
-    finite = [step for step, one in judged.at.items() if reading(one, "probe/loss")]
-    return min(step for step in judged.at if step > max(finite, default=-1))
-
-
 def _blow_up(judged: Judgement) -> str:
-    losses, end = judged.run.readings("probe/loss"), _end_of_divergence(judged)
-    course = "had blown up"
-    if not math.isfinite(judged.at[end].get("probe/loss", 0)):
+    losses, end = judged.run.readings("probe/loss"), judged.end
+    course, word = "had blown up", "by"
+    if judged.overflow:
         course = "was no longer a finite number"
-        rows = [row for row in judged.run.watched if "steps/count" in row]
-        finite = [row["step"] for row in rows if "steps/loss" in row]
-        if finite and finite[-1] < rows[-1]["step"]:  # The watched steps tell it more closely.
-            end = min(end, finite[-1] + 1)
+        word, end = judged.overflow
     elif judged.run.diverged:
         course = f"had grown from {losses[0]} to {losses[-1]}"
     began = ""
-    if judged.surge is not None and judged.surge < end:
-        began = f" It had begun to climb by step {judged.surge:,}."
+    if (surge := judged.surge) is not None:
+        surge = min(surge, end)
+        known = [*judged.at, *judged.run.series("steps/loss")[0]]
+        calm = max((step for step in known if step < surge), default=0)
+        began = f" It began to climb between steps {calm:,} and {surge:,}."
     if onset := judged.onset:
         leap = f", as {rate}" if (rate := leap_of_rate(onset)) else ""
         began = f" It began to climb at step {onset.step:,}{leap}."
-    return f"DIVERGED: by {judged.when(end)} the loss {course}.{began}"
+    return f"DIVERGED: {word} {judged.when(end)} the loss {course}.{began}"
 
 
 def _before_blow_up(judged: Judgement) -> tuple[str, str]:
     """What was measured on the way, and what to try."""
-    # What is measured in the wreck says nothing of its cause.
-    end, surge = _end_of_divergence(judged), judged.surge or math.inf
-    ratios = [one for one in readings(judged.sound, RATIO) if one.step < end]
-    ratios = [one for one in ratios if one.step < surge + (one.value > 1)]
+    ratios = judged.ratios_before_blow_up
     over = [one for one in ratios if one.value > 1]
     story = "".join(
         f"At step {one.step:,}, {share_of_limit(judged, one)}." for one in over[:1] or ratios[-1:]
@@ -147,35 +143,37 @@ def _course(judged: Judgement, at_edge: bool, eventful: bool) -> tuple[str, str]
         )
     fell = f"The loss fell {course}"
     if not judged.badly_mixed and (rest := judged.last_examples):
-        return f"{fell}, but the last step, on only {rest} examples, threw it back up.", (
-            "Pass drop_last=True to the loader, to leave out an epoch's short last batch."
+        return f"{fell}, but the last step, on only {examples(rest)}, threw it back up.", (
+            f"To prevent that, {_DROP_LAST}."
         )
     if surged and not judged.spikes:
         return f"{fell}, but only after rising to {peak}.", cure
     if last.value - lowest.value > RELAPSE * (first.value - lowest.value):
         return f"{fell}. But it was lower at step {lowest.step:,} ({lowest}).", cure
-    if judged.unrecovered:
+    if judged.unrecovered or judged.badly_mixed:
         return f"{fell}.", cure
-    if slow := [spike for spike in judged.spikes if not is_brief(spike)]:
+    serious = serious_spike(judged, at_edge)
+    if serious and (slow := [spike for spike in judged.spikes if not is_brief(spike)]):
         lost = sum((spike.recovered or 0) - spike.step for spike in slow)
         return f"{fell}, but about {lost:,} of them went into making up for a spike.", _avoid(
-            judged, slow[0]
+            judged, serious
         )
+    if serious:
+        return f"{fell}.", _avoid(judged, serious)
     if not at_edge and (since := judged.stalled):
-        advice = "Its steps are about as long as can still lower it, so try a lower learning rate."
+        advice = "Its steps overshoot, so try a lower learning rate."
         if judged.still_falls:
             advice = "It still falls, so train for longer, or compare a run at another rate."
         return f"{fell}, but little since step {since:,}.", advice
+    ratio = judged.lately(RATIO)
+    if at_edge and ratio and ratio.value >= FAR_PAST and not judged.bounded_steps:
+        return f"{fell}.", "Few runs stay this far past the limit, so a lower rate is safer."
     if at_edge:
         normal = "Brief spikes are normal at the edge, and need" if judged.spikes else ""
         normal = normal or "The edge is normal, and needs"
         return f"{fell}.", f"{normal} no action while the loss falls."
     if judged.spikes:
-        worst = max(judged.spikes, key=lambda one: one.peak - one.before)
-        hint = f" If such spikes recur, {_prevention(judged, worst)}." * (
-            worst.peak > 10 * worst.before
-        )
-        return f"{fell}.", f"No spike lasted long, so training can go on.{hint}"
+        return f"{fell}.", "No spike lasted long, so training can go on."
     return f"{fell}.", f"Nothing here needs action. {_NO_HEADROOM}" if calm else ""
 
 
@@ -185,7 +183,7 @@ def _cure(judged: Judgement, at_edge: bool, calm: bool) -> str:
     if spike and spike.recovered is None:
         return _avoid(judged, spike)
     if spike and leap_of_rate(spike):
-        return ""  # The spike's own line names the cause.
+        return f"To prevent another spike, {_AVOID_LEAP}."
     if at_edge:
         return "Try a lower learning rate."
     if advice := _past_instability(judged):
@@ -198,18 +196,20 @@ def _cure(judged: Judgement, at_edge: bool, calm: bool) -> str:
 
 def _avoid(judged: Judgement, spike: Spike) -> str:
     if spike.recovered is not None:
-        return f"Training can go on. To prevent another, {_prevention(judged, spike)}."
+        return f"Training can go on. To prevent another spike, {_prevention(judged, spike)}."
     return f"Go back to a checkpoint before the spike, and {_prevention(judged, spike)}."
 
 
 def _prevention(judged: Judgement, spike: Spike) -> str:
     before = [one for one in readings(judged.sound, RATIO) if one.step < spike.step]
-    change = "try a lower learning rate"
+    lower = "try a lower learning rate"
     if leap_of_rate(spike):
-        change = "avoid the rate's leap"
-    elif before and before[-1].value < NEAR:
-        change = f"look for a bad batch near step {spike.step:,}, or {change}"
-    return change
+        return _AVOID_LEAP
+    if judged.short_batch_before(spike):
+        return f"{_DROP_LAST}, or else {lower}"
+    if before and before[-1].value < NEAR:
+        return f"look for a bad batch near step {spike.step:,}, or {lower}"
+    return lower
 
 
 def _past_instability(judged: Judgement) -> str | None:

@@ -3,6 +3,7 @@
 import math
 
 from sgd_dynamics.run.verdict.judgement import Judgement
+from sgd_dynamics.run.verdict.spikes import serious_spike
 from sgd_dynamics.stability.events import CRITERIA, EDGES
 from sgd_dynamics.stability.readings import Reading, readings
 
@@ -60,7 +61,7 @@ def regime(judged: Judgement) -> tuple[str, bool]:
     edges = [judged.events[event] for event in EDGES]
     if (since := min((step for step in edges if step is not None), default=None)) is not None:
         return f"Stable now, after reaching an edge {_since(judged, since)}: {share}", False
-    return f"Stable: {share}", False
+    return f"Stable{' otherwise' * bool(serious_spike(judged, at_edge=False))}: {share}", False
 
 
 def share_of_limit(judged: Judgement, ratio: Reading, event: str = "edge_of_stability") -> str:

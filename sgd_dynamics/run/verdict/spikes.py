@@ -10,19 +10,24 @@ from sgd_dynamics.stability.readings import readings, rounded
 MOST_LISTED = 5
 # A rate that grew by this factor is named as having leapt.
 LEAP = 1.5
-MILD = 2.0  # times the level before
+MILD, HUGE = 2.0, 10.0  # times the level before
 BRIEF = 50  # steps
 
 
-def spike_in_brief(judged: Judgement, at_edge: bool) -> Iterator[str]:
-    """The worst spike, if there was any."""
-    if spike := worst_spike(judged):
-        among = f" (the worst of {len(judged.spikes):,})" if len(judged.spikes) > 1 else ""
-        mild = spike.peak < MILD * spike.before and not leap_of_rate(spike)
-        usual = is_brief(spike) and (at_edge or mild)
-        check = " Check the schedule there." if leap_of_rate(spike) and not usual else ""
-        name = "A brief spike" if usual else "SPIKE"
-        yield f"{name} at {judged.when(spike.step)}{among}: {_story(judged, spike)}{check}"
+def spike_in_brief(judged: Judgement, spike: Spike, name: str) -> str:
+    among = f", the worst of {len(judged.spikes):,}" if len(judged.spikes) > 1 else ""
+    return f"{name} at {judged.when(spike.step)}{among}: {_story(judged, spike)}"
+
+
+def serious_spike(judged: Judgement, at_edge: bool) -> Spike | None:
+    """The worst of those that need attention: all but brief ones that are mild, or at an edge."""
+
+    def usual(spike: Spike) -> bool:
+        if at_edge:
+            return spike.quantity != "loss" or spike.peak < HUGE * spike.before
+        return spike.peak < MILD * spike.before and not leap_of_rate(spike)
+
+    return next((one for one in _by_severity(judged) if not (is_brief(one) and usual(one))), None)
 
 
 def is_brief(spike: Spike) -> bool:
@@ -37,6 +42,10 @@ def leap_of_rate(spike: Spike) -> str | None:
     if not spike.lr_peak > LEAP * spike.lr_before:
         return None
     return f"the learning rate went from {spike.lr_before:.3g} to {spike.lr_peak:.3g}"
+
+
+def examples(count: int) -> str:
+    return f"{count:,} example{'s' * (count > 1)}"
 
 
 def spikes_in_full(judged: Judgement) -> Iterator[str]:
@@ -61,14 +70,18 @@ def _by_severity(judged: Judgement) -> list[Spike]:
 
 
 def _story(judged: Judgement, spike: Spike) -> str:
-    rate = f"as {leap}" if (leap := leap_of_rate(spike)) else "with no leap in the learning rate"
+    cause = "with no leap in the learning rate"
+    if leap := leap_of_rate(spike):
+        cause = f"as {leap}"
+    elif rest := judged.short_batch_before(spike):
+        cause = f"just after an epoch's last batch, of only {examples(rest)}"
     last = max(row["step"] for row in [*judged.run.records, *judged.run.watched[-1:]])
     end = f"It had not recovered by step {max(last, spike.step):,}."
     if spike.recovered is not None:
         end = f"It was back at its earlier level by step {spike.recovered:,}."
     size = f"from {rounded(spike.before)} to {rounded(spike.peak)}"
     whose = "the" if judged.setting.full_batch else "a batch's"
-    return f"{whose} {spike.quantity} rose {size}, {rate}.{_at_the_new_rate(judged, spike)} {end}"
+    return f"{whose} {spike.quantity} rose {size}, {cause}.{_at_the_new_rate(judged, spike)} {end}"
 
 
 def _at_the_new_rate(judged: Judgement, spike: Spike) -> str:

@@ -18,6 +18,11 @@ class Step(NamedTuple):
     norm: float
     clip: float
 
+    @property
+    def overflowed(self) -> bool:
+        """Whether the loss is not finite. Beside a finite gradient, NaN is a loss not seen."""
+        return math.isinf(self.loss) or (math.isnan(self.loss) and not math.isfinite(self.norm))
+
 
 def ends_window(step: int) -> bool:
     """Windows have 8 steps up to step 512, and then double in length whenever the step does."""

@@ -107,9 +107,9 @@ class Watcher:
 
     def _digest(self, run: Run, entries: list[Entry]) -> None:
         steps: list[Step] = []
-        k, size = run.setting.steps_per_epoch, run.setting.batch_size
+        k = run.setting.steps_per_epoch
         # An epoch may end on a few examples, whose loss and gradient scatter far more.
-        short = k > 1 and 0 < run.setting.n - (k - 1) * size <= size // 2
+        short = run.setting.short_batch
         for known, raw in entries:
             steps.append(step := self._step(known, raw))
             extra = dict(known["extra"])
@@ -118,6 +118,8 @@ class Watcher:
             if not (short and step.step % k == 0):
                 self.spiked |= self.finder.see(step, run.spikes)
             self.window.extra |= extra | self.staircase.see(step, fixed, k)
+            if self.has_loss and step.overflowed:
+                self.window.extra.setdefault("steps/first_not_finite", step.step)
             self._clips.append(step.clip)
             if ends_window(step.step):
                 self.window.add(steps)

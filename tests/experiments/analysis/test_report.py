@@ -47,7 +47,7 @@ def test_one_run_gets_its_verdict_figure_and_records(tmp_path, capsys):
 def test_a_runs_plot_and_data_frame_hold_its_numbers():
     run = made_up(RISE)
     del run.records[1]["fisher/trace"]
-    lines = run.plot().axes[0].lines
+    lines = run.plot().axes[1].lines
     labelled = {line.get_label(): list(line.get_ydata()) for line in lines}
     assert labelled["sharpness λ₁"] == RISE and labelled["stability limit 2/η"] == [20] * 8
     assert [30, 30] in [list(line.get_xdata()) for line in lines]

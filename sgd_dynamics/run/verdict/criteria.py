@@ -1,0 +1,153 @@
+"""The published criteria in words: a line each for the two main ones, and details for the rest."""
+
+import math
+from collections.abc import Iterator
+
+from sgd_dynamics.run.verdict.judgement import Judgement
+from sgd_dynamics.run.verdict.regime import FAR_PAST, RATIO
+from sgd_dynamics.run.verdict.spikes import leap_of_rate
+from sgd_dynamics.stability import EVENTS
+from sgd_dynamics.stability.events import CONFIRMED
+from sgd_dynamics.stability.readings import reading, readings
+
+_MEANINGS = {
+    "edge_of_stability": "This is where sharpness rises to its limit and stays there.",
+    "break_even": "This is where sharpness and the batches' noise together reach the limit.",
+    "stochastic_edge": "This is where each batch's own curvature reaches the limit.",
+}
+_HOW_FAR = (
+    f"Swings to {FAR_PAST:g} times the limit are common there. Worry if sharpness stays above "
+    "that, or if the loss rises."
+)
+_QUESTION = (
+    "Proposition 8 (for research; it needs no action) asks whether the loss is sharp enough for "
+    "shuffling to change where training goes."
+)
+_ANSWERS = {"not seen": "In this run it was not.", "undetermined": "This run leaves that open."}
+# The weights move little in an epoch up to this c‖g‖.
+_LITTLE = 0.1
+# Measurements that would show the way to a blow-up.
+_ENOUGH = 8
+
+
+def criteria(judged: Judgement) -> list[str]:
+    """A line for the edge of stability and one for Proposition 8, where they apply."""
+    lines = {"edge_of_stability": _edge, "proposition_8": _proposition_8}
+    return [line(judged) for event, line in lines.items() if _applies(judged, event)]
+
+
+def criteria_in_full(judged: Judgement) -> Iterator[str]:
+    """The criteria that are about the batches' noise. A blow-up leaves them open."""
+    if judged.setting.full_batch:
+        return
+    for event in ("break_even", "stochastic_edge"):
+        if _applies(judged, event) and (judged.events[event] is not None or not judged.wrecked):
+            yield f"{EVENTS[event]}: {_found(judged, event)}. {_MEANINGS[event]}"
+    seen = {event: step for event, step in judged.events.items() if step is not None}
+    if len(set(seen.values())) > 1 and (earliest := min(seen.values())) != min(judged.at):
+        first = [EVENTS[event] for event, step in seen.items() if step == earliest]
+        tie = ", between the same two measurements" if len(first) > 1 else ""
+        yield f"Met first: {', '.join(first)}{tie}."
+    if _applies(judged, "proposition_8") and not _obstacle(judged):
+        yield "For readers of Beneventano's paper on shuffling:"
+        yield from (f"  {line}" for line in _in_the_paper(judged))
+
+
+def _applies(judged: Judgement, event: str) -> bool:
+    return judged.status[event] != "not applicable"
+
+
+def _found(judged: Judgement, event: str) -> str:
+    finding = judged.findings[event]
+    if finding.step is None:
+        return f"{finding.status} ({finding.reason})"
+    onset = "true from the start"
+    if finding.after is not None:
+        onset = f"first met between steps {finding.after:,} and {finding.step:,}"
+        if not judged.setting.full_batch:
+            onset += f" (epochs {judged.epoch(finding.after)} and {judged.epoch(finding.step)})"
+    if examples := judged.at[finding.step].get(f"{CONFIRMED}examples"):
+        onset += f", confirmed on {int(examples):,} examples"
+    return onset
+
+
+def _edge(judged: Judgement) -> str:
+    event = "edge_of_stability"
+    found, seen = _found(judged, event), judged.events[event] is not None
+    if not judged.wrecked:
+        words = f"{found}. {_HOW_FAR if seen and not judged.bounded_steps else _MEANINGS[event]}"
+    elif seen:
+        words = f"{found}. Training can sit at this limit of sharpness, but this run did not last."
+    else:
+        words = _edge_before_blow_up(judged)
+    return f"{EVENTS[event]}: {words}"
+
+
+def _edge_before_blow_up(judged: Judgement) -> str:
+    if over := [one for one in judged.ratios_before_blow_up if one.value > 1]:
+        return (
+            f"passed by step {over[0].step:,}. Above its limit, sharpness makes each step "
+            "overshoot further than the last."
+        )
+    if any(map(leap_of_rate, judged.run.spikes)):
+        return "not seen, but a leap of the rate lowers the limit of sharpness by the same factor."
+    end = judged.surge or judged.end
+    last = max((one.step for one in readings(judged.sound, RATIO) if one.step < end), default=None)
+    if last is None:
+        return "not measured before the loss blew up."
+    if end - last == 1:
+        return "not reached before the loss blew up, so look for a bad batch or an overflow."
+    return (
+        f"not measured between step {last:,} and the blow-up. To see whether sharpness passed its "
+        f"limit there, repeat the first {end:,} steps with every={max(1, (end - last) // _ENOUGH)}."
+    )
+
+
+def _obstacle(judged: Judgement) -> str | None:
+    """Why Proposition 8 says nothing of this run."""
+    if judged.badly_mixed:
+        return "to badly mixed data"
+    if judged.wrecked and judged.events["proposition_8"] is None:
+        return "to a run that blew up"
+    return None
+
+
+def _proposition_8(judged: Judgement) -> str:
+    if obstacle := _obstacle(judged):
+        return f"Proposition 8 (a research question about shuffling) does not apply {obstacle}."
+    if (step := judged.events["proposition_8"]) is None:
+        return f"{_QUESTION} {_ANSWERS[judged.status['proposition_8']]}"
+    since = "from the start" if step == min(judged.at) else f"by {judged.when(step)}"
+    return f"{_QUESTION} By its test, this run was that sharp {since}."
+
+
+def _in_the_paper(judged: Judgement) -> Iterator[str]:
+    """The inequality, its hypothesis, and its conclusion under both kernels."""
+    step = judged.events["proposition_8"]
+    level = " It is met at a ratio of 1." * (judged.status["proposition_8"] == "not seen")
+    yield f"{EVENTS['proposition_8']}: {_found(judged, 'proposition_8')}.{level}"
+    if judged.setting.update == "momentum":
+        yield "With momentum, Proposition 8 is an extrapolation: it uses η/(1 − momentum) for η."
+    if step is None:
+        return
+    record = judged.at[step]
+    prefix = f"{CONFIRMED if f'{CONFIRMED}prop8/ratio' in record else ''}prop8/"
+    if pace := reading(record, f"{prefix}locality"):
+        covered = "the proof covers this run"
+        if pace.value > _LITTLE:
+            covered = f"the proof {'may' if pace.value < 1 else 'does'} not cover this run"
+            covered += ", which is common and no fault of the run"
+        yield (
+            "Its proof is for weights that move far less than 1 in an epoch. At step "
+            f"{step:,} their pace was {pace} an epoch, so {covered}."
+        )
+    later = [r for at, r in judged.at.items() if at >= step and "prop8/ratio" in r]
+    paper, exact = (
+        sum(r.get(f"prop8/log_ratio_{kernel}", math.nan) > 0 for r in later)
+        for kernel in ("paper", "exact")
+    )
+    yield (
+        "It predicts that shuffling then moves the weights further than the gradient does. That "
+        f"was so in {exact:,} of {len(later):,} measurements by the exact formula, and in "
+        f"{paper:,} by the paper's simpler one."
+    )
