@@ -55,7 +55,7 @@ def draw(
         ax.set_label(chart.title)
         if note:
             under = {"xycoords": (ax.transAxes, ax.xaxis.label), "textcoords": "offset points"}
-            ax.annotate(note, (0, 0), (0, -3), va="top", fontsize=7.5, color="0.35", **under)  # type: ignore[arg-type]
+            ax.annotate(note, (0, 0), (0, -3), va="top", fontsize=7.5, color="0.35", **under)
     if entries:
         order = [one.label for chart in charts for one in chart.series if one.label in entries]
         order += [event.label for chart in charts for event in chart.events]

@@ -182,8 +182,8 @@ def _cure(judged: Judgement, at_edge: bool, calm: bool) -> str:
     spike = worst_spike(judged)
     if spike and spike.recovered is None:
         return _avoid(judged, spike)
-    if spike and leap_of_rate(spike):
-        return f"To prevent another spike, {_AVOID_LEAP}."
+    if spike and (leap_of_rate(spike) or judged.short_batch_before(spike)):
+        return f"To prevent another spike, {_prevention(judged, spike)}."
     if at_edge:
         return "Try a lower learning rate."
     if advice := _past_instability(judged):
