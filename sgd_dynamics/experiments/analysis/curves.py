@@ -115,8 +115,8 @@ def _gap(chart: Chart, groups: Sequence[Group], key: str) -> Chart | None:
     if not lines:
         return None
     reading = (
-        "Zero is gradient descent's own path, and −20 is a fifth below it. A twin whose band (one "
-        "standard deviation over seeds) stays clear of zero has taken another path."
+        "Zero is the full-batch run (GD), and −20 is a fifth below it. Bands are one standard "
+        "deviation over seeds. The verdict counts only a clear and lasting gap in both curvatures."
     )
     limits = chart.y_range and (1.2 * min(sound) - 5, 1.2 * max(sound) + 5)
     title, unit = f"{chart.title} against GD", "difference (%)"

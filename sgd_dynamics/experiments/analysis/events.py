@@ -33,10 +33,13 @@ def timeline(groups: Sequence[Group], partings: Mapping[str, Finding]) -> Chart:
                 marker = EVENT_MARKERS[event]
                 series.append(Series(EVENTS[event], steps, y, colour, "", marker=marker))
     last = max(run.records[-1]["step"] for group in groups for run in group.runs)
+    reading = (
+        "A grey bar spans the steps between which a run parted from gradient descent. A mark is "
+        "the step at which one seed met a criterion, so a mark near the bar foretold the parting."
+    )
     return Chart(
         "When each twin left GD's path",
-        "A grey bar spans the steps between which the twin parted from gradient descent. A mark is "
-        "the step at which one seed met a criterion, so a mark near the bar foretold the parting.",
+        reading if series else "This is empty, since no run was seen to part or meet a criterion.",
         series,
         log_y=False,
         x_range=(-0.02 * last, 1.02 * last or 1),
