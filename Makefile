@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tools are installed uncompiled, which halves the wait, so Python must keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs benchmark
 
@@ -30,5 +32,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-%: setup.cfg | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[$*]'
-	touch $@
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
+	touch $@ $(if $(filter dev,$*),.venv/installed-docs)

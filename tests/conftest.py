@@ -1,3 +1,5 @@
+import gc
+
 import hypothesis
 import pytest
 import torch
@@ -6,6 +8,10 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, m
 hypothesis.settings.load_profile("quick")
 # Test processes run side by side, and the models are too small to gain from threads.
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection walks all that the frameworks have imported.
 
 
 @pytest.fixture(scope="module", params=["cpu", *["cuda"] * torch.cuda.is_available()])
