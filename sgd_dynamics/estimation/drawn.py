@@ -1,20 +1,19 @@
 """Estimates from weighted samples, which grow until the error is small enough.
 
-Samples come in independent pairs. A sample's own eigenvalue reads high, since its vector fits the
-sample's noise. On the other sample that vector reads low, by as much to second order. The estimate
-lies between them, and their gap shows when the samples are too small. In the same way the product
-of the two gradients has no part from either one's noise.
+Samples come in independent pairs, so that one corrects the other's eigenvalues, and the product of
+their two gradients has no part from either one's noise.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sgd_dynamics.estimation.eigenvalues import between, contenders, with_readings
 from sgd_dynamics.estimation.estimator import Spectrum, Subject, covariance_terms, floored_norm
 from sgd_dynamics.estimation.fixed import FixedSubset
 from sgd_dynamics.estimation.pairs import Pairs
@@ -27,10 +26,8 @@ from sgd_dynamics.statistics import Design, Reading, Terms
 
 # The solver's tolerance over the accuracy. A single value has no neighbours to show its gap.
 SPECTRUM_TOL, VALUE_TOL = 0.4, 0.3
-GAP_SHARE = 0.25  # of the gap between two samples' eigenvalues, which counts as an error
 # On a further sample, if the start holds several vectors or has already been tried on another.
 FURTHER_PRODUCTS = 3
-NEAR = 0.25  # A vector whose value is this share below the first has 1/e of its part in a start.
 CELLS = 24
 _MOMENTS = ("covariance", "empirical_fisher")
 
@@ -80,16 +77,16 @@ class DrawnSamples:
         def measure(own: Sample, other: Sample) -> list[Reading]:
             if found:
                 fewest = FURTHER_PRODUCTS if k > 1 or len(found) > 1 else None
-                pairs = solve(own.objective, _contenders(found), fewest)
+                pairs = solve(own.objective, contenders(found), fewest)
             elif subject.name in _MOMENTS and own.objective.gram() is not None:
                 pairs = subject.matrix(own.objective).top(k)  # Its products cost nothing.
             else:
                 pairs = solve(own.objective, self._start(subject, own, start))
             found.append(Spectrum(subject, pairs, other))
-            return _between(found[-1])
+            return between(found[-1])
 
         def on_all(whole: Objective) -> list[Reading]:
-            pairs = solve(whole, _contenders(found, math.inf))
+            pairs = solve(whole, contenders(found, math.inf))
             value, redrawn = float(pairs.values[0]), 0.0
             sample = found[-1].sample if whole.interacting else Sample(whole, Design(0.0))
             found.append(Spectrum(subject, pairs, sample))
@@ -101,9 +98,9 @@ class DrawnSamples:
             return [Reading(value, redrawn + (VALUE_TOL * self.accuracy * value) ** 2)]
 
         if subject.name.endswith("hessian"):
-            return _with_readings(found, self._pairs.refined(measure, on_all))
+            return with_readings(found, self._pairs.refined(measure, on_all))
         # Its rank is that of the examples, however many positions each has.
-        return _with_readings(found, measure(*self._pairs.pair(self._pairs.size())))
+        return with_readings(found, measure(*self._pairs.pair(self._pairs.size())))
 
     def trace(self, subject: Subject) -> Estimate:
         if subject.name == "fisher":
@@ -200,48 +197,3 @@ def _signal(
     a, b = first.design.read(slopes[0]), second.design.read(slopes[1])
     value = first.objective.shards.dot(*means)
     return Reading(value, a.drawn + b.drawn, 2 * (a.pooled + b.pooled)), means, slopes
-
-
-def _between(spectrum: Spectrum) -> list[Reading]:
-    """Between each eigenvalue and its vector's quotient on the other sample."""
-    shift, readings = spectrum.subject.shift, []
-    for index, own in enumerate(spectrum.pairs.values.tolist()):
-        value, variance, pooled, _ = spectrum.sample.design.read(spectrum.terms[index])
-        if shift is not None:
-            value += spectrum.sample.objective.shards.dot(shift, spectrum.directions[:, index] ** 2)
-        steep = GAP_SHARE**2 * max((own - value) ** 2 - 2 * variance, 0)
-        # For one eigenvalue above much noise, the two are off by the same factor.
-        middle = math.sqrt(own * value) if min(own, value) > 0 else (own + value) / 2
-        readings.append(Reading(middle, variance / 2 + steep, pooled, steep))
-    return readings
-
-
-def _contenders(found: list[Spectrum], near: float = NEAR) -> Tensor:
-    """A start for more examples, on which any vector with a large value may be the top one."""
-    first, *later = (spectrum.pairs.vectors for spectrum in found)
-    values = first.new_tensor([each.value for one in found for each in _between(one)])
-    parts = ((values - values.max()) / values.abs().max() / near).nan_to_num(0).exp()
-    start, dot = first @ parts[: found[0].k], found[0].sample.objective.shards.dot
-    for (vector,), part in zip((v.T for v in later), parts[found[0].k :].tolist(), strict=True):
-        start.add_(vector, alpha=math.copysign(part, dot(start, vector)))  # so that none cancel
-    return start
-
-
-def _with_readings(found: list[Spectrum], readings: list[Reading]) -> Spectrum:
-    """The first pair's spectrum with these values, largest first."""
-    first, best = found[0], max(reversed(found), key=lambda each: each.sample.objective.n)
-    # A first value from more examples keeps its place, and bounds the others.
-    settled = int(readings[0] != _between(first)[0])
-    order = [0] * settled + sorted(range(settled, len(readings)), key=lambda i: -readings[i].value)
-    values = [min(readings[index].value, readings[order[0]].value) for index in order]
-    pairs = Eigenpairs(
-        values=first.pairs.values.new_tensor(values),
-        vectors=first.pairs.vectors.T[order].T,
-        residuals=first.pairs.residuals[order],
-        converged=all(each.pairs.converged for each in found),
-        products=sum(each.pairs.products for each in found),
-    )
-    spectrum = replace(first, pairs=pairs, finer=None if best is first else best)
-    spectrum.terms = [first.terms[index] for index in order]
-    spectrum.stderrs = [readings[index].estimate.stderr for index in order]
-    return spectrum

@@ -19,13 +19,16 @@ from sgd_dynamics.objective.per_example.norms import Passes
 from sgd_dynamics.statistics import Design, Terms, batch_variance_factor, on_host
 
 FEWEST_BATCHES = 4  # behind an error that is taken from whole batches
+GROUPING_ERROR = 0.01  # What uneven divisors may leave in a mean, over the spread of its terms.
 
 
 def varies(objective: Objective) -> bool:
     """Whether it is one draw even on all the data: of its noise, or of the batches that it sees."""
     if objective.noisy or objective.sharded or not objective.examples.mixed:
         return objective.noisy
-    return objective.interacting or not (objective.separable or objective.by_differences)
+    if objective.interacting or not objective.separable:
+        return objective.interacting or not objective.by_differences
+    return objective.divisor_spread > GROUPING_ERROR**2 * objective.examples.population
 
 
 def uniform_design(objective: Objective, population: int) -> Design:

@@ -12,7 +12,7 @@ from sgd_dynamics.linalg.differences import DIFFERENCE_TOL, Differences
 from sgd_dynamics.objective.autograd import Gradients, NoDerivative
 from sgd_dynamics.objective.chunking.derivative_check import Derivatives, check_derivatives
 from sgd_dynamics.objective.chunking.graph import NOT_ATTRIBUTABLE, Graph
-from sgd_dynamics.objective.chunking.regrouping import may_regroup
+from sgd_dynamics.objective.chunking.regrouping import divisor_spread, may_regroup
 from sgd_dynamics.objective.definition import Definition, isolated
 from sgd_dynamics.objective.per_example.norms import EXACT_PASSES, Norms
 from sgd_dynamics.objective.per_example.splitting import PerExample
@@ -54,6 +54,12 @@ class Products(Definition):
     def regroupable(self) -> bool:
         """Whether single examples may be drawn into new batches, as `weighted` does."""
         return self.separable and may_regroup(self.chunks, self.examples)
+
+    @cached_property
+    @isolated
+    def divisor_spread(self) -> float:
+        """How unevenly a `separable` loss weighs an example, by the others in its batch."""
+        return divisor_spread(self.chunks, self.examples)
 
     # Measurements
 

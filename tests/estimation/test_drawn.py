@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import sgd_dynamics as sgd
 from sgd_dynamics.callbacks import CovarianceSpectrum, FisherTrace, HessianEigenvalues
+from sgd_dynamics.estimation.eigenvalues import by_rank
 from sgd_dynamics.estimation.pool import Pool
 
 N, B, FEATURES = 6144, 32, 6
@@ -111,6 +112,28 @@ def test_a_loss_that_depends_on_its_batch_is_a_mean_over_groupings():
     options = {"batch_size": None, "callbacks": [HessianEigenvalues(1)]}
     found = records(model, lambda *pair: F.cross_entropy(*pair).square(), loader, 4, **options)
     assert_honest(found, {"hessian/lambda_1": float(torch.linalg.eigvalsh(hessian)[-1])}, ())
+
+
+def test_a_mean_over_a_few_tokens_is_a_mean_over_groupings():
+    model, x, y = problem()
+    x, y = x[:640].view(64, 10, -1).clone(), y[:640].view(64, 10).clone()
+    x[::2], y[::2, 1:] = 3 * x[::2], -100
+    counts = (y >= 0).sum(1)
+
+    def loss(weight):
+        sums = F.cross_entropy((x @ weight.T).mT, y, reduction="none").sum(1)
+        return ((sums[:, None] + sums) / (counts[:, None] + counts))[torch.eye(64) == 0].mean()
+
+    hessian = torch.func.jacrev(torch.func.grad(loss))(model.weight.detach()).reshape(18, 18)
+    loader = DataLoader(TensorDataset(x, y), 2, shuffle=True)
+    options = {"batch_size": None, "callbacks": [HessianEigenvalues(1)], "accuracy": 0.1}
+    found = records(model, lambda z, y: F.cross_entropy(z.mT, y), loader, 3, **options)
+    assert_honest(found, {"hessian/lambda_1": float(torch.linalg.eigvalsh(hessian)[-1])}, ())
+
+
+def test_a_rank_has_the_error_of_any_value_that_may_hold_it():
+    # Two errors above the second value lies 1.1, which would be the largest.
+    assert by_rank([1.0, 0.9, 0.1], [0.01, 0.1, 0.02]) == pytest.approx([0.05, 0.1, 0.02])
 
 
 def test_heavy_tails_widen_the_pool_to_all_the_data():

@@ -28,18 +28,33 @@ def may_regroup(chunks: Chunks, examples: Examples) -> bool:
         large = large and examples.mixed and not survey.shares_noise
         if not (large and survey.once("weighted statistics", lambda: _weights_repeat(chunks))):
             return False
-    return survey.once("even divisors", lambda: _count_evenly(chunks, examples.groups()))
-
-
-def _count_evenly(chunks: Chunks, batches: list[Batch]) -> bool:
-    """Not if the loss divides by a count of tokens, or by a sum of class weights."""
     if chunks.is_sum:
         return not chunks.has_constant
+    own, *others = _divisors(chunks, examples)
+    return all(math.isclose(other, own, rel_tol=1e-3) for other in others)
+
+
+def divisor_spread(chunks: Chunks, examples: Examples) -> float:
+    """The relative variance of what a separable loss divides a batch by.
+
+    It is 0 unless that is a count of tokens, say, or a sum of class weights.
+    """
+    if chunks.is_sum:
+        return 0.0
+    divisors = torch.tensor(_divisors(chunks, examples)[1:], device="cpu")
+    return float((divisors.var(correction=0) / divisors.mean() ** 2).nan_to_num(0))
+
+
+def _divisors(chunks: Chunks, examples: Examples) -> list[float]:
+    """For one example: in the probe, and then in some batches."""
+    return chunks.survey.once("divisors", lambda: _weigh_batches(chunks, examples.groups()))
+
+
+def _weigh_batches(chunks: Chunks, batches: list[Batch]) -> list[float]:
     count = min(math.ceil(CHECKED_EXAMPLES / batches[0].size), CHECKED_BATCHES)
-    parts = [batch.take(slice(CHECKED_EXAMPLES)) for batch in batches[:count]]
+    parts = [one.take(slice(CHECKED_EXAMPLES)) if one.divisible else one for one in batches[:count]]
     weights = [chunks.weigh(chunks.build(part)) / part.size for part in parts]
-    own = chunks.weigh(chunks.probe) / chunks.probe.size
-    return all(math.isclose(weight, own, rel_tol=1e-3) for weight in weights)
+    return [chunks.weigh(chunks.probe) / chunks.probe.size, *weights]
 
 
 def _weights_repeat(chunks: Chunks) -> bool:
