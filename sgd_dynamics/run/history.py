@@ -13,6 +13,7 @@ Record = dict[str, Any]
 Outcome = Literal["running", "finished", "diverged", "interrupted", "failed"]
 ERROR = "error/"
 ORDER = "order"  # The topic of the alert for badly mixed data.
+SCOPE = "The values are for "  # A note that begins so is shown in the verdict's opening.
 _BLOW_UP = 100
 
 

@@ -148,10 +148,7 @@ class TrainingData:
         elif source.unread:
             notes.append("The stream goes on past the reading limit. What was read does not drift.")
         if self.examples.augmented:
-            notes.append(
-                "The data augments at random. One draw is measured, and the errors allow for it. "
-                "If the loop changes the inputs further, that is left out and cannot be noticed."
-            )
+            notes.append("The errors allow for measuring one draw of the random augmentation.")
         if self._outliers and len(self.examples) < self.examples.population:
             notes.append(
                 "A few examples have far larger values than the rest. Samples may miss them, so "

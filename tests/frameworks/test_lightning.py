@@ -218,7 +218,7 @@ def test_synchronized_batch_norm_and_mixup_are_not_refused(build, tmp_path):
     callback = DynamicsCallback(F.cross_entropy, callbacks=[])
     fit(build(), loader(), tmp_path, callback, max_epochs=1)
     assert steps(callback.tracker) == [0, 6]
-    assert all("could not be repeated" in note for note in false_alarms(callback.tracker))
+    assert all("as mixup or" in note for note in false_alarms(callback.tracker))
 
 
 def test_overfitting_is_measured_on_the_batches_that_it_repeats(tmp_path):

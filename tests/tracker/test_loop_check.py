@@ -328,7 +328,7 @@ def test_erasing_with_large_values_raises_no_alarm():
 
     data = TensorDataset(torch.rand(96, 200), Y)
     result = run(erased, model=nn.Linear(200, 3), data=data, callbacks=[]).run
-    assert not result.doubts and ["changes its inputs" in note for note in result.notes] == [True]
+    assert not result.doubts and ["change its batches" in note for note in result.notes] == [True]
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -450,7 +450,7 @@ def test_steps_inside_backward_raise_no_alarm():
 
 def test_noise_added_by_the_loop_is_said_to_be_left_out():
     tracker = run(lambda m, x, y, _: plain(m, x + 0.3 * torch.randn_like(x), y).backward())
-    assert "the loop changes its inputs" in str(tracker.summary()) and not tracker.run.doubts
+    assert "seems to change its batches" in str(tracker.summary()) and not tracker.run.doubts
 
 
 def test_a_change_of_the_inputs_that_forward_makes_too_is_none():
@@ -554,3 +554,39 @@ class SeldomPlain(TensorDataset):
 def test_a_loop_that_only_looks_odd_raises_no_alarm(body, options):
     tracker = run(body, 64, **options)
     assert not tracker.run.doubts and not any(marked(tracker))
+
+
+def mixes(change=lambda y: y):
+    def body(model, x, y, _):
+        share = random.betavariate(0.2, 0.2)
+        x, y = x.copy_(share * x + (1 - share) * x.flip(0)), y.copy_(change(y))
+        output = model(x)
+        losses = (F.cross_entropy(output, target) for target in (y, y.flip(0)))
+        torch.lerp(*losses, 1 - share).backward()
+
+    return body
+
+
+@pytest.mark.parametrize(
+    ("body", "data", "changed"),
+    [
+        (mixes(), None, True),
+        (lambda m, x, y, _: plain(m, x, y).backward(), Jittered(X, Y), False),
+        (lambda m, x, y, _: plain(m, x.asinh(), y).backward(), Jittered(2 * X, Y), True),
+    ],
+)
+def test_the_verdict_opens_with_what_the_values_leave_out(body, data, changed):
+    tracker = run(body, data=data)
+    assert str(tracker.summary()).startswith("The values are for the data as you") == changed
+    assert not tracker.run.doubts and not any(marked(tracker))
+
+
+def test_other_targets_under_mixup_are_marked_once_the_model_has_learnt_them():
+    with pytest.warns(RuntimeWarning, match="far lower"):
+        assert all(marked(run(mixes(torch.zeros_like), 48)))
+
+
+def test_an_unusual_first_batch_of_the_datas_own_rows_is_not_refused():
+    x = torch.cat([X[:128], 4 * X[128:]])
+    tracker = run(lambda m, *_: plain(m, x[:16], Y[:16]).backward(), 1, data=TensorDataset(x, Y))
+    assert tracker.step == 1

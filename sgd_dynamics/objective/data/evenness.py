@@ -25,7 +25,7 @@ def drifts(batches: Sequence[Batch]) -> bool:
     each = math.ceil(DRIFT_PIECES / len(batches))
     batches = [piece for batch in batches for piece in batch.cut(min(each, batch.size))]
     columns = zip(*(_numeric(batch) for batch in batches), strict=False)
-    parts = [torch.stack([_statistics(t[None].movedim(-1, 1))[0] for t in c]) for c in columns]
+    parts = [torch.stack([row_statistics(t[None].movedim(-1, 1))[0] for t in c]) for c in columns]
     if not parts or len(batches) < 2 * STRETCHES:
         return False
     return bool(_differ(np.array_split(torch.cat(parts, dim=1).numpy(), STRETCHES)).any())
@@ -41,7 +41,7 @@ def design_effect(batches: Sequence[Batch]) -> float:
     if size < 2 or len(full) < 2 or not _numeric(full[0]):
         return 1.0
     columns = zip(*(_numeric(batch) for batch in full), strict=False)
-    table = torch.cat([torch.stack([_statistics(t) for t in c]) for c in columns], dim=2).numpy()
+    table = torch.cat([torch.stack([row_statistics(t) for t in c]) for c in columns], dim=2).numpy()
     table = table[:, :, _differ(list(table))]
     effects = size * table.mean(1).var(0, ddof=1) / table.var((0, 1))
     return float(np.clip(effects.max(initial=1), 1, size))
@@ -51,7 +51,7 @@ def _numeric(batch: Batch) -> list[Tensor]:
     return [t for t in tensors(batch.data) if t.layout == torch.strided and not t.is_complex()]
 
 
-def _statistics(tensor: Tensor) -> Tensor:
+def row_statistics(tensor: Tensor) -> Tensor:
     """For each row, the mean and the mean square of the whole and of a few slices, and its size."""
     rows = tensor.detach().reshape(len(tensor), -1).cpu().float()
     parts = [rows, *rows.tensor_split(SLICES, dim=1)]

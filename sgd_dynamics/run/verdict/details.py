@@ -36,7 +36,7 @@ def details(judged: Judgement, opening: list[str]) -> list[str]:
         *_steps(judged),
         *spikes_in_full(judged),
         *criteria_in_full(judged),
-        *judged.run.notes,
+        *(note for note in judged.run.notes if note not in opening),
     ]
 
 

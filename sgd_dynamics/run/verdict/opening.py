@@ -1,6 +1,6 @@
 """The verdict's first lines: the regime, what happened, whether that is normal, and what to try."""
 
-from sgd_dynamics.run.history import ORDER, Spike
+from sgd_dynamics.run.history import ORDER, SCOPE, Spike
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.regime import FAR_PAST, NEAR, RATIO, regime, share_of_limit
 from sgd_dynamics.run.verdict.spikes import (
@@ -36,6 +36,8 @@ def opening(judged: Judgement) -> list[str]:
     lines = [f"CAUTION: {doubt}" for doubt in caution]
     if max(judged.at) == 0:
         return [*lines, f"Only the start was measured. {_start(judged)}".rstrip()]
+    if not (lines or judged.diverged):
+        lines = [note for note in judged.run.notes if note.startswith(SCOPE)][:1]
     line, at_edge = regime(judged)
     at_edge, alerts = at_edge and not judged.diverged, dict(judged.run.alerts)
     # A reader who stops at the first line must learn what needs help, and its cause comes first.

@@ -18,6 +18,7 @@ from sgd_dynamics.tracker.loop_check.first import COUNTED_STEPS, SAME_AS_TOLD, F
 from sgd_dynamics.tracker.loop_check.glance import Glance
 from sgd_dynamics.tracker.loop_check.loaders import Loaders
 from sgd_dynamics.tracker.loop_check.pattern import IN_A_ROW, Pattern
+from sgd_dynamics.tracker.loop_check.resemblance import Resemblance
 from sgd_dynamics.tracker.loop_check.rhythm import Kind, Rhythm
 from sgd_dynamics.tracker.loop_check.switches import Switches
 from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss
@@ -48,7 +49,7 @@ class LoopCheck(FirstCheck):
         self.doubted_since: int | None = None
         self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
         self._agreeing = 0  # Steps in a row that were, since the latest doubt.
-        self._pattern, self._loaders = Pattern(), Loaders(loss)
+        self._pattern, self._resemblance, self._loaders = Pattern(), Resemblance(), Loaders(loss)
         self._strayed_at: int | None = None
         self._followed = self._drifts = False  # Whether steps have changed once, and again.
         self._glance: Glance | None = None
@@ -72,6 +73,7 @@ class LoopCheck(FirstCheck):
             "census": self._census,
             "coverage": self._coverage,
             "pattern": self._pattern,
+            "resemblance": self._resemblance,
             "rhythm": self._rhythm,
         }
         return state | {name: asdict(part) for name, part in parts.items()}
@@ -91,6 +93,7 @@ class LoopCheck(FirstCheck):
         self._switches = Switches(self._loss, enabled=False)
         self._switches.found = state.get("switched", False)
         self._pattern = Pattern(**state.get("pattern", {}))
+        self._resemblance = Resemblance(**state.get("resemblance", {}))
         self._rhythm = Rhythm.restored(state.get("rhythm", {}))
         if (habits := Habits(**state["habits"])) != self._loss.habits:
             self._loss.follow(habits)
@@ -116,9 +119,11 @@ class LoopCheck(FirstCheck):
         return exact and not (self._pattern.inexact or self._pattern.altered)
 
     def caveats(self) -> list[str]:
-        scarce = self._census.scarce and not (self.doubt or self._loss.data.examples.augmented)
-        scarce = scarce and self._counted is self._loss.data
-        return [words.SCARCE] * scarce + [words.INEXACT] * self._pattern.inexact
+        first, data = self._first or Findings(), self._loss.data
+        scarce = self._census.scarce and self._counted is data and not data.examples.augmented
+        unrepeated = self._pattern.unrepeated + 2 * (first.unrepeated and not first.random) > 1
+        changed = (scarce or unrepeated or self._resemblance.unlike) and not self.doubt
+        return [words.AS_PASSED] * changed + [words.RANDOM] * first.random
 
     # One step
 
@@ -135,9 +140,10 @@ class LoopCheck(FirstCheck):
         wanted = (measured or gap >= min(LONGEST_GAP, step // 4)) and gap >= SHORTEST_GAP
         data = self._loss.data
         examples = min(EXAMPLES, 1.5 * data.examples.population)  # By then all have come.
+        examples = EXAMPLES if data.examples.augmented else examples
         thorough = min(MOST_STEPS, examples // data.rank_batch_size)
         in_a_row = step - self._origin <= max(OPENING, thorough * (not self.doubt))
-        in_a_row |= self._pattern.wants(step)
+        in_a_row |= self._pattern.wants(step) or self._resemblance.undecided
         in_a_row |= self._drifts and gap >= max(2, step // 64)
         in_a_row |= bool(self.doubt and self._agreeing)
         # Either may only mean that the data has changed, which a check finds out.
@@ -185,6 +191,7 @@ class LoopCheck(FirstCheck):
         """
         assert self._witness and self._first
         examine = partial(self._examine, self._witness, optimizer, ROUNDING * self._first.norm)
+        self._turn = step
         findings = examine()
         if not self._is_usual(findings, self._first) and refresh():
             findings = examine()
@@ -194,14 +201,16 @@ class LoopCheck(FirstCheck):
             self._counted = self._loss.data
             self._census.restart()
             self._coverage.restart(step)
+            self._resemblance = Resemblance(unlike=self._resemblance.unlike)
         self._take_looks(step, findings.looks)
         odd, self._odd, change = self._odd, [], None
         agreed = not self.doubt and self.agreed_at == step - 1
         doubt = self._pattern.see(step, self._first, findings, self._census, agreed)
-        doubt = self._lasting_doubt() or doubt
+        self._resemblance.see(findings, len(self._loss.data.examples))
+        doubt = self._lasting_doubt() or doubt or self._resemblance.doubt
         if self._kind:
             self._kind.examined, self._kind.doubt = True, doubt
-        if self._census.lost and findings.factor:
+        if self._census.lost and findings.factor and not self._pattern.unrepeated:
             self._raise_doubt(step, words.OTHER_DATA, self._census.found_at)
         elif self._coverage.partial and not doubt:
             self._raise_doubt(step, words.PART, self._coverage.since - 1)
@@ -237,7 +246,7 @@ class LoopCheck(FirstCheck):
         if (
             census.overdue
             and census.looks >= MOST_LOOKS
-            and not (census.fickle or self._pattern.inexact)
+            and not (census.fickle or self._pattern.inexact or self._pattern.unrepeated)
         ):
             self._raise_doubt(step, words.OTHER_DATA, census.found_at)
         elif self._coverage.partial:
@@ -257,6 +266,7 @@ class LoopCheck(FirstCheck):
         looks = map(Look._make, findings.looks)
         found = all(look.places or look.due < 1 for look in looks)
         foreign = self._census.lost or self._coverage.partial or findings.fixed_change
+        foreign = foreign or findings.easier
         alike = Shape.seen(findings, first, self._loss).is_like(Shape.measured(self._loss))
         return bool(findings.factor and found and alike and not (foreign or findings.doubt))
 
@@ -300,7 +310,7 @@ class LoopCheck(FirstCheck):
 
     def _agree(self, step: int, certain: bool) -> None:
         self.agreed_at = step
-        if not self.doubt:
+        if not self.doubt or self.doubt == words.EASIER:
             return
         recurring = self._rhythm.doubted(step, self._loss.setting().steps_per_epoch)
         cleared = certain or self.doubt.endswith(words.UNFOLLOWED)

@@ -58,6 +58,12 @@ class Evidence:
         planned = max(seen, self.loss.data.accumulate)
         return self.loss.expected(planned) * seen / (planned * self.times * self.findings.later)
 
+    @property
+    def measured_share(self) -> float:
+        """The same, if the loop is as it is measured by now."""
+        loss = self.loss
+        return loss.factor * loss.rate_factor / (loss.habits.later * self.times)
+
     def is_deterministic(self) -> bool:
         """A model or a loss with a state of its own is never repeated."""
         losses = (self.replay.trial(self.groups[0].data, again=one).loss for one in (False, True))

@@ -14,7 +14,14 @@ from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.objective.random_streams import stream_states
 from sgd_dynamics.tracker.frames import holds_a_generator, tensors_in
-from sgd_dynamics.tracker.loop_check import candidates, inputs, preparation, unmatched, words
+from sgd_dynamics.tracker.loop_check import (
+    candidates,
+    inputs,
+    preparation,
+    resemblance,
+    unmatched,
+    words,
+)
 from sgd_dynamics.tracker.loop_check.census import DUE_ROWS, Look, index_of, row_keys
 from sgd_dynamics.tracker.loop_check.evidence import INPUT_BATCHES, NOTICEABLE, TOLERANCE, Evidence
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Mismatch
@@ -22,14 +29,15 @@ from sgd_dynamics.tracker.loop_check.gradients import Fit, norm, rounded, whole_
 from sgd_dynamics.tracker.loop_check.replay import Trial, same_outputs
 from sgd_dynamics.tracker.loop_check.witness import Portion
 
-MOST_BATCHES = 512
+MOST_BATCHES, OWN_ROWS = 512, 4
 LOOKUP = 16  # The loop's examples are looked for among this many times the measured ones.
 
 
 class Examination(Evidence):
     """`run` fills in `findings`, or raises `Mismatch`."""
 
-    def run(self) -> None:
+    def run(self, turn: int) -> None:
+        """`turn` picks the batch of ours that a step is set beside."""
         ours, batches = self._first_trial(), len(self.portions)
         calls = [call for portion in self.portions for call in portion.calls]
         if calls and ours.calls:
@@ -65,6 +73,8 @@ class Examination(Evidence):
             self._look_for_a_fixed_change(matched=bool(fit))
         if self.by_rows and self.calls and ours.calls and not self.findings.doubt:
             unmatched.doubt_shapes(self, ours.calls[0], self.matched if fit else None)
+        if not (self.first or (fit and self.findings.unchanged) or batches > len(self.portions)):
+            resemblance.compare(self, fit.factor if fit else self.measured_share, turn)
 
     # What goes into the model
 
@@ -124,9 +134,12 @@ class Examination(Evidence):
         return whole or any(places > set(look.places) for places in raw)
 
     def _require_alike(self, theirs: Any, ours: Sequence[Any]) -> None:
+        index = index_of(self.loss.data.examples)
         for tensor, *known in zip(tensors(theirs), *map(tensors, ours), strict=False):
             shuffled = self.loss.shuffled and known[0].shape[:1] == (self.groups[0].size,)
-            if how := inputs.difference(tensor, known, shuffled):
+            # Rows of our own are not prepared, however unusual a batch they make.
+            own = tensor.dim() and index.may_hold(tensor, len(tensor)) and index.found(tensor)
+            if len(own or ()) < OWN_ROWS and (how := inputs.difference(tensor, known, shuffled)):
                 raise Mismatch(f"The values in the loop's first batch have {how}. {PREPARE}")
 
     # Where the loop's own batch is found

@@ -25,11 +25,13 @@ class Findings:
     of the inputs that may be a fixed one. `rows` and `smallest` are the most and the fewest
     examples that the model got at once. Unless the step was `tried` and then `examined`, only its
     passes and its norm are known. `looks` are the census's. If `unchanged`, the model got our own
-    rows, and with `other_loss` nothing random explains why our gradient on them is not the loop's.
+    rows.
     `distance` is that of the loop's gradient from ours, where only rounding should part them.
     A `fixed_change` parts the loop's batch from ours, though nothing random was drawn. It
     `alters_some` if that leaves other rows as they are.
     Unless `direct`, `forward` itself changes the rows, so the model's inputs identify none.
+    A step is `unrepeated` if no batch gave its gradient, as none can if the loss is `random`.
+    `differences` and `easier` are for `Resemblance`.
     `refusal` says why nothing should be measured, and `doubt` why the criteria do not hold.
     """
 
@@ -51,11 +53,14 @@ class Findings:
     examined: bool = False
     looks: list[tuple[Any, ...]] = field(default_factory=list)
     unchanged: bool = False
-    other_loss: bool = False
     fixed_change: bool = False
     pieces: bool = False
     alters_some: bool = False
     direct: bool = True
+    unrepeated: bool = False
+    random: bool = False
+    differences: list[float] = field(default_factory=list)
+    easier: bool = False
     notes: list[str] = field(default_factory=list)
 
     def count_batches(self, theirs: Sequence[Call], ours: Sequence[Call]) -> list[int]:

@@ -41,6 +41,7 @@ class FirstCheck:
         self.doubt: str | None = None
         self._first: Findings | None = None
         self._counts: list[int] = []
+        self._turn = 0  # the step under examination
         self._census, self._coverage = Census(), Coverage()
         self._switches = Switches(loss, bool(trained))
         # For the step's other optimizers: the gradients after backward, and their factor since.
@@ -166,7 +167,7 @@ class FirstCheck:
         try:
             # A wrong guess at the batch may make the loss warn.
             with untouched(witness.trained[0].device), warnings.catch_warnings(action="ignore"):
-                Examination(witness, self._loss, scale, findings, first).run()
+                Examination(witness, self._loss, scale, findings, first).run(self._turn)
             findings.examined = True
         except Mismatch as mismatch:
             findings.refusal = str(mismatch)

@@ -20,7 +20,8 @@ class Pattern:
     `unlike` counts the latest checks at which inputs that once were ours had a fixed change. At
     step `differed_at` the loss differed, just after one that agreed. `always` is a doubt that holds
     for the whole run. `inexact` and `altered` say that some step could not be repeated, and that
-    some step's inputs were not ours.
+    some step's inputs were not ours. `unrepeated` counts the steps that could not be, though
+    nothing in the loss is random.
     """
 
     distances: list[float] = field(default_factory=list)
@@ -30,6 +31,7 @@ class Pattern:
     always: str | None = None
     inexact: bool = False
     altered: bool = False
+    unrepeated: int = 0
 
     def wants(self, step: int) -> bool:
         """Whether this step would settle what the last ones left open."""
@@ -41,9 +43,11 @@ class Pattern:
         """Take a step in, and return any doubt about it."""
         doubt = latest.refusal or latest.doubt
         self.altered |= bool(latest.looks) and not latest.unchanged
+        other_loss = latest.unrepeated and latest.unchanged and not latest.random
         if latest.tried and latest.norm and first.factor and not latest.factor:
-            doubt = doubt or (words.OTHER_LOSS if latest.other_loss else None)
+            doubt = doubt or (words.OTHER_LOSS if other_loss else None)
             self.inexact |= not doubt
+        self.unrepeated += latest.unrepeated and not (latest.random or doubt)
         if len(self.distances) < IN_A_ROW:
             self.distances.append(latest.distance or 0.0)
             self.fixed_changes += latest.fixed_change

@@ -25,10 +25,9 @@ def examine(step: Evidence, our_calls: int, batches: int) -> None:
     _doubt_arguments(step)
     if not step.findings.doubt:
         _doubt_loss(step, batches)
+    step.findings.unrepeated, step.findings.random = True, not step.is_deterministic()
     if step.first:
         _compare_sizes(step, batches)
-    elif step.findings.unchanged:
-        step.findings.other_loss = step.is_deterministic()
 
 
 def doubt_shapes(step: Evidence, ours: Call, matched: Any) -> None:
@@ -128,8 +127,10 @@ def _doubt_loss(step: Evidence, batches: int) -> None:
     batch, ours = guesses[0]
     *others, targets = tensors(batch)
     with suppress(Exception):  # The last tensor may be no target.
-        moved = step.replay.trial(with_tensors(batch, [*others, targets.roll(1, 0)]), again=True)
-        if _sums_agree(moved.calls[0], ours, 1, tolerance / 4):
+        # Slopes of a few sizes, as an absolute error's, can sum alike by chance.
+        orders = targets.roll(1, 0), targets.flip(0), targets.roll(len(targets) // 2, 0)
+        moved = (step.replay.trial(with_tensors(batch, [*others, t]), again=True) for t in orders)
+        if all(_sums_agree(one.calls[0], ours, 1, tolerance / 4) for one in moved):
             step.findings.doubt = (
                 "On the loop's own inputs, its loss pulls the outputs elsewhere than loss_fn does, "
                 "and mixup does not explain that. If the loop changes its targets, pass that as "
@@ -148,12 +149,6 @@ def _sums_agree(theirs: Call, ours: Call, factor: float, tolerance: float) -> bo
 
 
 def _compare_sizes(step: Evidence, batches: int) -> None:
-    step.findings.notes.append(
-        "The loop's first step could not be repeated exactly. That is expected under mixup, or if "
-        "forward= draws random numbers. "
-        "Otherwise the loop may change its inputs, its targets or its loss, and the values, which "
-        "are those of loss_fn on the data as it was passed, leave that out."
-    )
     ours = [step.replay.trial(group.data) for group in step.groups[:GRADIENT_BATCHES]]
     *others, targets = tensors(step.groups[0].data)
     with suppress(Exception):  # Mixed or noisy targets take the loss towards wrong ones'.

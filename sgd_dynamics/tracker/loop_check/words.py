@@ -1,5 +1,7 @@
 """What the check says about a loop: each cause, with its cure."""
 
+from sgd_dynamics.run.history import SCOPE
+
 BY_HAND = (
     "The loop makes its gradients without backward(), and they could not be checked. The values "
     "and the limits are for the plain gradient of loss_fn, without any clipping or noise."
@@ -24,9 +26,17 @@ PART = (
     "The loop keeps coming back to a part of the data, but all of it is measured. Pass only the "
     "data that the loop trains on, with its sampler."
 )
-SCARCE = (
-    "The model gets inputs that are not in the data as it was passed. If the loop changes its "
-    "inputs or adds others, the values leave that out. To include a change, pass it as prepare=."
+AS_PASSED = (
+    f"{SCOPE}the data as you passed it. The loop seems to change its batches, as mixup or "
+    "augmentation does, and that is left out. To include it, pass that function as prepare=."
+)
+RANDOM = (
+    "The loss draws random numbers of its own, so the loop's steps could not be repeated exactly. "
+    "They were only compared on average."
+)
+EASIER = (
+    "The loop's loss is far lower than loss_fn's on the data as it was passed, which augmentation "
+    "does not explain. If it changes its inputs or targets, pass that as prepare=."
 )
 GROWING = (
     "The loop's gradient is that of loss_fn only at the first step. So it has a term that starts "
@@ -36,9 +46,8 @@ FIXED_CHANGE = (
     "The loop does not train on loss_fn and the data as they were passed, and nothing random "
     "explains that. Pass its change of the batches as prepare=, or else its own data and loss."
 )
-INEXACT = "Unlike the first, some later steps could not be repeated exactly, as under mixup."
 # These take some steps to show, but have held all along.
-FROM_THE_START = SWITCHED, FIXED_CHANGE
+FROM_THE_START = SWITCHED, FIXED_CHANGE, EASIER
 SOME_BATCHES = (
     "On some batches the loop's loss is not loss_fn's, as when it weighs rare cases or adds a term "
     "now and then. Pass the loop's own loss."

@@ -1,0 +1,106 @@
+"""Whether steps that cannot be repeated on our own examples are at least like steps on them.
+
+Each is set beside a batch of ours at the same weights. If the loop draws from what we measure, the
+two differ by chance alone: in the model's inputs, in the loss's slopes at its outputs and in the
+loss. Augmentation and mixup may change all that, but they never make the loss much lower.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from scipy.special import stdtrit
+from torch import Tensor
+
+from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.objective.data.evenness import SLICES, row_statistics
+from sgd_dynamics.objective.data.trees import tensors
+from sgd_dynamics.samplers import Incremental
+from sgd_dynamics.tracker.loop_check import words
+from sgd_dynamics.tracker.loop_check.evidence import Evidence
+from sgd_dynamics.tracker.loop_check.findings import Findings
+from sgd_dynamics.tracker.loop_check.witness import Call
+
+FEWEST_STEPS, KEPT_STEPS = 6, 32
+FALSE_ALARMS = 1e-6  # for each statistic at each step
+HARMLESS = 0.05  # A difference in a statistic, over its spread or over the size of the values.
+# The loop's loss is `easier` if it is under this share of each of so many batches of ours. In so
+# many steps in a row, that happens by chance at most once in 59,000 times.
+EASIER, BATCHES, IN_A_ROW = 0.8, 8, 5
+WIDTH = 2 * (1 + SLICES)
+
+
+def compare(step: Evidence, factor: float, turn: int) -> None:
+    """Fill in the findings. The step's last portion has `factor` times the loss of its batch."""
+    loss, setting = step.loss, step.loss.setting()
+    groups = [group for group in loss.groups if group.size == step.size]
+    short = step.by_rows and step.calls and step.calls[0].rows != step.size
+    short = short or (step.matched is not None and Batch.of(step.matched).size != step.size)
+    if short or not groups or not setting.uniform or setting.scheme == Incremental.name:
+        return
+    stride = max(1, len(groups) // BATCHES)
+    batches = [groups[(turn + i * stride) % len(groups)].data for i in range(BATCHES)]
+    trials = map(step.replay.trial, batches)
+    # A loop's loss may differ from loss_fn's by a constant.
+    theirs = step.last.loss / factor if step.matched is None else step.trials[-1].loss
+    ours, calls = next(trials), step.calls[:1]
+    sides = [
+        [[torch.tensor([value], device="cpu")] for value in (theirs, ours.loss)],
+        [_inputs(calls), _inputs(step.replay.first_calls(batches))],
+        [[slopes / factor for slopes in _slopes(calls)], _slopes(ours.calls[:1])],
+    ]
+    step.findings.differences = [value for pair in sides for value in _differences(*pair)]
+    if loss.shuffled and len(groups) >= BATCHES and 0 < theirs < EASIER * ours.loss:
+        step.findings.easier = all(theirs < EASIER * trial.loss for trial in trials)
+
+
+def _inputs(calls: list[Call]) -> list[Tensor]:
+    return [t for call in calls for t in tensors(call.inputs)[:1]]
+
+
+def _slopes(calls: list[Call]) -> list[Tensor]:
+    return [call.cotangents[min(call.cotangents)] for call in calls if call.cotangents]
+
+
+def _differences(theirs: list[Tensor], ours: list[Tensor]) -> list[float]:
+    """For each statistic of the rows, the distance of its two means over its spread."""
+    if not (theirs and ours and all(t.dim() and t.numel() for t in (*theirs, *ours))):
+        return [0.0] * WIDTH
+    a, b = (torch.cat(list(map(row_statistics, side)))[:, :WIDTH] for side in (theirs, ours))
+    both = torch.cat([a, b])
+    both[:, 1::2] = both[:, 1::2].sqrt()
+    spread = both.std(0) + HARMLESS * both[:, 1].mean()
+    return ((both[: len(a)].mean(0) - both[len(a) :].mean(0)) / spread).nan_to_num(0).tolist()
+
+
+@dataclass
+class Resemblance:
+    """`differences` are the latest steps', and `unlike` says that they once were no chance.
+
+    `easier` counts the latest steps in a row whose loss was far lower than ours.
+    """
+
+    differences: list[list[float]] = field(default_factory=list)
+    unlike: bool = False
+    easier: int = 0
+
+    @property
+    def undecided(self) -> bool:
+        return 0 < self.easier < IN_A_ROW
+
+    @property
+    def doubt(self) -> str | None:
+        return words.EASIER if self.easier >= IN_A_ROW else None
+
+    def see(self, findings: Findings, examples: int) -> None:
+        """Our batches come from so many `examples`, whose own mean is off by chance."""
+        if not findings.differences:
+            self.easier *= not findings.unchanged
+            return
+        self.easier = self.easier + 1 if findings.easier else 0
+        self.differences = [*self.differences, findings.differences][-KEPT_STEPS:]
+        if (count := len(self.differences)) >= FEWEST_STEPS:
+            table = torch.tensor(self.differences, device="cpu")
+            chance = stdtrit(count - 1, 1 - FALSE_ALARMS) * table.std(0) / math.sqrt(count)
+            allowed = (chance.square() + 16 / examples).sqrt().clamp(min=HARMLESS)
+            self.unlike |= bool((table.mean(0).abs() > allowed).any())
