@@ -582,8 +582,9 @@ def test_the_verdict_opens_with_what_the_values_leave_out(body, data, changed):
 
 
 def test_other_targets_under_mixup_are_marked_once_the_model_has_learnt_them():
+    data = TensorDataset(X, X[:, :3].argmax(1))
     with pytest.warns(RuntimeWarning, match="far lower"):
-        assert all(marked(run(mixes(torch.zeros_like), 48)))
+        assert all(marked(run(mixes(lambda y: (y + 1) % 3), 64, data=data)))
 
 
 def test_an_unusual_first_batch_of_the_datas_own_rows_is_not_refused():
