@@ -134,13 +134,13 @@ def test_batches_that_are_weighed_by_their_tokens_have_no_factor():
     model, labels = network(), Y.clone()
     labels[10:16] = -100
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    tracker = sgd.track(
-        model, optimizer, F.cross_entropy, DataLoader(DATA, 8), callbacks=EIGENVALUE
-    )
+    batches = DataLoader(TensorDataset(X, labels), 8)
+    expected = top_eigenvalue(model, lambda m, batch: plain(m, *batch), list(batches))
+    tracker = sgd.track(model, optimizer, F.cross_entropy, batches, callbacks=EIGENVALUE)
     for x, y in zip(X[:16].split(8), labels[:16].split(8), strict=True):
         (F.cross_entropy(model(x), y, reduction="sum") / 10).backward()
     optimizer.step()
-    assert sharpness(tracker) == pytest.approx(TRUE, rel=2e-3)
+    assert sharpness(tracker) == pytest.approx(expected, rel=2e-3)
 
 
 @pytest.mark.parametrize("told", [None, 4])
@@ -235,7 +235,7 @@ def test_a_batch_that_is_handed_over_decides_where_no_hook_sees_the_model(extra)
     (loss + (penalty(model) if extra is penalty else 0)).backward()
     with pytest.raises(ValueError, match="another loss") if extra is penalty else nullcontext():
         optimizer.step()
-    assert any("could not be" in note for note in tracker.run.notes) == (extra is mixup)
+    assert any("only on average" in note for note in tracker.run.notes) == (extra is mixup)
 
 
 def longer_run(step_loss, model, after=None, **options):

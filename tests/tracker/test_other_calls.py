@@ -556,9 +556,9 @@ def test_a_loop_that_only_looks_odd_raises_no_alarm(body, options):
     assert not tracker.run.doubts and not any(marked(tracker))
 
 
-def mixes(change=lambda y: y):
+def mixes(change=lambda y: y, alpha=0.2):
     def body(model, x, y, _):
-        share = random.betavariate(0.2, 0.2)
+        share = random.betavariate(alpha, alpha)
         x, y = x.copy_(share * x + (1 - share) * x.flip(0)), y.copy_(change(y))
         output = model(x)
         losses = (F.cross_entropy(output, target) for target in (y, y.flip(0)))
@@ -584,7 +584,33 @@ def test_the_verdict_opens_with_what_the_values_leave_out(body, data, changed):
 def test_other_targets_under_mixup_are_marked_once_the_model_has_learnt_them():
     data = TensorDataset(X, X[:, :3].argmax(1))
     with pytest.warns(RuntimeWarning, match="far lower"):
-        assert all(marked(run(mixes(lambda y: (y + 1) % 3), 64, data=data)))
+        assert all(marked(run(mixes(lambda y: (y + 1) % 3, 1.0), 96, data=data)))
+
+
+def relabels(model, x, y, _):
+    y = (y + 1) % 3
+    plain(model, x, y).backward()
+
+
+def test_targets_that_the_loop_has_changed_are_refused():
+    with pytest.raises(ValueError, match=r"other targets.*prepare="):
+        run(relabels, 1)
+    tracker = run(relabels, 8, prepare=lambda batch: (batch[0], (batch[1] + 1) % 3))
+    assert not tracker.run.doubts
+
+
+def test_an_augmented_input_beside_an_index_is_not_taken_for_a_changed_target():
+    model, data = network(), TensorDataset(torch.arange(256), X, Y)
+    optimizer, batches = torch.optim.SGD(model.parameters(), 0.1), DataLoader(data, 32, True)
+    options = {"forward": lambda m, batch: (m(batch[1]), batch[2]), "callbacks": []}
+    with sgd.track(model, optimizer, F.cross_entropy, batches, **options) as tracker:
+        train(model, optimizer, ((x + 0.3 * torch.randn_like(x), y) for _, x, y in batches))
+    assert not tracker.run.doubts and "as you passed it" in str(tracker.summary())
+
+
+def test_changed_targets_are_marked_where_few_of_the_rows_are_known():
+    with pytest.warns(RuntimeWarning, match="other targets"):
+        assert all(marked(run(relabels, examples=64)))
 
 
 def test_an_unusual_first_batch_of_the_datas_own_rows_is_not_refused():

@@ -206,7 +206,9 @@ class LoopCheck(FirstCheck):
         odd, self._odd, change = self._odd, [], None
         agreed = not self.doubt and self.agreed_at == step - 1
         doubt = self._pattern.see(step, self._first, findings, self._census, agreed)
-        self._resemblance.see(findings, len(self._loss.data.examples))
+        examples = self._loss.data.examples
+        self._pattern.see_targets(findings, Shape.measured(self._loss).size, examples)
+        self._resemblance.see(findings, len(examples))
         doubt = self._lasting_doubt() or doubt or self._resemblance.doubt
         if self._kind:
             self._kind.examined, self._kind.doubt = True, doubt
@@ -266,7 +268,7 @@ class LoopCheck(FirstCheck):
         looks = map(Look._make, findings.looks)
         found = all(look.places or look.due < 1 for look in looks)
         foreign = self._census.lost or self._coverage.partial or findings.fixed_change
-        foreign = foreign or findings.easier
+        foreign = foreign or findings.easier or findings.retargeted > 0
         alike = Shape.seen(findings, first, self._loss).is_like(Shape.measured(self._loss))
         return bool(findings.factor and found and alike and not (foreign or findings.doubt))
 

@@ -19,6 +19,7 @@ from sgd_dynamics.tracker.loop_check import (
     inputs,
     preparation,
     resemblance,
+    targets,
     unmatched,
     words,
 )
@@ -66,6 +67,7 @@ class Examination(Evidence):
             else:
                 fit = fit or self._fit_on_our_copy(guesses)
         if fit:
+            self._require_our_targets()
             self._settle(fit)
         elif not (self.findings.factor or self.last.by_hand):
             unmatched.examine(self, len(ours.calls), batches)
@@ -264,6 +266,11 @@ class Examination(Evidence):
                 f"gradients of {self.name(fit.layer)} differ by {fit.distance:.1%}. So the loop "
                 f"has another loss term, or prepares its batches (prepare=). {WHOLE_LOSS}"
             )
+
+    def _require_our_targets(self) -> None:
+        targets.compare(self)
+        if targets.is_no_chance(self.findings.retargeted, self.size, self.loss.data.examples):
+            raise Mismatch(f"{words.TARGETS} {PREPARE}")
 
     def _settle(self, fit: Fit) -> None:
         factor = rounded(fit.factor * self.times, max(1e-4, 2 * fit.distance))

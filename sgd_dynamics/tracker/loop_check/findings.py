@@ -30,7 +30,8 @@ class Findings:
     A `fixed_change` parts the loop's batch from ours, though nothing random was drawn. It
     `alters_some` if that leaves other rows as they are.
     Unless `direct`, `forward` itself changes the rows, so the model's inputs identify none.
-    A step is `unrepeated` if no batch gave its gradient, as none can if the loss is `random`.
+    A step is `unrepeated` if none of ours gave its gradient, as none can if the loss is `random`.
+    So many of our rows were `retargeted`: given other targets.
     `differences` and `easier` are for `Resemblance`.
     `refusal` says why nothing should be measured, and `doubt` why the criteria do not hold.
     """
@@ -57,6 +58,7 @@ class Findings:
     pieces: bool = False
     alters_some: bool = False
     direct: bool = True
+    retargeted: int = 0
     unrepeated: bool = False
     random: bool = False
     differences: list[float] = field(default_factory=list)

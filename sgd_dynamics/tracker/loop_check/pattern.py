@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from sgd_dynamics.tracker.loop_check import words
+from sgd_dynamics.objective import Examples
+from sgd_dynamics.tracker.loop_check import targets, words
 from sgd_dynamics.tracker.loop_check.census import Census, Look
 from sgd_dynamics.tracker.loop_check.changes import CHANGED
 from sgd_dynamics.tracker.loop_check.evidence import NOTICEABLE
@@ -21,7 +22,7 @@ class Pattern:
     step `differed_at` the loss differed, just after one that agreed. `always` is a doubt that holds
     for the whole run. `inexact` and `altered` say that some step could not be repeated, and that
     some step's inputs were not ours. `unrepeated` counts the steps that could not be, though
-    nothing in the loss is random.
+    nothing in the loss is random. `retargeted` counts rows with other targets, and all rows.
     """
 
     distances: list[float] = field(default_factory=list)
@@ -32,6 +33,7 @@ class Pattern:
     inexact: bool = False
     altered: bool = False
     unrepeated: int = 0
+    retargeted: tuple[int, int] = (0, 0)
 
     def wants(self, step: int) -> bool:
         """Whether this step would settle what the last ones left open."""
@@ -61,6 +63,13 @@ class Pattern:
         if latest.alters_some:
             self.always = self.always or words.SOME_ROWS
         return doubt
+
+    def see_targets(self, latest: Findings, rows: int, examples: Examples) -> None:
+        """Where we hold little of the data, one step shows too few of our rows."""
+        if not latest.refusal:
+            self.retargeted = self.retargeted[0] + latest.retargeted, self.retargeted[1] + rows
+        if targets.is_no_chance(*self.retargeted, examples):
+            self.always = self.always or f"{words.TARGETS} Pass that change as prepare=."
 
     def _lasting(self, first: Findings, latest: Findings, census: Census) -> str | None:
         if self.unlike >= IN_A_ROW:

@@ -36,7 +36,9 @@ def compare(step: Evidence, factor: float, turn: int) -> None:
     groups = [group for group in loss.groups if group.size == step.size]
     short = step.by_rows and step.calls and step.calls[0].rows != step.size
     short = short or (step.matched is not None and Batch.of(step.matched).size != step.size)
-    if short or not groups or not setting.uniform or setting.scheme == Incremental.name:
+    # Stored order may be far from even, and matters only where nothing else checks the step.
+    stored = setting.scheme == Incremental.name and not loss.data.examples.augmented
+    if short or not groups or not setting.uniform or (stored and not step.findings.unrepeated):
         return
     stride = max(1, len(groups) // BATCHES)
     batches = [groups[(turn + i * stride) % len(groups)].data for i in range(BATCHES)]

@@ -31,13 +31,14 @@ AS_PASSED = (
     "augmentation does, and that is left out. To include it, pass that function as prepare=."
 )
 RANDOM = (
-    "The loss draws random numbers of its own, so the loop's steps could not be repeated exactly. "
-    "They were only compared on average."
+    "No step on this loss can be repeated exactly, as when it draws random numbers. So the loop's "
+    "steps were compared with it only on average."
 )
 EASIER = (
     "The loop's loss is far lower than loss_fn's on the data as it was passed, which augmentation "
     "does not explain. If it changes its inputs or targets, pass that as prepare=."
 )
+TARGETS = "The loop gives the data's inputs other targets than the data has."
 GROWING = (
     "The loop's gradient is that of loss_fn only at the first step. So it has a term that starts "
     "from zero, such as a pull towards the first model. Put that into loss_fn."

@@ -1,0 +1,77 @@
+"""Whether the batch that gave the loop's gradient holds, beside our inputs, our targets too.
+
+A loop that changes its targets holds the changed ones, and loss_fn fits it perfectly on those.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sgd_dynamics.objective import Examples
+from sgd_dynamics.objective.data.trees import equal, tensors, with_tensors
+from sgd_dynamics.tracker.loop_check.census import index_of
+from sgd_dynamics.tracker.loop_check.evidence import NOTICEABLE, Evidence
+from sgd_dynamics.tracker.loop_check.gradients import Fit
+
+
+def compare(step: Evidence) -> None:
+    """Put our tensors into the `matched` batch, and fill in the findings if that matters."""
+    examples, theirs = step.loss.data.examples, tensors(step.matched)
+    if examples.augmented:
+        return
+    by_rows = index_of(examples).column is not None
+    ours, rows = (_with_our_rows if by_rows else _our_batch)(theirs, examples)
+    if not rows:
+        return
+    matched = step.trials[-1]
+    trial = step.replay.trial(with_tensors(step.matched, ours))
+    fit = Fit.of(matched.loss, matched.gradient, trial)
+    if fit.distance < 100 * NOTICEABLE and math.isclose(fit.factor, 1, rel_tol=1e-3):
+        return
+    given = [t for call in step.calls for t in tensors(call.inputs)] if step.calls else theirs[:-1]
+    changed = [a for a, b in zip(theirs, ours, strict=True) if not equal(a, b)]
+    # An input beside that which identifies the examples may be augmented.
+    if any(t.is_floating_point() and equal(t, other) for t in changed for other in given):
+        step.findings.unrepeated = True
+    else:
+        step.findings.retargeted = rows
+
+
+def is_no_chance(changed: int, rows: int, examples: Examples) -> bool:
+    """Of so many `rows`. An example that we lack may have the inputs of one of ours."""
+    if len(examples) >= examples.population:
+        return changed > 0
+    # More such twins than this would have shown among our own examples.
+    return changed > 2 + 12 * rows / len(examples)
+
+
+def _with_our_rows(theirs: list[Tensor], examples: Examples) -> tuple[list[Tensor], int]:
+    """A batch's tensors with ours in the rows that we know, and how many of those were others."""
+    index, parts = index_of(examples), [t.detach().cpu() for t in theirs]
+    key = parts[index.column or 0]
+    if not (index.unique and key.dim() and index.may_hold(key, len(key))):
+        return theirs, 0
+    known = {row: place for row, place in enumerate(index.places(key)) if place is not None}
+    if not known or (index.share == 1 and len(known) < len(key)):  # Mixup changes both.
+        return theirs, 0
+    rows, places = (torch.tensor(list(one), device="cpu") for one in (known, known.values()))
+    ours = tensors(examples.take(places).batches[0].data)
+    if not equal(ours[index.column or 0], key[rows]):
+        return theirs, 0
+    differs = torch.zeros(len(rows), dtype=torch.bool, device="cpu")
+    for column, (part, own) in enumerate(zip(parts, ours, strict=True)):
+        if part.shape == (len(key), *own.shape[1:]):
+            same = torch.isclose(part[rows], own.to(part), equal_nan=True)
+            differs |= ~same.reshape(len(rows), -1).all(1)
+            parts[column] = part.index_copy(0, rows, own.to(part))
+    return parts, int(differs.sum())
+
+
+def _our_batch(theirs: list[Tensor], examples: Examples) -> tuple[list[Tensor], int]:
+    """The same where rows cannot be looked up, from our whole batch with these inputs."""
+    groups = [] if examples.mixed else examples.groups()
+    alike = [group for group in groups if equal(tensors(group.data)[0], theirs[0])]
+    if len(alike) != 1 or equal(tensors(alike[0].data), theirs):
+        return theirs, 0
+    return tensors(alike[0].data), alike[0].size
