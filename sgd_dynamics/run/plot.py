@@ -11,9 +11,9 @@ import numpy as np
 
 from sgd_dynamics.charts import Chart, Event, Series
 from sgd_dynamics.plotting import BLACK, BLUE, GREY, PALETTE, PURPLE, SKY, VERMILION
-from sgd_dynamics.run.history import History, legible
-from sgd_dynamics.run.verdict.judgement import Judgement
-from sgd_dynamics.run.verdict.spikes import BRIEF, LEAP, leap_of_rate
+from sgd_dynamics.run.history import ORDER, History, legible
+from sgd_dynamics.run.verdict.judgement import LEAP, Judgement
+from sgd_dynamics.run.verdict.spikes import BRIEF, leap_of_rate
 from sgd_dynamics.stability.events import CONFIRMED, CRITERIA, EVENTS
 from sgd_dynamics.stability.readings import Reading
 
@@ -47,10 +47,11 @@ def run_charts(judged: Judgement) -> dict[str, Chart]:
     leapt = any(map(leap_of_rate, judged.run.spikes))
     spikes = "Spike" + " (measurements are not joined across a leap of the rate)" * leapt
     events += [Event(spikes, spike.step, PURPLE) for spike in judged.run.spikes]
+    steps = sorted([*judged.at, *(row["step"] for row in judged.run.watched)])
+    first, last = min(steps, default=0), max(steps, default=0)
     if overflow := judged.overflow:
         events.append(Event("The loss is no longer finite, so curves end", overflow[1], GREY))
-    steps = [*judged.at, *(row["step"] for row in judged.run.watched[-1:])]
-    first, last = min(steps, default=0), max(steps, default=0)
+        last = next((step for step in steps if step > overflow[1]), last)
     margin = 0.03 * (last - first) or 1
     shared: dict[str, Any] = {"events": events, "x_range": (first - margin, last + margin)}
     charts = {}
@@ -94,6 +95,8 @@ def _loss(run: History) -> Chart:
     )
     short = run.setting.short_batch and run.series("steps/loss_max")[0] and not run.diverged
     note = "Lone blue peaks may be an epoch's short last batch." if short else ""
+    if ORDER in run.alerts:
+        note = "The data is badly mixed: similar examples arrive together. Shuffle it."
     reading = "The loss should fall. A leap that lasts a few steps is a spike."
     return Chart("Loss", reading, series, note=note)
 
@@ -103,13 +106,19 @@ def _ratios(run: History) -> Chart:
     if run.setting.full_batch:  # Without noise, the others are the edge of stability again.
         ratios = [one for one in ratios if one[0] == CRITERIA["edge_of_stability"][0]]
     probes = [*filter(legible, run.step_probes())]
-    note = (
-        "Reaching 1 is normal while the loss falls, and a low value is not headroom for the rate."
-    )
+    # With little noise these two coincide, and the upper curve must let the lower show through.
+    series = _series(run, *ratios)
+    for index, one in enumerate(series):
+        if one.label == EVENTS["break_even"]:
+            series[index] = replace(one, dash=":")
+        elif one.label == EVENTS["edge_of_stability"] and one.marker:
+            series[index] = replace(one, marker="s")
+    note = "Reaching 1 is normal while the loss falls. A low value is not headroom: it does not "
+    note += "tell how far the rate can rise."
     return Chart(
         "Criteria (each is met at 1)",
         "Each coloured curve is a published criterion, which the rest of the verdict explains.",
-        _curve(probes, "Overshoot (at 1 a step gains nothing)", GREY) + _series(run, *ratios),
+        _curve(probes, "Overshoot (at 1 a step gains nothing)", GREY) + series,
         level=1,
         note=note + " The grey curve stops where noise hides it." * bool(probes),
     )

@@ -43,13 +43,15 @@ class Finding:
     """What a run says about one event.
 
     A seen event began after step `after`, where it was last absent, and no later than `step`.
-    For any other status, `reason` says why there is no step.
+    For any other status, `reason` says why there is no step. One that was not seen is `touched` if
+    its ratio reached the level, but did not stay there.
     """
 
     status: Status
     step: int | None = None
     after: int | None = None
     reason: str = ""
+    touched: bool = False
 
 
 def find_event(event: str, setting: Setting, records: Iterable[Record]) -> Finding:
@@ -135,7 +137,7 @@ class Watch:
             return self._doubt(self._first_possible_event)
         if self._possible:
             return self._doubt(self._possible[0])
-        return Finding("not seen", reason=self._how_close(Reading(*self._peak)))
+        return self._not_seen(Reading(*self._peak))
 
     @property
     def _on_fixed_subset(self) -> bool:
@@ -199,15 +201,15 @@ class Watch:
             stderr = stdev(ratios) / math.sqrt(len(ratios))
         return fmean(ratios) - 2 * stderr >= self._level - SLACK
 
-    def _how_close(self, peak: Reading) -> str:
+    def _not_seen(self, peak: Reading) -> Finding:
         reason = f"its measured ratio peaked at {peak}, at step {peak.step:,}"
         highest = peak
         if self._confirmed_peak:
             highest = Reading(*self._confirmed_peak)
             reason += f", and on more examples at {highest}, at step {highest.step:,}"
-        if highest.value >= self._level:
+        if touched := highest.value >= self._level:
             reason += f", but never stayed at {self._level:g} or more for three measurements"
-        return reason
+        return Finding("not seen", reason=reason, touched=touched)
 
     def _doubt(self, step: int) -> Finding:
         if self._on_fixed_subset and not self._confirmations:

@@ -57,13 +57,14 @@ def test_a_whole_verdict():
     summary = run_of(TO_THE_NOISY_EDGE, notes=["A note."], seconds=seconds).summary()
     assert str(summary).splitlines() == [
         "At the edge that the batches' noise sets, reached by step 600 (epoch 6): "
-        "sharpness (the steepest curvature of the loss) was 0.850 times the limit for this "
-        "learning rate (the median of three measurements, steps 1,200 to 1,600).",
-        "The loss fell from 2.00 to 0.222 in 1,600 steps. The edge is normal, and needs no action "
-        "while the loss falls.",
+        "sharpness and the batches' noise together were 1.00 times the limit for this learning "
+        "rate (the median of three measurements, steps 1,200 to 1,600). Sharpness alone (the "
+        "steepest curvature of the loss) was 0.850 times the limit.",
+        "The loss fell from 2.00 to 0.222 in 1,600 steps. Training at or near the edge is normal, "
+        "and needs no action while the loss falls.",
         "",
-        "Edge of stability: not seen (its measured ratio peaked at 0.860, at step 800). This is "
-        "where sharpness rises to its limit and stays there.",
+        "Edge of stability: not reached when measured (its measured ratio peaked at 0.860, at step "
+        "800). This edge is for sharpness alone. With noise, less sharpness is enough.",
         "Proposition 8 (for research; it needs no action) asks whether the loss is sharp enough "
         "for shuffling to change where training goes. By its test, this run was that sharp by "
         "step 400 (epoch 4).",
@@ -97,12 +98,16 @@ def test_a_whole_verdict():
 @pytest.mark.parametrize(
     ("sharpness", "begins", "ends"),
     [
-        ([2, 3, 4, 4], "Stable: ", "adapts to the rate."),
+        ([2, 3, 4, 4], "Stable: ", "try a higher one."),
         ([5, 20, 20, 21, 20], "At the edge of stability, reached by step 200", "loss falls."),
-        ([50, 60, 70], "Past the edge, reached at the start", "a lower rate is safer."),
+        (
+            [50, 60, 70],
+            "Past the edge of stability, reached at the start",
+            "a lower rate is safer.",
+        ),
         ([5, 5, 20, 20], "Possibly at the edge", "loss falls."),
-        ([5, 5, 5, 16.5], "Possibly reaching the edge that the batches' noise sets", "falls."),
-        ([5, 20, 20, 20, 4, 4, 4], "Stable now, after reaching an edge by step 200", "rate."),
+        ([5, 5, 5, 16.5], "Possibly at the edge that the batches' noise sets", "falls."),
+        ([5, 20, 20, 20, 4, 4, 4], "Stable now: ", "higher one."),
         ([5], "CAUTION: The optimizer took no step", "learning rate."),
     ],
 )
@@ -167,13 +172,13 @@ def test_a_ratio_that_stays_just_under_the_edge_is_no_open_question():
     run = run_of([18.2] * 4)
     for record in run.records:
         record["stability/break_even"] = record["stability/ratio"]
-    assert opening(run).startswith("Just under the edge of stability: ")
+    assert opening(run).startswith("Near the edge of stability: ")
 
 
 def test_a_network_that_a_surge_has_left_dead_is_said_to_have_collapsed():
     spikes = [Spike(150, "loss", 2, 900, 0.1, 0.1, recovered=152)]
     lines = opening(with_losses(run_of([9, 30, 0.1, 0.1], spikes=spikes), [2.3, 2.4, 2.3, 2.3]))
-    assert lines.startswith("COLLAPSED: the loss surged by step 150") and "a tenth of" in lines
+    assert lines.startswith("COLLAPSED: the loss surged at step 150") and "a tenth of" in lines
     assert "COLLAPSED" not in opening(run_of([9, 30, 0.1, 0.1], spikes=spikes))
 
 
@@ -203,7 +208,7 @@ def test_a_blow_up_during_a_warm_up_names_the_rate_and_the_step():
     watched = [{"step": 72, "steps/count": 8, "steps/loss": 9.0}, {"step": 80, "steps/count": 8}]
     run = run_of([9, 9], spikes=[Spike(67, "loss", 1, math.inf, 3.0, 3.5)], watched=watched)
     lines = opening(with_losses(run, [2, math.nan]))
-    assert "by step 73 " in lines and "had risen to 3.5: keep it well below" in lines
+    assert "by step 73 " in lines and "well below the 3.5 that it had risen to" in lines
 
 
 def test_a_spike_that_took_long_to_make_up_for_gets_advice():
@@ -322,7 +327,64 @@ def test_an_unconfirmed_edge_says_how_to_confirm_it():
 
 
 def test_a_last_ratio_far_from_the_median_is_given_too():
-    assert "steps 0 to 400; the last was 0.600)" in opening(run_of([2, 3, 12]))
+    assert "steps 400 to 800; the last was 0.600)" in opening(run_of([2, 2, 2, 3, 12]))
+
+
+@pytest.mark.parametrize("change", ["none", "far back", "spike", "lasting spike", "rate"])
+def test_the_regime_is_read_from_measurements_that_tell_of_the_present(change):
+    run = run_of([2, 2, 9, 9, 4][2 * (change == "far back") :])
+    if "spike" in change:
+        run.spikes.append(Spike(320, "loss", 1, 9, 0.1, 0.1, 450 if change == "spike" else None))
+    if change == "rate":
+        run.records[-1]["lr"] = 0.04
+    assert f"was {'0.450' if change == 'none' else '0.200'} times the limit for" in opening(run)
+
+
+@pytest.mark.parametrize(
+    ("sharpness", "regime", "edge"),
+    [
+        ([5, 22, 18, 18, 18], "Near the edge", "touched, but not held"),
+        ([5, 5, 20, 20, 18], "Near the edge", "touched, but not held"),
+        ([5, 5, 18, 18, 18], "Near the edge", "not reached"),
+        ([5, 5, 5, 5, 20], "Possibly at the edge", "undetermined"),
+        ([20, 20, 20, 9, 9], "from step 0 to step 400.", "left after step 400."),
+        ([20, 20, 20, 17.5, 17.5], "Just under the edge now", "left after step 400."),
+    ],
+)
+def test_the_regime_and_the_line_on_the_edge_agree(sharpness, regime, edge):
+    run = run_of(sharpness)
+    for record in run.records:
+        record["stability/break_even"] = record["stability/ratio"]
+    verdict = run.summary().verdict
+    assert regime in verdict.opening[0] and edge in verdict.criteria[0]
+
+
+def test_a_damaged_run_is_not_said_to_be_at_the_edge():
+    run = run_of([5, 20, 20, 20], spikes=[Spike(320, "loss", 1, 9, 0.1, 2.0)])
+    assert "\nNot healthy: at step 600" in opening(run) and "edge" not in opening(run)
+
+
+@pytest.mark.parametrize("n", [992, 1000])
+@pytest.mark.parametrize("end", [2.4, math.nan])
+def test_a_wreck_is_dated_by_the_lasting_spike_and_a_short_batch_is_cured_first(n, end):
+    spikes = [Spike(150, "loss", 2, 9, 0.1, 0.1, 152), Spike(301, "loss", 1, 14, 0.1, 0.1)]
+    run = run_of([4, 4, 4, 4], replace(SETTING, n=n), spikes=spikes)
+    first, *_, last = opening(with_losses(run, [2.3, 1, end, end])).splitlines()
+    assert "at step 301" in first and "a tenth" in last
+    assert ("only 2 examples" in first) == ("First pass drop_last=True" in last) == (n == 992)
+
+
+def test_a_surge_that_the_run_outlived_does_not_date_its_collapse():
+    peaks = {100: 9, 200: 1, 300: 9, 400: 2.4, 500: 2.4}
+    watched = [{"step": step, "steps/loss_max": peak} for step, peak in peaks.items()]
+    run = with_losses(run_of([4, 4, 4, 4], watched=watched), [2.3, 1, 2.4, 2.4])
+    assert "surged by step 300" in opening(run)
+
+
+def test_the_charts_end_with_a_blow_up_and_tell_of_bad_mixing():
+    run = run_of([30] * 9, alerts={"order": "Badly mixed."})
+    charts = run_charts(with_losses(run, [2] + [math.nan] * 8).summary())
+    assert 200 < charts["loss"].x_range[1] < 500 and "badly mixed" in charts["loss"].note
 
 
 def test_a_relapse_is_not_called_unexplained_after_a_ratio_beyond_its_edge():

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from sgd_dynamics.run.verdict.judgement import Judgement
-from sgd_dynamics.run.verdict.regime import FAR_PAST, RATIO
+from sgd_dynamics.run.verdict.regime import AT, FAR_PAST, RATIO, SHARPNESS, last_at, regime
 from sgd_dynamics.run.verdict.spikes import leap_of_rate
 from sgd_dynamics.stability import EVENTS
 from sgd_dynamics.stability.events import CONFIRMED
@@ -72,15 +72,26 @@ def _found(judged: Judgement, event: str) -> str:
 
 
 def _edge(judged: Judgement) -> str:
-    event = "edge_of_stability"
-    found, seen = _found(judged, event), judged.events[event] is not None
-    if not judged.wrecked:
-        words = f"{found}. {_HOW_FAR if seen and not judged.bounded_steps else _MEANINGS[event]}"
-    elif seen:
+    finding, found = judged.findings[SHARPNESS], _found(judged, SHARPNESS)
+    if judged.wrecked:
         words = f"{found}. Training can sit at this limit of sharpness, but this run did not last."
-    else:
-        words = _edge_before_blow_up(judged)
-    return f"{EVENTS[event]}: {words}"
+        words = _edge_before_blow_up(judged) if finding.step is None else words
+        return f"{EVENTS[SHARPNESS]}: {words}"
+    meaning = _MEANINGS[SHARPNESS]
+    if finding.status == "not seen":
+        how_close = "touched, but not held" if finding.touched else "not reached when measured"
+        found = f"{how_close} ({finding.reason})"
+    elif finding.step is not None and (ratio := judged.lately(RATIO)):
+        if ratio.value >= AT and not judged.bounded_steps:
+            meaning = _HOW_FAR
+        elif (
+            ratio.value < AT
+            and (last := last_at(judged, SHARPNESS)) < judged.latest(RATIO)[-1].step
+        ):
+            found += f", and left after step {last:,}"
+    if regime(judged).edge != SHARPNESS:
+        meaning = "This edge is for sharpness alone. With noise, less sharpness is enough."
+    return f"{EVENTS[SHARPNESS]}: {found}. {meaning}"
 
 
 def _edge_before_blow_up(judged: Judgement) -> str:

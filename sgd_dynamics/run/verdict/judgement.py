@@ -12,6 +12,7 @@ from sgd_dynamics.stability.readings import Reading, reading, readings
 NORM = "probe/gradient_norm"
 CLIMBED, UNLEARNT = 1.5, 0.95  # times the first value
 STALLED, OVERSHOOT = 0.7, 0.8
+LEAP = 1.5  # Learning rates that differ by this factor are not the same rate.
 FLAT = 0.1  # times the limit
 AFTERMATH = 4  # Steps in which a short batch can show, as momentum draws its step out.
 
@@ -39,12 +40,17 @@ class Judgement:
 
     @property
     def onset(self) -> Spike | None:
-        """The leap with which a divergence began, unless the loss had been climbing before it."""
-        lasting = next((spike for spike in self.run.spikes if spike.recovered is None), None)
-        if lasting is None or not self.diverged:
+        """The spike that wrecked the run, unless the damage had been done before it."""
+        if not self.wrecked:
             return None
-        start = self.run.readings("probe/loss" if lasting.quantity == "loss" else NORM)[:1]
-        return lasting if start and lasting.before <= CLIMBED * abs(start[0].value) else None
+        lasting = next((spike for spike in self.run.spikes if spike.recovered is None), None)
+        if lasting:
+            start = self.run.readings("probe/loss" if lasting.quantity == "loss" else NORM)[:1]
+            sound = CLIMBED if self.diverged else UNLEARNT
+            if start and lasting.before <= sound * abs(start[0].value):
+                return lasting
+        surge = None if self.diverged else self.surge
+        return next((spike for spike in self.run.spikes if spike.step == surge), None)
 
     @property
     def trend(self) -> int:
@@ -58,7 +64,7 @@ class Judgement:
 
     @property
     def surge(self) -> int | None:
-        """The step by which the loss was first far above its start, measured or watched."""
+        """The step by which the loss was far above its start, after any progress that it made."""
         if not (losses := self.run.readings("probe/loss")) or not losses[0].value > 0:
             return None
         level = CLIMBED * losses[0].value
@@ -70,6 +76,9 @@ class Judgement:
             # Where the loss has heavy tails, some batches are that high all along.
             usual = 0 if self.diverged or not rows else median(one.value for one in rows)
             steps += [one.step for one in rows if one.value > max(level, CLIMBED * usual)]
+        lowest = min(losses, key=lambda one: one.value)
+        if lowest.value < UNLEARNT * losses[0].value:
+            steps = [step for step in steps if step > lowest.step] or steps
         return min(steps, default=None)
 
     @property
@@ -159,9 +168,17 @@ class Judgement:
         return self.setting.short_batch if soon and not self.setting.replacement else None
 
     def latest(self, key: str) -> list[Reading]:
-        """The last three sound readings, or the last alone if there are fewer."""
+        """The last three sound readings if they tell of the present, or else the last alone.
+
+        That is, if they are from the run's second half, after its last spike, and at one rate.
+        """
         last = readings(self.sound, key)[-STREAK:]
-        return last if len(last) == STREAK else last[-1:]
+        if len(last) < STREAK:
+            return last[-1:]
+        spikes = (spike.recovered or math.inf for spike in self.run.spikes)
+        rates = [self.at[one.step].get("lr", 0) for one in last]
+        recent = last[0].step >= max([last[-1].step / 2, *spikes])
+        return last if recent and max(rates) <= LEAP * min(rates) else last[-1:]
 
     def lately(self, key: str) -> Reading | None:
         """The median of the `latest` readings, so that one stray value decides nothing."""

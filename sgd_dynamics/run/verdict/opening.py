@@ -4,6 +4,7 @@ from sgd_dynamics.run.history import ORDER, SCOPE, Spike
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.regime import FAR_PAST, NEAR, RATIO, regime, share_of_limit
 from sgd_dynamics.run.verdict.spikes import (
+    cause,
     examples,
     is_brief,
     leap_of_rate,
@@ -21,7 +22,8 @@ RELAPSE = 0.25
 # Nor is one that rose to this multiple of its start on the way.
 SURGE = 1.5
 _NO_HEADROOM = (
-    "A ratio under 1 is not headroom for a higher learning rate: sharpness adapts to the rate."
+    "This ratio is not headroom: it does not tell how far the learning rate can rise. To find out, "
+    "try a higher one."
 )
 _DROP_LAST = "pass drop_last=True to the loader, to leave out an epoch's short last batch"
 _AVOID_LEAP = "avoid the leap in the learning rate's schedule"
@@ -38,7 +40,7 @@ def opening(judged: Judgement) -> list[str]:
         return [*lines, f"Only the start was measured. {_start(judged)}".rstrip()]
     if not (lines or judged.diverged or judged.badly_mixed):
         lines = [note for note in judged.run.notes if note.startswith(SCOPE)][:1]
-    line, at_edge = regime(judged)
+    line, at_edge, _ = regime(judged)
     at_edge, alerts = at_edge and not judged.diverged, dict(judged.run.alerts)
     # A reader who stops at the first line must learn what needs help, and its cause comes first.
     lines += [alerts.pop(ORDER)] if judged.badly_mixed else []
@@ -47,10 +49,7 @@ def opening(judged: Judgement) -> list[str]:
     else:
         state, (story, advice) = [line], _course(judged, at_edge, bool(judged.spikes or alerts))
     if judged.collapsed:
-        state = [_collapse(judged)]
-        advice = "Start again with a tenth of the learning rate, and cut it again if this recurs."
-        if any(map(leap_of_rate, judged.spikes)):
-            advice = f"Go back to a checkpoint before the surge, and {_AVOID_LEAP}."
+        state, advice = [_collapse(judged)], _after_collapse(judged)
     elif not judged.badly_mixed:  # Such an order brings many spikes, at any time.
         if spike := serious_spike(judged, at_edge):
             state.insert(int(judged.diverged), spike_in_brief(judged, spike, "SPIKE"))
@@ -66,10 +65,30 @@ def _start(judged: Judgement) -> str:
     return f"There {share_of_limit(judged, ratio)}." if ratio else ""
 
 
+def _trigger(judged: Judgement) -> str:
+    why = judged.onset and cause(judged, judged.onset)
+    return f", {why}" if why else ""
+
+
+def _short_batch_first(judged: Judgement, advice: str) -> str:
+    """The `advice` for a wrecked run, after a cure that costs less."""
+    if judged.onset and judged.short_batch_before(judged.onset):
+        return f"First {_DROP_LAST}. If that is not enough, {advice[0].lower()}{advice[1:]}"
+    return advice
+
+
+def _after_collapse(judged: Judgement) -> str:
+    if judged.onset and leap_of_rate(judged.onset):
+        return f"Go back to a checkpoint before the surge, and {_AVOID_LEAP}."
+    return _short_batch_first(
+        judged, "Start again with a tenth of the learning rate, and cut it again if this recurs."
+    )
+
+
 def _collapse(judged: Judgement) -> str:
     when = f"by {judged.when(judged.surge or 0)}"
-    if spike := next(filter(leap_of_rate, judged.spikes), None):
-        when = f"at {judged.when(spike.step)}, as {leap_of_rate(spike)}"
+    if onset := judged.onset:
+        when = f"at {judged.when(onset.step)}{_trigger(judged)}"
     dead = " Sharpness is now far under its limit, as when large steps have left units dead."
     return (
         f"COLLAPSED: the loss surged {when}, and ends no lower than it began.{dead * judged.flat}"
@@ -91,8 +110,7 @@ def _blow_up(judged: Judgement) -> str:
         calm = max((step for step in known if step < surge), default=0)
         began = f" It began to climb between steps {calm:,} and {surge:,}."
     if onset := judged.onset:
-        leap = f", as {rate}" if (rate := leap_of_rate(onset)) else ""
-        began = f" It began to climb at step {onset.step:,}{leap}."
+        began = f" It began to climb at step {onset.step:,}{_trigger(judged)}."
     return f"DIVERGED: {word} {judged.when(end)} the loss {course}.{began}"
 
 
@@ -106,20 +124,21 @@ def _before_blow_up(judged: Judgement) -> tuple[str, str]:
     if judged.onset and leap_of_rate(judged.onset):
         return story, "Check the learning rate's schedule there, and keep it from rising so far."
     if (onset := judged.onset) and onset.lr_peak > onset.lr_before:
-        return (
-            story,
-            f"The learning rate had risen to {onset.lr_peak:.2g}: keep it well below that.",
-        )
-    if over:
+        advice = f"Keep the learning rate well below the {onset.lr_peak:.2g} that it had risen to."
+    elif over:
         limit = judged.at[over[0].step].get("lr", 0) / over[0].value
         # An adaptive optimizer's sharpness moves with its state, and any does in a blow-up.
         known = judged.setting.update != "adaptive" and over[0].step == min(judged.at) and limit > 0
-        rate = f"a learning rate below {limit:.2g}" if known else "a lower learning rate"
-        return story, f"Try {rate}."
-    return f"{story} It may have passed the limit later." if story else "", (
-        "Try a lower learning rate, such as a tenth; if that does not help, look for a bad batch "
-        "or an overflow."
-    )
+        advice = (
+            f"Try a learning rate below {limit:.2g}." if known else "Try a lower learning rate."
+        )
+    else:
+        story = story and f"{story} It may have passed the limit later."
+        advice = (
+            "Try a lower learning rate, such as a tenth; if that does not help, look for a bad "
+            "batch or an overflow."
+        )
+    return story, _short_batch_first(judged, advice)
 
 
 def _course(judged: Judgement, at_edge: bool, eventful: bool) -> tuple[str, str]:
@@ -172,7 +191,7 @@ def _course(judged: Judgement, at_edge: bool, eventful: bool) -> tuple[str, str]
         return f"{fell}.", "Few runs stay this far past the limit, so a lower rate is safer."
     if at_edge:
         normal = "Brief spikes are normal at the edge, and need" if judged.spikes else ""
-        normal = normal or "The edge is normal, and needs"
+        normal = normal or "Training at or near the edge is normal, and needs"
         return f"{fell}.", f"{normal} no action while the loss falls."
     if judged.spikes:
         return f"{fell}.", "No spike lasted long, so training can go on."

@@ -1,15 +1,16 @@
 """Where a run stands at its end: under its limits, at an edge, or past it."""
 
 import math
+from typing import NamedTuple
 
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.spikes import serious_spike
 from sgd_dynamics.stability.events import CRITERIA, EDGES
 from sgd_dynamics.stability.readings import Reading, readings
 
-RATIO = "stability/ratio"
-# A ratio between these is at the edge.
-NEAR, LEFT, FAR_PAST = 0.85, 0.9, 1.5
+SHARPNESS, RATIO = "edge_of_stability", "stability/ratio"
+# A ratio is near the edge from the first of these, and at it between the other two.
+NEAR, AT, FAR_PAST = 0.85, 0.9, 1.5
 MOVED = 0.1  # A last ratio this far from the median is given too.
 ENOUGH = 20  # Evenly spread measurements that show an edge which lasts for a fifth of the run.
 _QUANTITIES = {
@@ -18,72 +19,88 @@ _QUANTITIES = {
 }
 
 
-def regime(judged: Judgement) -> tuple[str, bool]:
-    """One line, and whether the run is at an edge or past it."""
-    ratio, since = judged.lately(RATIO), judged.events["edge_of_stability"]
-    if ratio is None:
-        finding = judged.findings["edge_of_stability"]
-        return f"Stability was not judged: {finding.reason}.", False
-    latest = judged.latest(RATIO)
-    share = f"at step {ratio.step:,}, {share_of_limit(judged, ratio)}."
-    if len(latest) > 1:
-        span = f"steps {latest[0].step:,} to {latest[-1].step:,}"
-        if abs(latest[-1].value - ratio.value) > MOVED:
-            span += f"; the last was {latest[-1]}"
-        share = f"{share_of_limit(judged, ratio)} (the median of three measurements, {span})."
-    if since is not None and ratio.value >= NEAR:
-        place = "At the edge of stability" if ratio.value < FAR_PAST else "Past the edge"
-        if latest[-1].value + 2 * latest[-1].stderr < LEFT and ratio.value < FAR_PAST:
-            place = "Now just under the edge of stability"
-            place = place if ratio.value < LEFT else "At the edge of stability until lately"
-        return f"{place}, reached {_since(judged, since)}: {share}", True
-    for event in _QUANTITIES:
-        noisy, step = judged.lately(CRITERIA[event][0]), judged.events[event]
-        if step is not None and noisy and noisy.value >= NEAR:
-            return (
-                f"At the edge that the batches' noise sets, reached {_since(judged, step)}: {share}"
-            ), True
-    if ratio.value + 2 * ratio.stderr >= CRITERIA["edge_of_stability"][1]:
-        return f"Possibly at the edge of stability: {share}{_how_to_tell(judged)}", True
-    for event in EDGES:
-        key, level = CRITERIA[event]
+class Regime(NamedTuple):
+    """A line, whether the run is near an edge or beyond, and which of `EDGES` the line is about."""
+
+    line: str
+    at_edge: bool
+    edge: str = SHARPNESS
+
+
+def regime(judged: Judgement) -> Regime:
+    """An edge is named as reached only if its event was seen, so the criteria's lines agree."""
+    if (ratio := judged.lately(RATIO)) is None:
+        return Regime(f"Stability was not judged: {judged.findings[SHARPNESS].reason}.", False)
+    near, share = ratio.value >= NEAR, _measured(judged, SHARPNESS)
+    if judged.unrecovered or judged.badly_mixed or judged.trend > 0:
+        under = ", though now under the stability limit" * (
+            max(one.value for one in judged.latest(RATIO)) < NEAR
+        )
+        return Regime(f"Not healthy{under}: {share}", near)
+    seen = {edge: step for edge in EDGES if (step := judged.events[edge]) is not None}
+    for edge, step in seen.items():
+        if (now := judged.lately(CRITERIA[edge][0])) and now.value >= AT:
+            place = f"{'Past' if ratio.value >= FAR_PAST else 'At'} {_name(edge)}"
+            since = "at the start" if step == min(judged.at) else f"by {judged.when(step)}"
+            return Regime(f"{place}, reached {since}: {_measured(judged, edge)}", True, edge)
+    for edge in EDGES:
+        key, level = CRITERIA[edge]
         last = readings(judged.sound, key)[-1:]
-        if judged.status[event] != "not applicable" and last and last[0].value >= level:
-            edge = "that the batches' noise sets" if event in _QUANTITIES else "of stability"
-            return (
-                f"Possibly reaching the edge {edge}: at step {last[0].step:,}, "
-                f"{share_of_limit(judged, last[0], event)}.{_how_to_tell(judged)}"
-            ), True
-    if ratio.value >= NEAR:
-        return f"Just under the edge of stability: {share}", True
-    if _in_trouble(judged):
-        return f"Not healthy, though now under the stability limit: {share}", False
-    edges = [judged.events[event] for event in EDGES]
-    if (since := min((step for step in edges if step is not None), default=None)) is not None:
-        return f"Stable now, after reaching an edge {_since(judged, since)}: {share}", False
-    return f"Stable{' otherwise' * bool(serious_spike(judged, at_edge=False))}: {share}", False
+        possible = edge in seen or judged.status[edge] == "undetermined"
+        if possible and last and last[0].value >= level:
+            place = "past" if last[0].value >= FAR_PAST else "at"
+            share = f"at step {last[0].step:,}, {share_of_limit(judged, last[0], edge)}."
+            return Regime(
+                f"Possibly {place} {_name(edge)}: {share} {_how_to_tell(judged)}", True, edge
+            )
+    for edge, step in seen.items():
+        stay = f"it was at {_name(edge)} from step {step:,} to step {last_at(judged, edge):,}"
+        place = "Just under the edge" if near else "Stable"
+        return Regime(f"{place} now: {share} Earlier {stay}.", near, edge)
+    if near:
+        return Regime(f"Near the edge of stability: {share}", True)
+    otherwise = " otherwise" * bool(serious_spike(judged, at_edge=False))
+    return Regime(f"Stable{otherwise}: {share}", False)
 
 
-def share_of_limit(judged: Judgement, ratio: Reading, event: str = "edge_of_stability") -> str:
+def last_at(judged: Judgement, edge: str) -> int:
+    """The last measured step at an edge whose event was seen."""
+    found = readings(judged.sound, CRITERIA[edge][0])
+    return max([judged.events[edge] or 0, *(one.step for one in found if one.value >= AT)])
+
+
+def share_of_limit(judged: Judgement, ratio: Reading, event: str = SHARPNESS) -> str:
     seen = "as the optimizer sees it" if judged.setting.update == "adaptive" else "of the loss"
     quantity = _QUANTITIES.get(event, f"sharpness (the steepest curvature {seen}) was")
     return f"{quantity} {ratio} times the limit for this learning rate"
 
 
-def _in_trouble(judged: Judgement) -> bool:
-    return judged.unrecovered or judged.badly_mixed or judged.trend > 0
+def _name(edge: str) -> str:
+    return "the edge of stability" if edge == SHARPNESS else "the edge that the batches' noise sets"
+
+
+def _measured(judged: Judgement, edge: str) -> str:
+    """The present ratio of `edge`, and where it comes from."""
+    key = CRITERIA[edge][0]
+    latest, ratio = judged.latest(key), judged.lately(key)
+    assert ratio is not None
+    share = share_of_limit(judged, ratio, edge)
+    alone = ""
+    if edge != SHARPNESS:
+        alone = f" Sharpness alone (the steepest curvature of the loss) was {judged.lately(RATIO)}"
+        alone += " times the limit."
+    if len(latest) == 1:
+        return f"at step {ratio.step:,}, {share}.{alone}"
+    span = f"steps {latest[0].step:,} to {latest[-1].step:,}"
+    if abs(latest[-1].value - ratio.value) > MOVED:
+        span += f"; the last was {latest[-1]}"
+    return f"{share} (the median of three measurements, {span}).{alone}"
 
 
 def _how_to_tell(judged: Judgement) -> str:
-    if _in_trouble(judged):  # That is the more urgent matter.
-        return ""
     steps = sorted(judged.at)
     gap = max(1, (steps[-1] - steps[0]) // ENOUGH)
     gap -= gap % 10 ** int(math.log10(gap))
     if len(steps) > ENOUGH and steps[-1] - steps[-3] <= 4 * gap:
-        return " To see whether it stays there, train for longer."
-    return f" To see whether it stays there, measure more often: pass every={gap}."
-
-
-def _since(judged: Judgement, step: int) -> str:
-    return "at the start" if step == min(judged.at) else f"by {judged.when(step)}"
+        return "To see whether it stays there, train for longer."
+    return f"To see whether it stays there, measure more often: pass every={gap}."

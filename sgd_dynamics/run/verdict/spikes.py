@@ -4,12 +4,10 @@ import math
 from collections.abc import Iterator
 
 from sgd_dynamics.run.history import Spike
-from sgd_dynamics.run.verdict.judgement import Judgement
+from sgd_dynamics.run.verdict.judgement import LEAP, Judgement
 from sgd_dynamics.stability.readings import readings, rounded
 
 MOST_LISTED = 5
-# A rate that grew by this factor is named as having leapt.
-LEAP = 1.5
 MILD, HUGE = 2.0, 10.0  # times the level before
 BRIEF = 50  # steps
 
@@ -44,6 +42,14 @@ def leap_of_rate(spike: Spike) -> str | None:
     return f"the learning rate went from {spike.lr_before:.3g} to {spike.lr_peak:.3g}"
 
 
+def cause(judged: Judgement, spike: Spike) -> str | None:
+    if leap := leap_of_rate(spike):
+        return f"as {leap}"
+    if rest := judged.short_batch_before(spike):
+        return f"just after an epoch's last batch, of only {examples(rest)}"
+    return None
+
+
 def examples(count: int) -> str:
     return f"{count:,} example{'s' * (count > 1)}"
 
@@ -70,18 +76,14 @@ def _by_severity(judged: Judgement) -> list[Spike]:
 
 
 def _story(judged: Judgement, spike: Spike) -> str:
-    cause = "with no leap in the learning rate"
-    if leap := leap_of_rate(spike):
-        cause = f"as {leap}"
-    elif rest := judged.short_batch_before(spike):
-        cause = f"just after an epoch's last batch, of only {examples(rest)}"
+    why = cause(judged, spike) or "with no leap in the learning rate"
     last = max(row["step"] for row in [*judged.run.records, *judged.run.watched[-1:]])
     end = f"It had not recovered by step {max(last, spike.step):,}."
     if spike.recovered is not None:
         end = f"It was back at its earlier level by step {spike.recovered:,}."
     size = f"from {rounded(spike.before)} to {rounded(spike.peak)}"
     whose = "the" if judged.setting.full_batch else "a batch's"
-    return f"{whose} {spike.quantity} rose {size}, {cause}.{_at_the_new_rate(judged, spike)} {end}"
+    return f"{whose} {spike.quantity} rose {size}, {why}.{_at_the_new_rate(judged, spike)} {end}"
 
 
 def _at_the_new_rate(judged: Judgement, spike: Spike) -> str:
