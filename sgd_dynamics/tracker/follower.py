@@ -1,51 +1,27 @@
 """What happens around each optimizer step: the check, the watch, the probe and the measurements."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from sgd_dynamics.callbacks import Callback
 from sgd_dynamics.callbacks.context import START
-from sgd_dynamics.objective import Objective
-from sgd_dynamics.objective.collectives import gather
-from sgd_dynamics.objective.data.batch import Batch
-from sgd_dynamics.run import Record, Run
-from sgd_dynamics.stability.events import AFTER_SPIKE
 from sgd_dynamics.tracker.grid import Every
 from sgd_dynamics.tracker.journal import Journal
-from sgd_dynamics.tracker.last_step import LastStep
-from sgd_dynamics.tracker.loop_check import LoopCheck, Mismatch, words
+from sgd_dynamics.tracker.loop_check import Mismatch, words
 from sgd_dynamics.tracker.loop_loss import LoopLoss
-from sgd_dynamics.tracker.measurement import Moment, distrust_criteria, drop_criteria
+from sgd_dynamics.tracker.measurement import drop_criteria
+from sgd_dynamics.tracker.measurer import ADJUSTED, Measurer
 from sgd_dynamics.tracker.parent_step import ParentStep
 from sgd_dynamics.tracker.probing import Probing
 from sgd_dynamics.tracker.recorder import MARKED, Recorder
 from sgd_dynamics.tracker.schedule import Schedule
-from sgd_dynamics.tracker.sharded import ShardedCheck, ShardedLoss
 from sgd_dynamics.tracker.steps import StepHooks
-from sgd_dynamics.tracker.watch import Watcher
 
 UNEVEN_STEPS = 16
-MOVED = (
-    "The weights changed after the last step, as when a checkpoint is restored or another "
-    "optimizer takes over. Do that after the tracker has closed."
-)
-ADJUSTED = (
-    "The loop adjusts the weights after its steps, as a projection does. They were measured after "
-    "that, but the stability limit leaves it out."
-)
-UNDONE_SHARE = 0.5
-UNDONE = (
-    "After its steps the loop moves the weights by over half a step's length, so the optimizer's "
-    "stability limit does not hold, and no event rests on it."
-)
 FOLLOWED = (
     "Later records follow that, but the order, epochs, n, b and k are still taken as at the start."
 )
@@ -53,7 +29,7 @@ FOLLOWED = (
 SPIKE_DELAY = 32
 
 
-class Follower:
+class Follower(Measurer):
     """Counts the steps, and decides at each what to do. `on_refusal` runs before a `Mismatch`."""
 
     def __init__(
@@ -68,23 +44,12 @@ class Follower:
         check_loop: bool,
         on_refusal: Callable[[], None],
     ) -> None:
-        self.step = 0
-        self.batches: deque[Any] = deque(maxlen=256)
-        self._loss, self._journal, self._on_refusal = loss, journal, on_refusal
-        self._schedule = Schedule(every, self.run.setting, loss.model, accuracy)
-        self._recorder = Recorder(loss, journal, callbacks, accuracy, seed)
-        self._probing, self._started = Probing(loss, callbacks), False
+        recorder = Recorder(loss, journal, callbacks, accuracy, seed)
+        schedule = Schedule(every, journal.run.setting, loss.model, accuracy)
+        super().__init__(loss, journal, recorder, schedule, check_loop)
+        self._on_refusal, self._probing = on_refusal, Probing(loss, callbacks)
         self._parent_step = ParentStep(loss.optimizers)
-        self._last_step = LastStep(() if isinstance(loss, ShardedLoss) else loss.trained)
-        self._weights_before: dict[Tensor, Tensor] | None = None
-        self._sharded = isinstance(loss, ShardedLoss)
-        self.check = (ShardedCheck if self._sharded else LoopCheck)(loss, check_loop)
-        self.watcher = Watcher(loss)
         self.hooks = StepHooks(loss.model, loss.optimizers, self._before, self._ready, self._after)
-
-    @property
-    def run(self) -> Run:
-        return self._journal.run
 
     def detach(self) -> None:
         self.hooks.remove()
@@ -100,41 +65,6 @@ class Follower:
         self._mark_doubted()
         self.run.note(*self.check.caveats())
         self.watcher.finish(self.run)
-
-    def measure_at_the_end(self) -> None:
-        if self.run.records and self.run.records[-1]["step"] == self.step:
-            self._measure_if_adjusted()
-            return
-        if self._on_any_rank(self._last_step.has_moved()):
-            self.check.doubt = self.check.doubt or MOVED
-        self.measure()
-
-    def measure(
-        self, moment: Moment | None = None, final: bool = True, criteria: bool = True
-    ) -> Record:
-        """Measure now. A `moment` is given from inside a step."""
-        self._journal.claim()
-        self.watcher.catch_up(self.run)
-        with self._recorder.timed():
-            self._recorder.refresh()
-        now = replace(moment or self._moment(), clip=self.watcher.clip)
-        measurement = self._recorder.measure(
-            partial(self._objective, self.hooks.present_modes()),
-            now if criteria else replace(now, optimizers=(), groups=None),
-            self.check.doubt,
-        )
-        if moment:
-            self.watcher.mixing.measured(
-                measurement.gradient, measurement.examples, measurement.record, self.run.setting
-            )
-        if moment and self.step == self._schedule.spike_step:
-            measurement.record[AFTER_SPIKE] = 1.0
-        self.run.note(*self.check.caveats())
-        if UNDONE in self.run.doubts:
-            distrust_criteria(measurement.record)
-        self._journal.add(measurement, final)
-        self.check.spoil_count()
-        return measurement.record
 
     def state_dict(self) -> dict[str, Any]:
         memory = self._recorder.state
@@ -230,23 +160,6 @@ class Follower:
             self.step + 1, self.step + 1 >= self._schedule.next_step, self.watcher.spiked
         )
 
-    def _measure_if_adjusted(self) -> None:
-        """A projection comes after the optimizer's step, and so after its measurement."""
-        if self._last_step.measured is None:
-            return
-        if self._on_any_rank(self._last_step.was_adjusted()):
-            self.run.note(ADJUSTED)
-            probed = self.run.records[-1:]
-            self.measure(self._moment(), final=False)
-            kept = {k: v for old in probed for k, v in old.items() if k.startswith("update/")}
-            self._journal.amend_after(self.step - 1, lambda record: record.update(kept))
-            undone = self._on_any_rank(self._last_step.has_moved(UNDONE_SHARE))
-            if undone and UNDONE not in self.run.doubts:
-                self._recorder.warn(UNDONE)
-                self._journal.amend_after(-1, distrust_criteria)
-        if not self.check.may_reach_back:
-            self._journal.send()
-
     def _begin(self, optimizer: Optimizer) -> None:
         notes = None
         if not self.run.records:
@@ -328,24 +241,3 @@ class Follower:
         self.run.notes[:] = [note for note in self.run.notes if self.check.upholds(note)]
         self.run.note(*notes)
         return changed
-
-    # Helpers
-
-    def _on_any_rank(self, found: bool) -> bool:
-        return any(gather(found)) if self._loss.together else found
-
-    def _at_rest(self) -> bool:
-        """Whether the weights are as the step found them. SAM moves them before its closure."""
-        return all(torch.equal(*pair) for pair in (self._weights_before or {}).items())
-
-    def _objective(self, modes: tuple[bool, ...] | None, limit: int | None = None) -> Objective:
-        objective = self._loss.objective(modes, limit)
-        if self._started or not self._weights_before or self._at_rest():
-            return objective
-        before = [self._weights_before[p].reshape(-1) for p in objective.parameters.values()]
-        return objective.at(torch.cat(before))
-
-    def _moment(self) -> Moment:
-        loss, own = self._loss, [Batch(data, 1, False) for data in self.batches]
-        steps = loss.optimizers, self.hooks.groups, None, own, loss.rate_factor, loss.sign < 0
-        return Moment(self.step, loss.model, *steps)

@@ -39,7 +39,7 @@ def test_small_batches_meet_the_inequality_and_stop_short_of_the_edge():
     assert 6 <= summary.events["proposition_8"] / 48 <= 12
     assert summary.status["edge_of_stability"] == "not seen"
     assert 0.8 < summary.plateau.ratio < 0.87
-    assert "that fails: η × k × the gradient's norm" in str(summary)
+    assert "the proof does not cover this run" in str(summary)
     assert all(record["prop8/log_ratio_exact"] < 0 for record in records)
 
 

@@ -1,0 +1,249 @@
+"""Judges a step after the first ones: the loop is as before, has changed, or is in doubt."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, fields
+from functools import partial
+from typing import Any
+
+from torch.optim import Optimizer
+
+from sgd_dynamics.objective.collectives import gather
+from sgd_dynamics.tracker.loop_check import changes, words
+from sgd_dynamics.tracker.loop_check.census import Census, Look
+from sgd_dynamics.tracker.loop_check.changes import Shape
+from sgd_dynamics.tracker.loop_check.coverage import Coverage
+from sgd_dynamics.tracker.loop_check.findings import Findings
+from sgd_dynamics.tracker.loop_check.first import COUNTED_STEPS, SAME_AS_TOLD, FirstCheck
+from sgd_dynamics.tracker.loop_check.loaders import Loaders
+from sgd_dynamics.tracker.loop_check.pattern import IN_A_ROW, Pattern
+from sgd_dynamics.tracker.loop_check.resemblance import Resemblance
+from sgd_dynamics.tracker.loop_check.rhythm import Kind, Rhythm
+from sgd_dynamics.tracker.loop_check.switches import Switches
+from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss
+
+MOST_LOOKS = 3  # An odd step is followed by more looks, to see whether it lasts.
+OPENING = 1 + COUNTED_STEPS + IN_A_ROW
+ROUNDING = 1e-3  # A gradient that has shrunk to this share of the first may be mostly rounding.
+_PLAIN = (
+    "doubt",
+    "agreed_at",
+    "_origin",
+    "_checked_at",
+    "_agreeing",
+    "_strayed_at",
+    "_followed",
+    "_drifts",
+)
+
+
+class LaterCheck(FirstCheck):
+    """Once it has settled, `loss` follows a lasting change, or there is a `doubt`.
+
+    `agreed_at` is the latest step that was seen to be as measured. A new doubt holds for all steps
+    after `doubted_since`; whoever acts on that resets it.
+    """
+
+    def __init__(self, loss: LoopLoss, enabled: bool) -> None:
+        super().__init__(loss, enabled)
+        self.agreed_at = self._checked_at = 0
+        self._origin = 0  # The steps that were taken before the tracker came.
+        self.doubted_since: int | None = None
+        self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
+        self._agreeing = 0  # Steps in a row that were, since the latest doubt.
+        self._pattern, self._resemblance, self._loaders = Pattern(), Resemblance(), Loaders(loss)
+        self._strayed_at: int | None = None
+        self._followed = self._drifts = False  # Whether steps have changed once, and again.
+        self._rhythm, self._counted = Rhythm(), loss.data
+        self._kind: Kind | None = None
+        self._waiting = False  # Whether this step is watched only in case it is of a rare kind.
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name.lstrip("_"): getattr(self, name) for name in _PLAIN}
+        state |= {"first": self._first and asdict(self._first), "odd": list(map(tuple, self._odd))}
+        state["switched"] = self._switches.found
+        parts: dict[str, Any] = {
+            "habits": self._loss.habits,
+            "census": self._census,
+            "coverage": self._coverage,
+            "pattern": self._pattern,
+            "resemblance": self._resemblance,
+            "rhythm": self._rhythm,
+        }
+        return state | {name: asdict(part) for name, part in parts.items()}
+
+    def resume(self, state: Mapping[str, Any] | None) -> None:
+        """Go on with a run whose first steps are past."""
+        if not (state and state["first"] and self._witness):
+            self.remove()
+            return
+        names = {one.name for one in fields(Findings)} & state["first"].keys()
+        self._first, self.settled = Findings(**{name: state["first"][name] for name in names}), True
+        for name in _PLAIN:
+            setattr(self, name, state.get(name.lstrip("_"), getattr(self, name)))
+        self._odd = [Shape(*shape) for shape in state["odd"]]
+        self._census = Census(**state.get("census", {}))
+        self._coverage = Coverage(**state.get("coverage", {}))
+        self._switches = Switches(self._loss, enabled=False)
+        self._switches.found = state.get("switched", False)
+        self._pattern = Pattern(**state.get("pattern", {}))
+        self._resemblance = Resemblance(**state.get("resemblance", {}))
+        self._rhythm = Rhythm.restored(state.get("rhythm", {}))
+        if (habits := Habits(**state["habits"])) != self._loss.habits:
+            self._loss.follow(habits)
+        self._counted = self._loss.data
+        self._witness.rest()
+
+    @property
+    def suspicious(self) -> bool:
+        """Whether the latest step was larger than those measured, which may not last."""
+        return bool(self._odd) and self._odd[-1].exceeds(Shape.measured(self._loss))
+
+    @property
+    def may_reach_back(self) -> bool:
+        """Whether the next steps may well show that the latest records are to be marked."""
+        opening = self._witness is not None and self._checked_at - self._origin < OPENING
+        return opening or self.suspicious
+
+    @property
+    def verbatim(self) -> bool:
+        """Whether each step that was checked was repeated on the data's own examples."""
+        first = self._first
+        exact = bool(first and first.unchanged and first.factor)
+        return exact and not (self._pattern.inexact or self._pattern.altered)
+
+    def caveats(self) -> list[str]:
+        first, data = self._first or Findings(), self._loss.data
+        scarce = self._census.scarce and self._counted is data and not data.examples.augmented
+        unrepeated = self._pattern.unrepeated + 2 * (first.unrepeated and not first.random) > 1
+        changed = (scarce or unrepeated or self._resemblance.unlike) and not self.doubt
+        return [words.AS_PASSED] * changed + [words.RANDOM] * first.random
+
+    def see_later_optimizer(self, step: int, optimizer: Optimizer) -> None:
+        if doubt := self.see_another(optimizer):
+            self._raise_doubt(step, doubt, self._checked_at - 1)
+
+    def conclude(self, step: int) -> None:
+        """At the run's end, raise what a further check would have settled."""
+        census = self._census
+        if self._counted is not self._loss.data:  # It was read again, which may explain all.
+            return
+        if (
+            census.overdue
+            and census.looks >= MOST_LOOKS
+            and not (census.fickle or self._pattern.inexact or self._pattern.unrepeated)
+        ):
+            self._raise_doubt(step, words.OTHER_DATA, census.found_at)
+        elif self._coverage.partial:
+            self._raise_doubt(step, words.PART, self._coverage.since - 1)
+        elif self._switches.found:
+            self._raise_doubt(step, words.SWITCHED, None)
+
+    def _judge(self, step: int, optimizer: Optimizer, refresh: Callable[[], bool]) -> str | None:
+        assert self._witness and self._first
+        examine = partial(self._examine, self._witness, optimizer, ROUNDING * self._first.norm)
+        self._turn = step
+        findings = examine()
+        if not self._is_usual(findings, self._first) and refresh():
+            findings = examine()
+        self._witness.rest()
+        self._checked_at = step
+        if self._counted is not self._loss.data:  # It was read again.
+            self._counted = self._loss.data
+            self._census.restart()
+            self._coverage.restart(step)
+            self._resemblance = Resemblance(unlike=self._resemblance.unlike)
+        self._take_looks(step, findings.looks)
+        odd, self._odd, change = self._odd, [], None
+        agreed = not self.doubt and self.agreed_at == step - 1
+        doubt = self._pattern.see(step, self._first, findings, self._census, agreed)
+        examples = self._loss.data.examples
+        self._pattern.see_targets(findings, Shape.measured(self._loss).size, examples)
+        self._resemblance.see(findings, len(examples))
+        doubt = self._lasting_doubt() or doubt or self._resemblance.doubt
+        if self._kind:
+            self._kind.examined, self._kind.doubt = True, doubt
+        if self._census.lost and findings.factor and not self._pattern.unrepeated:
+            self._raise_doubt(step, words.OTHER_DATA, self._census.found_at)
+        elif self._coverage.partial and not doubt:
+            self._raise_doubt(step, words.PART, self._coverage.since - 1)
+        elif doubt:
+            self._raise_doubt(step, doubt, self._since(step, doubt))
+        elif findings.examined:
+            change = self._compare_shape(step, Shape.seen(findings, self._first, self._loss), odd)
+        return change
+
+    def _is_usual(self, findings: Findings, first: Findings) -> bool:
+        looks = map(Look._make, findings.looks)
+        found = all(look.places or look.due < 1 for look in looks)
+        foreign = self._census.lost or self._coverage.partial or findings.fixed_change
+        foreign = foreign or findings.easier or findings.retargeted > 0
+        alike = Shape.seen(findings, first, self._loss).is_like(Shape.measured(self._loss))
+        return bool(findings.factor and found and alike and not (foreign or findings.doubt))
+
+    def _lasting_doubt(self) -> str | None:
+        """One that holds for the whole run takes the place of any other."""
+        foreign = self._census.scarce and not self._loss.data.examples.augmented
+        other_loader = next(filter(None, self._from_all(self._loaders.doubt(foreign))), None)
+        always = self._pattern.always = other_loader or self._pattern.always
+        if always and always != self.doubt:
+            self.doubt, self.doubted_since = always, -1
+        return always
+
+    def _compare_shape(self, step: int, seen: Shape, odd: list[Shape]) -> str | None:
+        loss, ours = self._loss, Shape.measured(self._loss)
+        if seen.is_like(ours, SAME_AS_TOLD if loss.is_told else changes.CHANGED):
+            if odd and odd[0].strays_from(ours):
+                twice, self._strayed_at = self._strayed_at, step
+                if twice is not None and step - twice < IN_A_ROW:
+                    differing = f"Some steps differ: one {odd[0]}. {words.UNFOLLOWED}"
+                    self._raise_doubt(step, differing, None)
+                    return None
+            self._agree(step, certain=bool(seen.factor))
+        elif changes.lasting([*odd, seen]):
+            change = f"By step {step:,} a step {seen}."
+            if changes.follow(loss, seen):
+                self._drifts, self._followed = self._followed, True
+                self.doubt = None
+                return change
+            change_is_new = not self.doubt
+            self._raise_doubt(step, f"A step now {seen}. {words.UNFOLLOWED}", None)
+            return change if change_is_new else None
+        elif len(odd) + 1 < MOST_LOOKS:
+            self._odd = [*odd, seen]
+        elif changes.drifting([*odd, seen], ours) and changes.follow(loss, seen):
+            self._drifts = True
+            return "The loop's factor on the loss keeps changing."
+        elif not any(one.is_near(ours) for one in (*odd, seen)):
+            differing = f"Its steps differ among themselves; this one {seen}. {words.UNFOLLOWED}"
+            self._raise_doubt(step, differing, None)
+        return None
+
+    def _agree(self, step: int, certain: bool) -> None:
+        self.agreed_at = step
+        if not self.doubt or self.doubt == words.EASIER:
+            return
+        recurring = self._rhythm.doubted(step, self._loss.setting().steps_per_epoch)
+        cleared = certain or self.doubt.endswith(words.UNFOLLOWED)
+        self._agreeing = self._agreeing + 1 if cleared and not any(self._from_all(recurring)) else 0
+        if self._agreeing >= IN_A_ROW:
+            self.doubt, self._agreeing = None, 0
+
+    def _raise_doubt(self, step: int, doubt: str, since: int | None) -> None:
+        """One that comes among the first steps has been true from the start."""
+        early = step - self._origin <= OPENING + 1 or doubt in words.FROM_THE_START
+        if not self.doubt:
+            changed = f"By step {step:,} the loop has changed. {doubt}"
+            self.doubt = doubt if early or doubt in (words.SKIPS, words.PART) else changed
+            self.doubted_since = -1 if early else since
+        self._agreeing = 0
+
+    def _since(self, step: int, doubt: str) -> int:
+        """Back to the first such step. What comes now and then was there an epoch before that."""
+        kind = self._kind if self._waiting or doubt == words.SKIPS else None
+        recurs = doubt == words.SKIPS or (kind and kind.comes_and_goes)
+        step -= (IN_A_ROW - 1) * (doubt == words.LATER_CHANGE)
+        first = (kind.first if kind else step) - bool(recurs) * self._loss.setting().steps_per_epoch
+        return min(self._from_all(first)) - 1
+
+    def _from_all(self, value: Any) -> list[Any]:
+        return gather(value) if self._loss.together else [value]

@@ -1,0 +1,138 @@
+"""Measures training where it stands, and again if the loop then adjusts the weights."""
+
+from collections import deque
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgd_dynamics.objective import Objective
+from sgd_dynamics.objective.collectives import gather
+from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.run import Record, Run
+from sgd_dynamics.stability.events import AFTER_SPIKE
+from sgd_dynamics.tracker.journal import Journal
+from sgd_dynamics.tracker.last_step import LastStep
+from sgd_dynamics.tracker.loop_check import LoopCheck
+from sgd_dynamics.tracker.loop_loss import LoopLoss
+from sgd_dynamics.tracker.measurement import Moment, distrust_criteria
+from sgd_dynamics.tracker.recorder import Recorder
+from sgd_dynamics.tracker.schedule import Schedule
+from sgd_dynamics.tracker.sharded import ShardedCheck, ShardedLoss
+from sgd_dynamics.tracker.steps import StepHooks
+from sgd_dynamics.tracker.watch import Watcher
+
+MOVED = (
+    "The weights changed after the last step, as when a checkpoint is restored or another "
+    "optimizer takes over. Do that after the tracker has closed."
+)
+ADJUSTED = (
+    "The loop adjusts the weights after its steps, as a projection does. They were measured after "
+    "that, but the stability limit leaves it out."
+)
+UNDONE_SHARE = 0.5
+UNDONE = (
+    "After its steps the loop moves the weights by over half a step's length, so the optimizer's "
+    "stability limit does not hold, and no event rests on it."
+)
+
+
+class Measurer:
+    """`batches` are the present step's own, if the loop has handed them over."""
+
+    hooks: StepHooks  # Whoever follows the steps sets them.
+
+    def __init__(
+        self,
+        loss: LoopLoss,
+        journal: Journal,
+        recorder: Recorder,
+        schedule: Schedule,
+        check_loop: bool,
+    ) -> None:
+        self.step, self._started = 0, False
+        self.batches: deque[Any] = deque(maxlen=256)
+        self._loss, self._journal = loss, journal
+        self._recorder, self._schedule = recorder, schedule
+        self._sharded = isinstance(loss, ShardedLoss)
+        self._last_step = LastStep(() if self._sharded else loss.trained)
+        self._weights_before: dict[Tensor, Tensor] | None = None
+        self.check = (ShardedCheck if self._sharded else LoopCheck)(loss, check_loop)
+        self.watcher = Watcher(loss)
+
+    @property
+    def run(self) -> Run:
+        return self._journal.run
+
+    def measure_at_the_end(self) -> None:
+        if self.run.records and self.run.records[-1]["step"] == self.step:
+            self._measure_if_adjusted()
+            return
+        if self._on_any_rank(self._last_step.has_moved()):
+            self.check.doubt = self.check.doubt or MOVED
+        self.measure()
+
+    def measure(
+        self, moment: Moment | None = None, final: bool = True, criteria: bool = True
+    ) -> Record:
+        """Measure now. A `moment` is given from inside a step."""
+        self._journal.claim()
+        self.watcher.catch_up(self.run)
+        with self._recorder.timed():
+            self._recorder.refresh()
+        now = replace(moment or self._moment(), clip=self.watcher.clip)
+        measurement = self._recorder.measure(
+            partial(self._objective, self.hooks.present_modes()),
+            now if criteria else replace(now, optimizers=(), groups=None),
+            self.check.doubt,
+        )
+        if moment:
+            self.watcher.mixing.measured(
+                measurement.gradient, measurement.examples, measurement.record, self.run.setting
+            )
+        if moment and self.step == self._schedule.spike_step:
+            measurement.record[AFTER_SPIKE] = 1.0
+        self.run.note(*self.check.caveats())
+        if UNDONE in self.run.doubts:
+            distrust_criteria(measurement.record)
+        self._journal.add(measurement, final)
+        self.check.spoil_count()
+        return measurement.record
+
+    def _measure_if_adjusted(self) -> None:
+        """A projection comes after the optimizer's step, and so after its measurement."""
+        if self._last_step.measured is None:
+            return
+        if self._on_any_rank(self._last_step.was_adjusted()):
+            self.run.note(ADJUSTED)
+            probed = self.run.records[-1:]
+            self.measure(self._moment(), final=False)
+            kept = {k: v for old in probed for k, v in old.items() if k.startswith("update/")}
+            self._journal.amend_after(self.step - 1, lambda record: record.update(kept))
+            undone = self._on_any_rank(self._last_step.has_moved(UNDONE_SHARE))
+            if undone and UNDONE not in self.run.doubts:
+                self._recorder.warn(UNDONE)
+                self._journal.amend_after(-1, distrust_criteria)
+        if not self.check.may_reach_back:
+            self._journal.send()
+
+    def _on_any_rank(self, found: bool) -> bool:
+        return any(gather(found)) if self._loss.together else found
+
+    def _at_rest(self) -> bool:
+        """Whether the weights are as the step found them. SAM moves them before its closure."""
+        return all(torch.equal(*pair) for pair in (self._weights_before or {}).items())
+
+    def _objective(self, modes: tuple[bool, ...] | None, limit: int | None = None) -> Objective:
+        objective = self._loss.objective(modes, limit)
+        if self._started or not self._weights_before or self._at_rest():
+            return objective
+        before = [self._weights_before[p].reshape(-1) for p in objective.parameters.values()]
+        return objective.at(torch.cat(before))
+
+    def _moment(self) -> Moment:
+        loss, own = self._loss, [Batch(data, 1, False) for data in self.batches]
+        steps = loss.optimizers, self.hooks.groups, None, own, loss.rate_factor, loss.sign < 0
+        return Moment(self.step, loss.model, *steps)
