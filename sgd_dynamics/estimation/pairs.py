@@ -20,6 +20,7 @@ LARGEST_POOL = 16_384
 POOL = "pool"  # In the state: the size of the pool that the last measurement needed.
 AIM = 0.95  # of the accuracy, when more examples are drawn
 POOL_SHARE = 0.4  # of the allowed variance
+POOL_OVER_SAMPLE = 8
 MOST_TURNS = 4
 # Below this many weights and bytes of graph over all examples, Python takes most of the time.
 SMALL_WORK = 2**25
@@ -85,7 +86,7 @@ class Pairs:
         for turn in range(1, MOST_TURNS + 1):
             most = min(MOST_DRAWN, MOST_REPEATS * pool.population) * self._effort
             factor, room = pool.factor, most - drawn
-            target = self._target(first := readings[0])
+            target = self._target(first := readings[0], drawn)
             kept = drawn if pool.factor == factor else 0  # A smaller pool's draws have its error.
             if target is None or (kept and first.drawn <= target) or room < self.first_size / 2:
                 break
@@ -107,18 +108,21 @@ class Pairs:
             readings = [*joined, *readings[len(latest) :]]
         return readings
 
-    def _target(self, reading: Reading) -> float | None:
+    def _target(self, reading: Reading, drawn: int) -> float | None:
         """The variance that draws may leave; None if all is well. The pool grows, if it must."""
-        value, variance, pooled, _ = reading
+        value, variance, pooled, steep = reading
         allowed, factor = (self._accuracy * value) ** 2, self.pool.factor
         if allowed > 0 and factor:
             self._pool_needed = max(self._pool_needed, self._pool_size(pooled / factor / value**2))
             self._state[POOL] = self._pool_needed
         if not variance + pooled > allowed > 0:
             return None
-        if pooled > allowed * (1 + POOL_SHARE) / 2:
-            self._grow(self._pool_needed)
-            pooled *= self.pool.factor / factor
+        needed = self._pool_needed * (pooled > allowed * (1 + POOL_SHARE) / 2)
+        if steep > allowed:  # Both samples share the excess of a small pool's own eigenvalue.
+            size = min(drawn * reading.times_for(allowed), MOST_DRAWN * self._effort)
+            needed = max(needed, POOL_OVER_SAMPLE * size)
+        self._grow(needed)
+        pooled *= self.pool.factor / factor if factor else 1
         # Where the pool cannot reach the accuracy, far more draws would add little.
         return max(AIM**2 * allowed - pooled, pooled / 2, allowed / 4)
 

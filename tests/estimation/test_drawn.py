@@ -136,6 +136,13 @@ def test_a_rank_has_the_error_of_any_value_that_may_hold_it():
     assert by_rank([1.0, 0.9, 0.1], [0.01, 0.1, 0.02]) == pytest.approx([0.05, 0.1, 0.02])
 
 
+def test_a_flat_spectrum_is_not_read_from_a_small_pool():
+    x, model = torch.randn(12_000, 150), nn.Linear(150, 1, bias=False)
+    found = records(model, F.mse_loss, (x, x[:, :1]), 2, callbacks=[HessianEigenvalues(1)])
+    truth = float(torch.linalg.eigvalsh(2 * x.double().T @ x.double() / len(x))[-1])
+    assert all(abs(r["hessian/lambda_1"] - truth) < 2 * r["hessian/lambda_1_stderr"] for r in found)
+
+
 def test_heavy_tails_widen_the_pool_to_all_the_data():
     torch.manual_seed(0)
     model, x = nn.Linear(1, 1, bias=False), torch.ones(N, 1)
