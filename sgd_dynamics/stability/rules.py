@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -39,7 +39,8 @@ class Limit:
 
 Rule = Callable[[Mapping[str, Any], Mapping[str, Any]], Limit]
 RULES: dict[type[Optimizer], Rule] = {}
-DISOWNED: WeakSet[Optimizer] = WeakSet()  # Those that were seen to step unlike their parent class.
+# Optimizers that were seen to step otherwise than this class does.
+DISOWNED: WeakKeyDictionary[Optimizer, type[Optimizer] | None] = WeakKeyDictionary()
 
 
 def register_rule(optimizer_class: type[Optimizer], rule: Rule) -> None:
@@ -55,8 +56,8 @@ def register_rule(optimizer_class: type[Optimizer], rule: Rule) -> None:
 
 def rule_owner(optimizer: Optimizer) -> type[Optimizer] | None:
     """The nearest of the optimizer's classes that has a rule."""
-    classes = type(optimizer).__mro__[: 1 if optimizer in DISOWNED else None]
-    return next((cls for cls in classes if cls in RULES), None)
+    owner = next((cls for cls in type(optimizer).__mro__ if cls in RULES), None)
+    return None if DISOWNED.get(optimizer) is owner else owner
 
 
 def _sgd(group: Mapping[str, Any], state: Mapping[str, Any]) -> Limit:

@@ -15,9 +15,9 @@ from sgd_dynamics.tracker.loop_check import Mismatch, words
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.measurement import drop_criteria
 from sgd_dynamics.tracker.measurer import ADJUSTED, Measurer
-from sgd_dynamics.tracker.parent_step import ParentStep
 from sgd_dynamics.tracker.probing import Probing
 from sgd_dynamics.tracker.recorder import MARKED, Recorder
+from sgd_dynamics.tracker.rule_check import RuleCheck
 from sgd_dynamics.tracker.schedule import Schedule
 from sgd_dynamics.tracker.steps import StepHooks
 
@@ -48,7 +48,7 @@ class Follower(Measurer):
         schedule = Schedule(every, journal.run.setting, loss.model, accuracy)
         super().__init__(loss, journal, recorder, schedule, check_loop)
         self._on_refusal, self._probing = on_refusal, Probing(loss, callbacks)
-        self._parent_step = ParentStep(loss.optimizers)
+        self._rule_check = RuleCheck(loss.optimizers)
         self.hooks = StepHooks(loss.model, loss.optimizers, self._before, self._ready, self._after)
 
     def detach(self) -> None:
@@ -101,6 +101,8 @@ class Follower(Measurer):
             self._schedule.fit(self.run.setting)
             self._schedule.plan(self.step)
         self._measure_if_adjusted()
+        if self._last_step.is_stretched():
+            self._distrust_limit()
         self._last_step.note()
         step = self.step + 1
         if self.watcher.spiked:
@@ -114,7 +116,7 @@ class Follower(Measurer):
 
     def _ready(self, optimizer: Optimizer, first: bool) -> None:
         self.watcher.sensor.read(optimizer)
-        self._parent_step.predict(optimizer)
+        self._rule_check.predict(optimizer)
         if not first:
             self.check.see_later_optimizer(self.step + 1, optimizer)
             return
@@ -130,7 +132,7 @@ class Follower(Measurer):
     def _after(self) -> None:
         self.step, self._started = self.step + 1, True
         self._last_step.note()
-        if self._parent_step.compare():
+        if self._rule_check.compare():
             self._journal.amend_after(-1, drop_criteria)
         k, values, moment = self.run.setting.steps_per_epoch, {}, None
         probing = self._probing.due(self.step, k, self.watcher.has_loss)

@@ -1,5 +1,6 @@
 """Whether the weights are still those that the last step left."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ from sgd_dynamics.tracker.sketches import folded
 # A projection after the step may undo all of it.
 STEPS = 3.0
 ROUNDING = 1e-3
+STRETCHES, HARMLESS = 3, 0.05
 
 
 class LastStep:
@@ -25,6 +27,7 @@ class LastStep:
         self._columns: deque[Tensor] = deque(maxlen=2)
         self._weights = weights
         self.measured: Tensor | None = None
+        self._stretches: list[float] = []
 
     def note(self) -> None:
         """Call it before and after each step."""
@@ -42,16 +45,35 @@ class LastStep:
         change = (now - measured.cpu()).norm()
         return bool(change > ROUNDING * measured.norm()) and not self.has_moved()
 
+    def is_stretched(self) -> bool:
+        """Whether each of the first steps was then made longer or shorter by the same share.
+
+        Call it before each step. It is said only once.
+        """
+        if len(self._stretches) == STRETCHES or not (moves := self._moves()):
+            return False
+        step, later, _ = moves
+        self._stretches.append(float(later @ step / (step @ step)))
+        first, *others = self._stretches
+        alike = all(math.isclose(first, other, rel_tol=HARMLESS) for other in others)
+        return len(self._stretches) == STRETCHES and alike and abs(first) > HARMLESS
+
     def has_moved(self, steps: float = STEPS) -> bool:
         """Since the last step, by over so many times its length and a change of precision."""
-        if self._weight is None or len(self._columns) < 2:
+        if not (moves := self._moves()):
             return False
+        step, later, rounding = moves
+        return bool(later.norm() > steps * step.norm() + rounding)
+
+    def _moves(self) -> tuple[Tensor, Tensor, Tensor] | None:
+        """The column's change in the last step, its change since, and its rounding error."""
+        if self._weight is None or len(self._columns) < 2:
+            return None
         columns = (*self._columns, _column(self._weight))
         if len({column.shape for column in columns}) > 1:
-            return False
-        before, after, now = (column.cpu().double() for column in columns)
-        rounding = torch.finfo(self._weight.dtype).eps * after.norm()
-        return bool((now - after).norm() > steps * (after - before).norm() + rounding)
+            return None
+        before, after, now = (column.cpu().double().flatten() for column in columns)
+        return after - before, now - after, torch.finfo(self._weight.dtype).eps * after.norm()
 
 
 def _column(weight: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from sgd_dynamics.objective import Objective
 from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.run import Record, Run
+from sgd_dynamics.run.history import SCOPE
 from sgd_dynamics.stability.events import AFTER_SPIKE
 from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.last_step import LastStep
@@ -29,13 +30,13 @@ MOVED = (
     "optimizer takes over. Do that after the tracker has closed."
 )
 ADJUSTED = (
-    "The loop adjusts the weights after its steps, as a projection does. They were measured after "
-    "that, but the stability limit leaves it out."
+    f"{SCOPE}the weights after the loop has adjusted them, as a projection does. The stability "
+    "limit leaves that adjustment out."
 )
 UNDONE_SHARE = 0.5
 UNDONE = (
-    "After its steps the loop moves the weights by over half a step's length, so the optimizer's "
-    "stability limit does not hold, and no event rests on it."
+    "After its steps the loop lengthens, shortens or undoes them, so the optimizer's stability "
+    "limit does not hold, and no event rests on it."
 )
 
 
@@ -111,12 +112,15 @@ class Measurer:
             self.measure(self._moment(), final=False)
             kept = {k: v for old in probed for k, v in old.items() if k.startswith("update/")}
             self._journal.amend_after(self.step - 1, lambda record: record.update(kept))
-            undone = self._on_any_rank(self._last_step.has_moved(UNDONE_SHARE))
-            if undone and UNDONE not in self.run.doubts:
-                self._recorder.warn(UNDONE)
-                self._journal.amend_after(-1, distrust_criteria)
+            if self._on_any_rank(self._last_step.has_moved(UNDONE_SHARE)):
+                self._distrust_limit()
         if not self.check.may_reach_back:
             self._journal.send()
+
+    def _distrust_limit(self) -> None:
+        if UNDONE not in self.run.doubts:
+            self._recorder.warn(UNDONE)
+            self._journal.amend_after(-1, distrust_criteria)
 
     def _on_any_rank(self, found: bool) -> bool:
         return any(gather(found)) if self._loss.together else found

@@ -1,26 +1,37 @@
-"""Whether a subclass of a known optimizer moves the weights as its parent would have."""
+"""Whether the first steps follow the rule from which the optimizer's threshold is derived."""
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from sgd_dynamics import torch_private
+from sgd_dynamics.objective.data.trees import equal
 from sgd_dynamics.stability import rules
+from sgd_dynamics.tracker.sketches import sketch
 
 TOLERANCE = 0.02
+STEPS = 4
 
 
-class ParentStep:
-    """Compares the first real step of each such optimizer with its parent's, taken on a copy."""
+class RuleCheck:
+    """A subclass must step as its parent does on a copy, and a state must last between steps."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers, self._steps = optimizers, 0
         self._untried = [one for one in optimizers if _overrides_step(one)]
         self._expected: dict[Optimizer, tuple[list[Tensor], float]] = {}
+        self._states: dict[Optimizer, Tensor] = {}
+        self._resets: Counter[Optimizer] = Counter()
 
     def predict(self, optimizer: Optimizer) -> None:
         """Call it when the optimizer is about to use its gradient."""
+        if (left := self._states.pop(optimizer, None)) is not None:
+            self._resets[optimizer] += not equal(left, _state(optimizer))
         if optimizer not in self._untried or not (owner := rules.rule_owner(optimizer)):
             return
         twin = owner.__new__(owner)
@@ -32,16 +43,27 @@ class ParentStep:
         self._expected[optimizer] = _weights(twin), _distance(_weights(twin), _weights(optimizer))
 
     def compare(self) -> bool:
-        """Call it after the step. It says whether an optimizer has lost its parent's threshold."""
-        lost = False
+        """Call it after the step. It says whether an optimizer has lost its threshold."""
+        self._steps += 1
+        lost = [one for one in self._optimizers if self._resets[one] == STEPS - 1]
+        self._resets.subtract(lost)
+        if self._steps < STEPS:
+            self._states = {one: _state(one) for one in self._optimizers if rules.rule_owner(one)}
         while self._expected:
             optimizer, (expected, length) = self._expected.popitem()
             if _distance(expected, _weights(optimizer)) > TOLERANCE * length:
-                rules.DISOWNED.add(optimizer)
-                lost = True
-            if length or optimizer in rules.DISOWNED:  # A warm-up may start from a rate of zero.
+                lost.append(optimizer)
+            if length or optimizer in lost:  # A warm-up may start from a rate of zero.
                 self._untried.remove(optimizer)
-        return lost
+        rules.DISOWNED.update({one: rules.rule_owner(one) for one in lost})
+        return bool(lost)
+
+
+def _state(optimizer: Optimizer) -> Tensor:
+    """A sketch of what it keeps for one weight."""
+    kept: dict[str, Any] = next(iter(optimizer.state.values()), {})
+    parts = {key: value for key, value in kept.items() if isinstance(value, Tensor)}
+    return sketch(parts) if parts else torch.empty(0, device="cpu")
 
 
 def _overrides_step(optimizer: Optimizer) -> bool:

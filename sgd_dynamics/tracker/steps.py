@@ -1,5 +1,6 @@
 """Follows optimizers' steps through their hooks, at almost no cost."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from sgd_dynamics.objective import plain_module
 from sgd_dynamics.tracker.frames import frames
@@ -70,6 +73,8 @@ class StepHooks:
         # A compiled optimizer step must not trace the measurement.
         enter, leave = torch.compiler.disable(self._enter), torch.compiler.disable(self._leave)
         self._handles = [optimizer.register_step_pre_hook(enter) for optimizer in optimizers]
+        self._handles.append(_keep_last(self._handles[:]))
+        weakref.finalize(self, self._handles[-1].remove)
         self._handles += [optimizer.register_step_post_hook(leave) for optimizer in optimizers]
 
     def remove(self) -> None:
@@ -138,6 +143,17 @@ class StepHooks:
         ]
         self.modes = tuple(map(_training, self._modules))
         self._after()
+
+
+def _keep_last(handles: list[RemovableHandle]) -> RemovableHandle:
+    """Later hooks may change the gradient or the rate, so these move behind them before a step."""
+
+    def move(*_: Any) -> None:
+        for handle in handles:
+            if (hooks := handle.hooks_dict_ref()) and handle.id in hooks:
+                hooks.move_to_end(handle.id)
+
+    return register_optimizer_step_pre_hook(torch.compiler.disable(move))
 
 
 def _followed_once(closure: Callable[..., Any], then: Callable[[], None]) -> Callable[..., Any]:

@@ -393,7 +393,7 @@ def test_steps_that_are_mostly_undone_give_no_ratio_to_rely_on():
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), 1.0)
     tracker = sgd.track(model, optimizer, F.cross_entropy, (X, Y), every=4)
-    with pytest.warns(RuntimeWarning, match="half a step"), tracker:
+    with pytest.warns(RuntimeWarning, match="undoes them"), tracker:
         for _ in range(10):
             before = [p.detach().clone() for p in model.parameters()]
             train(model, optimizer, [(X, Y)])
@@ -611,6 +611,49 @@ def test_an_augmented_input_beside_an_index_is_not_taken_for_a_changed_target():
 def test_changed_targets_are_marked_where_few_of_the_rows_are_known():
     with pytest.warns(RuntimeWarning, match="other targets"):
         assert all(marked(run(relabels, examples=64)))
+
+
+def test_a_move_to_one_kind_of_example_marks_the_later_records():
+    x = torch.randn(4000, 4)
+    y, rare = x[:, :3].argmax(1), iter((x[:, 3] > 1).nonzero()[:, 0].split(16))
+
+    def body(model, inputs, labels, index):
+        rows = next(rare) if index >= 16 else None
+        plain(model, *((inputs, labels) if rows is None else (x[rows], y[rows]))).backward()
+
+    with pytest.warns(RuntimeWarning, match="a part of the data"):
+        marks = marked(run(body, 32, data=TensorDataset(x, y)))
+    assert not any(marks[:2]) and all(marks[3:])
+
+
+def stale():
+    kept = []
+
+    def body(model, x, y, _):
+        kept.append(torch.autograd.grad(plain(model, x, y), list(model.parameters())))
+        for p, gradient in zip(model.parameters(), kept[-2:][0], strict=True):
+            p.grad = gradient.clone()
+
+    return body
+
+
+def test_gradients_that_are_set_a_step_late_are_marked():
+    with pytest.warns(RuntimeWarning, match="without backward"):
+        assert all(marked(run(stale(), 8)))
+
+
+def also_validates(model, x, y, _):
+    loss = plain(model, x, y)
+    model(OTHER_X[:16])
+    loss.backward()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_other_calls_and_inputs_changed_by_the_model_raise_no_alarm(in_place):
+    model = Net(lambda m, x: m.body(x.sub_(1) if in_place else x), body=network())
+    body = (lambda m, x, y, _: plain(m, x, y).backward()) if in_place else also_validates
+    tracker = run(body, 56, model, **FEW)
+    assert not tracker.run.doubts and "as you passed it" not in str(tracker.summary())
 
 
 def test_an_unusual_first_batch_of_the_datas_own_rows_is_not_refused():

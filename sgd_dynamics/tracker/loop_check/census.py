@@ -8,12 +8,15 @@ import math
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from sgd_dynamics.objective import Examples
 from sgd_dynamics.objective.data.batch import merge
+from sgd_dynamics.objective.data.evenness import row_statistics
 from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.tracker.loop_check.witness import as_bytes
 from sgd_dynamics.tracker.loop_loss import LoopLoss
@@ -42,6 +45,7 @@ class Index:
     def __init__(self, examples: Examples) -> None:
         self.share, runs = len(examples) / examples.population, merge(examples.batches)
         self.column: int | None = None
+        self._tensors = tensors(runs[0].data)
         whole = len(runs) == 1 and runs[0].divisible
         for column, rows in enumerate(tensors(runs[0].data) if whole else ()):
             self._places = {key: place for place, key in enumerate(row_keys(rows))}
@@ -52,6 +56,15 @@ class Index:
 
     def __len__(self) -> int:
         return len(self._places)
+
+    @cached_property
+    def scores(self) -> Tensor:
+        """Statistics of each example and their negatives, centred and in standard deviations."""
+        dense = (t for t in self._tensors if t.layout == torch.strided and not t.is_complex())
+        table = torch.cat(list(map(row_statistics, dense)), dim=1).double()
+        spread = table.std(0) + 1e-4 * table.abs().mean(0)  # Rounding is no spread.
+        table = ((table - table.mean(0)) / spread).nan_to_num(0).clamp(-3, 3)
+        return torch.cat([table - table.mean(0), table.mean(0) - table], dim=1)
 
     def may_hold(self, tensor: Tensor, rows: int) -> bool:
         """Whether it has so many rows, of the kind that ours are."""

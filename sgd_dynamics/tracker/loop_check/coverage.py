@@ -7,11 +7,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from sgd_dynamics.tracker.loop_check.census import Index, Look
 
 DEVIATIONS, HARMLESS, UNEVEN = 4.0, 0.03, 1.15
 ECHOED = 4  # So many batches with further steps, beside as many without, are an uneven draw.
 ECHOES = 16  # A loop may take so many steps on one batch before it moves on.
+# A statistic's excess over SLACK standard deviations is summed over the draws, from where that sum
+# was last zero. By chance it passes TILTED about once in 10¹⁰ draws.
+SLACK, TILTED = 0.3, 50.0
 
 
 @dataclass
@@ -19,7 +24,8 @@ class Coverage:
     """Since step `since`: `draws` of our examples, of `due` ones, and each one's count in `seen`.
 
     `lump` is the most that one look drew, if steps were left out between looks: in a fixed order
-    examples then come back in whole batches. `partial` says that too many have stayed unseen.
+    examples then come back in whole batches. `partial` says that too many have stayed unseen,
+    or that the draws favour one kind of example: `tilts` are those sums, all small at `level_at`.
     """
 
     since: int = 0
@@ -33,9 +39,17 @@ class Coverage:
     seen: dict[int, int] = field(default_factory=dict)
     before: list[int] = field(default_factory=list)
     partial: bool = False
+    tilts: list[float] = field(default_factory=list)
+    level_at: int = 0
 
     def see(
-        self, step: int, looks: Sequence[Look], index: Index, spare: float, turning: bool
+        self,
+        step: int,
+        looks: Sequence[Look],
+        index: Index,
+        spare: float,
+        turning: bool,
+        shuffled: bool,
     ) -> None:
         """The share `spare` of the examples may be left over in an epoch.
 
@@ -54,6 +68,8 @@ class Coverage:
             found = look.given or len(look.places)
             self.due += look.due * (len(new or look.places) / found if found else 1)
             self.lump = max(self.lump, len(look.places) * (step > self.latest + 3))
+            if shuffled and new:
+                self._tilt(step, index.scores[list(new)])
             for place in look.places:
                 self.seen[place] = self.seen.get(place, 0) + (place in new or not new)
         self.latest, count = step, len(index)
@@ -65,10 +81,17 @@ class Coverage:
         few = unseen > allowed + count * chance + DEVIATIONS * scatter
         if min(self.repeated, self.single) >= ECHOED:
             self.partial = True
+        elif recognized and max(self.tilts, default=0) > TILTED and not self.partial:
+            self.partial, self.since = True, max(self.since, self.level_at + 1)
         elif unseen <= allowed:
             self.restart(step)
         elif recognized and (few or (index.unique and self._repeats_too_often(count, spare))):
             self.partial = True
+
+    def _tilt(self, step: int, scores: Tensor) -> None:
+        excess = (scores - SLACK).sum(0)
+        self.tilts = (excess + excess.new_tensor(self.tilts or 0)).clamp(min=0).tolist()
+        self.level_at = step if max(self.tilts) < TILTED / 8 else self.level_at
 
     def _repeats_too_often(self, count: int, spare: float) -> bool:
         """Even draws give H²/2m pairs of one example, and a shuffle fewer."""

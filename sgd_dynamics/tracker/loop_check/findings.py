@@ -31,6 +31,7 @@ class Findings:
     `alters_some` if that leaves other rows as they are.
     Unless `direct`, `forward` itself changes the rows, so the model's inputs identify none.
     A step is `unrepeated` if none of ours gave its gradient, as none can if the loss is `random`.
+    It seems `altered` if that is not merely because its batch was not found.
     So many of our rows were `retargeted`: given other targets.
     `differences` and `easier` are for `Resemblance`.
     `refusal` says why nothing should be measured, and `doubt` why the criteria do not hold.
@@ -60,6 +61,7 @@ class Findings:
     direct: bool = True
     retargeted: int = 0
     unrepeated: bool = False
+    altered: bool = False
     random: bool = False
     differences: list[float] = field(default_factory=list)
     easier: bool = False

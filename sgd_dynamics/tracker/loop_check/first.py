@@ -30,7 +30,8 @@ BLOWN_UP = 1e7  # A gradient of so many times the least that is checked belongs 
 class FirstCheck:
     """Unless `enabled` it sees nothing. Until it has `settled`, it may change `loss` or raise.
 
-    `doubt` says why the steps are not on `loss`.
+    `doubt` says why the steps are not on `loss`. A new one holds for all steps after
+    `doubted_since`; whoever acts on that resets it.
     """
 
     def __init__(self, loss: LoopLoss, enabled: bool) -> None:
@@ -39,6 +40,7 @@ class FirstCheck:
         self._witness = Witness(loss.model, trained) if trained else None
         self.settled = self._witness is None
         self.doubt: str | None = None
+        self.doubted_since: int | None = None
         self._first: Findings | None = None
         self._counts: list[int] = []
         self._turn = 0  # the step under examination
@@ -72,7 +74,7 @@ class FirstCheck:
             raise Mismatch(findings.refusal)
         self.doubt = findings.doubt
         if not findings.passes:  # The loop makes its gradient without backward().
-            self.remove()
+            self._witness.watch(self._loss.trained, detailed=True)
             if findings.factor and not math.isclose(findings.factor, self._loss.factor):
                 self._loss.adopt(Habits(factor=findings.factor))
                 return [factor_note(findings.factor)]
@@ -91,6 +93,9 @@ class FirstCheck:
         if self._witness is None or self._first is None:
             return None
         self._counts.append(self._witness.passes)
+        if not self._first.passes:
+            self._see_by_hand(self._witness, optimizer)
+            return None
         if suspected := self._first.preparation:
             seen = self._examine(self._witness, optimizer).preparation
             if seen and preparation.same(seen, suspected):
@@ -117,6 +122,14 @@ class FirstCheck:
         alike = math.isclose(findings.ratio or ratio, ratio, rel_tol=afterwards.HARMLESS)
         return None if alike and findings.doubt != afterwards.UNEVEN else afterwards.UNEVEN
 
+    def _see_by_hand(self, witness: Witness, optimizer: Optimizer) -> None:
+        """Such gradients may be stale or filtered, which the first does not show."""
+        if not self.doubt and (doubt := self._examine(witness, optimizer).doubt):
+            self.doubt, self.doubted_since = doubt, -1
+        witness.watch(self._loss.trained, detailed=True)
+        if len(self._counts) == COUNTED_STEPS:
+            self.remove()
+
     def _take_looks(self, step: int, seen: Sequence[Sequence[Any]]) -> None:
         looks, examples = list(map(Look._make, seen)), self._loss.data.examples
         self._census.see(step, looks, self._loss.setting().full_batch)
@@ -125,7 +138,7 @@ class FirstCheck:
             index, step_size = index_of(examples), self._loss.data.rank_batch_size
             spare = examples.population % step_size / examples.population
             turning = (step - 1) % self._loss.setting().steps_per_epoch == 0
-            self._coverage.see(step, looks, index, spare, turning)
+            self._coverage.see(step, looks, index, spare, turning, self._loss.shuffled)
 
     def _compare_afterwards(
         self, findings: Findings, left: dict[Tensor, Tensor], optimizer: Optimizer

@@ -13,6 +13,8 @@ from sgd_dynamics.tracker.loop_check.census import Look, row_keys
 from sgd_dynamics.tracker.loop_check.tap import Tap
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
+KEPT = 4  # inputs of earlier calls
+
 
 class Glance:
     """Counts a step's backward `passes`, and whether the loop holds a batch of `size` rows.
@@ -37,7 +39,9 @@ class Glance:
     def before_call(self, args: Any, kwargs: Any) -> None:
         if torch.is_grad_enabled() and running_loss(self._thread) is None:
             self._calls += 1
-            self._given = [t for t in tensors((args, kwargs)) if t.dim() and not t.is_nested]
+            # The model may change them in place, and may also be run on other data before backward.
+            given = [t.detach().clone() for t in tensors((args, kwargs)) if _has_rows(t)]
+            self._given = [*given, *self._given[:KEPT]]
 
     def after_call(self, output: Any) -> None:
         """Outputs say nothing about the examples."""
@@ -47,9 +51,10 @@ class Glance:
             return
         self.passes += 1
         if self.passes == 1 or self._tap:
-            held = [t for t in tensors_in(variables(self._thread)) if t.dim() and not t.is_nested]
+            held = [t for t in tensors_in(variables(self._thread)) if _has_rows(t)]
             self.sized |= any(len(t) == self._size for t in held)
-            rows = min(len(self._given[0]), self._size) if self._given else self._size
+            whole = any(len(t) == self._size for t in self._given) and self._calls > 1
+            rows = self._size if whole or not self._given else min(len(self._given[0]), self._size)
             self._batches += [
                 (rows, [t for t in held if len(t) == rows], self._given * self._direct)
             ]
@@ -69,3 +74,7 @@ class Glance:
             keys = set(row_keys(given[0]))
             self.dropped_rows = any(keys <= set(row_keys(whole)) for whole in self._whole)
         return list(filter(None, (Look.at(self._loss, *batch) for batch in self._batches)))
+
+
+def _has_rows(tensor: Tensor) -> bool:
+    return tensor.dim() > 0 and not tensor.is_nested

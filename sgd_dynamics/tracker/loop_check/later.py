@@ -39,15 +39,13 @@ _PLAIN = (
 class LaterCheck(FirstCheck):
     """Once it has settled, `loss` follows a lasting change, or there is a `doubt`.
 
-    `agreed_at` is the latest step that was seen to be as measured. A new doubt holds for all steps
-    after `doubted_since`; whoever acts on that resets it.
+    `agreed_at` is the latest step that was seen to be as measured.
     """
 
     def __init__(self, loss: LoopLoss, enabled: bool) -> None:
         super().__init__(loss, enabled)
         self.agreed_at = self._checked_at = 0
         self._origin = 0  # The steps that were taken before the tracker came.
-        self.doubted_since: int | None = None
         self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
         self._agreeing = 0  # Steps in a row that were, since the latest doubt.
         self._pattern, self._resemblance, self._loaders = Pattern(), Resemblance(), Loaders(loss)
@@ -73,7 +71,7 @@ class LaterCheck(FirstCheck):
 
     def resume(self, state: Mapping[str, Any] | None) -> None:
         """Go on with a run whose first steps are past."""
-        if not (state and state["first"] and self._witness):
+        if not (state and state["first"] and state["first"]["passes"] and self._witness):
             self.remove()
             return
         names = {one.name for one in fields(Findings)} & state["first"].keys()
@@ -114,9 +112,9 @@ class LaterCheck(FirstCheck):
     def caveats(self) -> list[str]:
         first, data = self._first or Findings(), self._loss.data
         scarce = self._census.scarce and self._counted is data and not data.examples.augmented
-        unrepeated = self._pattern.unrepeated + 2 * (first.unrepeated and not first.random) > 1
+        unrepeated = self._pattern.unrepeated + 2 * (first.altered and not first.random) > 1
         changed = (scarce or unrepeated or self._resemblance.unlike) and not self.doubt
-        return [words.AS_PASSED] * changed + [words.RANDOM] * first.random
+        return [words.AS_PASSED] * changed + [words.ON_AVERAGE] * (first.unrepeated and not changed)
 
     def see_later_optimizer(self, step: int, optimizer: Optimizer) -> None:
         if doubt := self.see_another(optimizer):

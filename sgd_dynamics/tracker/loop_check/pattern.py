@@ -49,7 +49,7 @@ class Pattern:
         if latest.tried and latest.norm and first.factor and not latest.factor:
             doubt = doubt or (words.OTHER_LOSS if other_loss else None)
             self.inexact |= not doubt
-        self.unrepeated += latest.unrepeated and not (latest.random or doubt)
+        self.unrepeated += latest.altered and not (latest.random or doubt)
         if len(self.distances) < IN_A_ROW:
             self.distances.append(latest.distance or 0.0)
             self.fixed_changes += latest.fixed_change

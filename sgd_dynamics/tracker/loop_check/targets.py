@@ -33,7 +33,7 @@ def compare(step: Evidence) -> None:
     changed = [a for a, b in zip(theirs, ours, strict=True) if not equal(a, b)]
     # An input beside that which identifies the examples may be augmented.
     if any(t.is_floating_point() and equal(t, other) for t in changed for other in given):
-        step.findings.unrepeated = True
+        step.findings.altered = True
     else:
         step.findings.retargeted = rows
 

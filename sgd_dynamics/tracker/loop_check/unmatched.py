@@ -8,6 +8,7 @@ from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import tensors, with_tensors
 from sgd_dynamics.tracker.frames import holds_a_generator, tensors_in
 from sgd_dynamics.tracker.loop_check import inputs, sizes
+from sgd_dynamics.tracker.loop_check.census import DUE_ROWS, Look
 from sgd_dynamics.tracker.loop_check.evidence import TOLERANCE, Evidence
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import norm, worst_layer
@@ -26,6 +27,8 @@ def examine(step: Evidence, our_calls: int, batches: int) -> None:
     if not step.findings.doubt:
         _doubt_loss(step, batches)
     step.findings.unrepeated, step.findings.random = True, not step.is_deterministic()
+    due = sum(Look(*look).due for look in step.findings.looks)
+    step.findings.altered = not step.findings.unchanged and bool(step.trials or due >= DUE_ROWS)
     if step.first:
         _compare_sizes(step, batches)
 

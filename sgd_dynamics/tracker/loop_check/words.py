@@ -3,8 +3,8 @@
 from sgd_dynamics.run.history import SCOPE
 
 BY_HAND = (
-    "The loop makes its gradients without backward(), and they could not be checked. The values "
-    "and the limits are for the plain gradient of loss_fn, without any clipping or noise."
+    f"{SCOPE}the plain gradient of loss_fn, without any clipping or noise. The loop makes its "
+    "gradients without backward(), and they could not be checked."
 )
 CARRIED = (
     "The gradients are not cleared between steps, so a step uses earlier ones again. Call "
@@ -30,9 +30,9 @@ AS_PASSED = (
     f"{SCOPE}the data as you passed it. The loop seems to change its batches, as mixup or "
     "augmentation does, and that is left out. To include it, pass that function as prepare=."
 )
-RANDOM = (
-    "No step on this loss can be repeated exactly, as when it draws random numbers. So the loop's "
-    "steps were compared with it only on average."
+ON_AVERAGE = (
+    "The steps could not be repeated exactly, as when the loss draws random numbers. So they were "
+    "compared with it only on average."
 )
 EASIER = (
     "The loop's loss is far lower than loss_fn's on the data as it was passed, which augmentation "
