@@ -143,6 +143,18 @@ def test_a_flat_spectrum_is_not_read_from_a_small_pool():
     assert all(abs(r["hessian/lambda_1"] - truth) < 2 * r["hessian/lambda_1_stderr"] for r in found)
 
 
+def test_augmentation_that_a_batch_shares_has_the_error_of_so_many_batches():
+    x, model = 1 + 0.1 * torch.randn(512, 1), nn.Linear(1, 1, bias=False)
+
+    def scaled(rows):
+        return 2 * torch.rand(()) * torch.stack(rows), torch.zeros(len(rows), 1)
+
+    loader = DataLoader(list(x), B, shuffle=True, collate_fn=scaled)
+    options = {"batch_size": None, "callbacks": [HessianEigenvalues(1)]}
+    found = records(model, F.mse_loss, loader, 8, **options)
+    assert_honest(found, {"hessian/lambda_1": 2 * 4 / 3 * float(x.square().mean())}, ())
+
+
 def test_heavy_tails_widen_the_pool_to_all_the_data():
     torch.manual_seed(0)
     model, x = nn.Linear(1, 1, bias=False), torch.ones(N, 1)

@@ -138,7 +138,9 @@ class Pool:
         examples = Examples.of(groups, population, self.batch_size)
         if self.source.drifting:
             return replace(examples, design_effect=math.inf)
-        if self.source.mixed or len(examples) >= population:
+        # Augmentation may draw once for a whole batch, as mixup in a collator does.
+        independent = not self.augments if self.source.mixed else len(examples) >= population
+        if independent:
             return examples
         return replace(examples, design_effect=design_effect(groups))
 

@@ -12,6 +12,7 @@ from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 TOLERANCE, HALF_TOLERANCE = 0.02, 0.08
 NOTICEABLE = 1e-5  # A distance between two gradients that rounding hardly reaches.
+FEWEST_DRAWS = 4  # Fewer batches do not show the range of an augmentation.
 INPUT_BATCHES = 64  # So many of our batches show the range of inputs.
 
 

@@ -24,7 +24,13 @@ from sgd_dynamics.tracker.loop_check import (
     words,
 )
 from sgd_dynamics.tracker.loop_check.census import DUE_ROWS, Look, index_of, row_keys
-from sgd_dynamics.tracker.loop_check.evidence import INPUT_BATCHES, NOTICEABLE, TOLERANCE, Evidence
+from sgd_dynamics.tracker.loop_check.evidence import (
+    FEWEST_DRAWS,
+    INPUT_BATCHES,
+    NOTICEABLE,
+    TOLERANCE,
+    Evidence,
+)
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import Fit, norm, rounded, whole_ratio
 from sgd_dynamics.tracker.loop_check.replay import Trial, same_outputs
@@ -136,9 +142,12 @@ class Examination(Evidence):
         return whole or any(places > set(look.places) for places in raw)
 
     def _require_alike(self, theirs: Any, ours: Sequence[Any]) -> None:
-        index = index_of(self.loss.data.examples)
+        index = index_of(examples := self.loss.data.examples)
+        if examples.augmented and len(ours) < FEWEST_DRAWS:
+            return
         for tensor, *known in zip(tensors(theirs), *map(tensors, ours), strict=False):
             shuffled = self.loss.shuffled and known[0].shape[:1] == (self.groups[0].size,)
+            shuffled = shuffled and examples.design_effect == 1
             # Rows of our own are not prepared, however unusual a batch they make.
             own = tensor.dim() and index.may_hold(tensor, len(tensor)) and index.found(tensor)
             if len(own or ()) < OWN_ROWS and (how := inputs.difference(tensor, known, shuffled)):

@@ -156,7 +156,7 @@ class LaterCheck(FirstCheck):
         doubt = self._pattern.see(step, self._first, findings, self._census, agreed)
         examples = self._loss.data.examples
         self._pattern.see_targets(findings, Shape.measured(self._loss).size, examples)
-        self._resemblance.see(findings, len(examples))
+        self._resemblance.see(findings, len(examples) / examples.design_effect)
         doubt = self._lasting_doubt() or doubt or self._resemblance.doubt
         if self._kind:
             self._kind.examined, self._kind.doubt = True, doubt

@@ -17,7 +17,7 @@ from sgd_dynamics.objective.data.evenness import SLICES, row_statistics
 from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.samplers import Incremental
 from sgd_dynamics.tracker.loop_check import words
-from sgd_dynamics.tracker.loop_check.evidence import Evidence
+from sgd_dynamics.tracker.loop_check.evidence import FEWEST_DRAWS, Evidence
 from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.witness import Call
 
@@ -38,7 +38,8 @@ def compare(step: Evidence, factor: float, turn: int) -> None:
     short = short or (step.matched is not None and Batch.of(step.matched).size != step.size)
     # Stored order may be far from even, and matters only where nothing else checks the step.
     stored = setting.scheme == Incremental.name and not loss.data.examples.augmented
-    if short or not groups or not setting.uniform or (stored and not step.findings.unrepeated):
+    few = len(groups) < (FEWEST_DRAWS if loss.data.examples.augmented else 1)
+    if short or few or not setting.uniform or (stored and not step.findings.unrepeated):
         return
     stride = max(1, len(groups) // BATCHES)
     batches = [groups[(turn + i * stride) % len(groups)].data for i in range(BATCHES)]
@@ -94,7 +95,7 @@ class Resemblance:
     def doubt(self) -> str | None:
         return words.EASIER if self.easier >= IN_A_ROW else None
 
-    def see(self, findings: Findings, examples: int) -> None:
+    def see(self, findings: Findings, examples: float) -> None:
         """Our batches come from so many `examples`, whose own mean is off by chance."""
         if not findings.differences:
             self.easier *= not findings.unchanged
@@ -104,5 +105,5 @@ class Resemblance:
         if (count := len(self.differences)) >= FEWEST_STEPS:
             table = torch.tensor(self.differences, device="cpu")
             chance = stdtrit(count - 1, 1 - FALSE_ALARMS) * table.std(0) / math.sqrt(count)
-            allowed = (chance.square() + 16 / examples).sqrt().clamp(min=HARMLESS)
+            allowed = (chance.square() + 16 / max(examples, 1)).sqrt().clamp(min=HARMLESS)
             self.unlike |= bool((table.mean(0).abs() > allowed).any())
