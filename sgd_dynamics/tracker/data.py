@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.objective import Examples
 from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.objective.data.evenness import design_effect, drifts
 from sgd_dynamics.objective.data.examples import ENDLESS
 from sgd_dynamics.objective.data.loader import (
     WEIGHTED,
@@ -119,6 +120,12 @@ class TrainingData:
     def mixed(self) -> bool:
         """Whether the measured batches are drawn anew from single examples."""
         return self._pool.source.mixed
+
+    @cached_property
+    def is_sorted(self) -> bool:
+        """Whether the stored order puts like examples together, or drifts."""
+        groups = self.examples.groups()
+        return self._pool.regrouped or design_effect(groups) > 1 or drifts(groups)
 
     @property
     def draws(self) -> int | None:

@@ -105,7 +105,9 @@ def _looked_up(
         index = index_of(examples)
         alike = [t for t in given if t.dim() and index.may_hold(t, len(t))]
         # Where inputs repeat, they do not tell their targets.
-        return max((list(index.places(t)) for t in alike if index.unique), key=_known, default=[])
+        return max(
+            (list(index.places(t)) for t in alike if not index.twins), key=_known, default=[]
+        )
 
     examples = data.examples
     if 0 < _known(places := places_in(examples)) < len(places):

@@ -6,6 +6,7 @@ were due that their absence means something.
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -39,19 +40,21 @@ def row_keys(tensor: Tensor) -> Iterator[int]:
 class Index:
     """Finds rows among `examples`, by the first of their tensors that tells them apart.
 
-    `column` is that tensor's place in a batch. If `unique`, no two of its rows are equal.
+    `column` is that tensor's place in a batch. `twins` are the places whose rows others have too.
     """
 
     def __init__(self, examples: Examples) -> None:
         self.share, runs = len(examples) / examples.population, merge(examples.batches)
         self.column: int | None = None
+        self.twins: set[int] = set()
         self._tensors = tensors(runs[0].data)
         whole = len(runs) == 1 and runs[0].divisible
         for column, rows in enumerate(tensors(runs[0].data) if whole else ()):
-            self._places = {key: place for place, key in enumerate(row_keys(rows))}
+            keys = list(row_keys(rows))
+            self._places = {key: place for place, key in enumerate(keys)}
             if len(self._places) >= DISTINCT * len(rows):
                 self.column, self._dtype, self._shape = column, rows.dtype, rows.shape[1:]
-                self.unique = len(self._places) == len(rows)
+                self.twins = {self._places[k] for k, count in Counter(keys).items() if count > 1}
                 break
 
     def __len__(self) -> int:

@@ -85,7 +85,7 @@ class Coverage:
             self.partial, self.since = True, max(self.since, self.level_at + 1)
         elif unseen <= allowed:
             self.restart(step)
-        elif recognized and (few or (index.unique and self._repeats_too_often(count, spare))):
+        elif recognized and (few or (not index.twins and self._repeats_too_often(count, spare))):
             self.partial = True
 
     def _tilt(self, step: int, scores: Tensor) -> None:

@@ -81,7 +81,8 @@ class Examination(Evidence):
             self._look_for_a_fixed_change(matched=bool(fit))
         if self.by_rows and self.calls and ours.calls and not self.findings.doubt:
             unmatched.doubt_shapes(self, ours.calls[0], self.matched if fit else None)
-        if not (self.first or (fit and self.findings.unchanged) or batches > len(self.portions)):
+        known = fit and self.findings.unchanged and not index_of(self.loss.data.examples).twins
+        if not (self.first or known or batches > len(self.portions)):
             resemblance.compare(self, fit.factor if fit else self.measured_share, turn)
 
     # What goes into the model

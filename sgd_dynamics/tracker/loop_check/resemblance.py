@@ -1,8 +1,8 @@
 """Whether steps that cannot be repeated on our own examples are at least like steps on them.
 
 Each is set beside a batch of ours at the same weights. If the loop draws from what we measure, the
-two differ by chance alone: in the model's inputs, in the loss's slopes at its outputs and in the
-loss. Augmentation and mixup may change all that, but they never make the loss much lower.
+two differ by chance alone: in the model's inputs, the targets, the loss and its slopes at the
+outputs. Augmentation and mixup may change all that, but they never make the loss much lower.
 """
 
 import math
@@ -15,11 +15,11 @@ from torch import Tensor
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.evenness import SLICES, row_statistics
 from sgd_dynamics.objective.data.trees import tensors
-from sgd_dynamics.samplers import Incremental
 from sgd_dynamics.tracker.loop_check import words
 from sgd_dynamics.tracker.loop_check.evidence import FEWEST_DRAWS, Evidence
 from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.witness import Call
+from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 FEWEST_STEPS, KEPT_STEPS = 6, 32
 FALSE_ALARMS = 1e-6  # for each statistic at each step
@@ -32,14 +32,9 @@ WIDTH = 2 * (1 + SLICES)
 
 def compare(step: Evidence, factor: float, turn: int) -> None:
     """Fill in the findings. The step's last portion has `factor` times the loss of its batch."""
-    loss, setting = step.loss, step.loss.setting()
+    loss = step.loss
     groups = [group for group in loss.groups if group.size == step.size]
-    short = step.by_rows and step.calls and step.calls[0].rows != step.size
-    short = short or (step.matched is not None and Batch.of(step.matched).size != step.size)
-    # Stored order may be far from even, and matters only where nothing else checks the step.
-    stored = setting.scheme == Incremental.name and not loss.data.examples.augmented
-    few = len(groups) < (FEWEST_DRAWS if loss.data.examples.augmented else 1)
-    if short or few or not setting.uniform or (stored and not step.findings.unrepeated):
+    if not _is_comparable(step, len(groups)):
         return
     stride = max(1, len(groups) // BATCHES)
     batches = [groups[(turn + i * stride) % len(groups)].data for i in range(BATCHES)]
@@ -51,10 +46,27 @@ def compare(step: Evidence, factor: float, turn: int) -> None:
         [[torch.tensor([value], device="cpu")] for value in (theirs, ours.loss)],
         [_inputs(calls), _inputs(step.replay.first_calls(batches))],
         [[slopes / factor for slopes in _slopes(calls)], _slopes(ours.calls[:1])],
+        [tensors(step.matched)[-1:], [tensors(batch)[-1] for batch in batches]],
     ]
     step.findings.differences = [value for pair in sides for value in _differences(*pair)]
-    if loss.shuffled and len(groups) >= BATCHES and 0 < theirs < EASIER * ours.loss:
+    if _draws_evenly(loss) and len(groups) >= BATCHES and 0 < theirs < EASIER * ours.loss:
         step.findings.easier = all(theirs < EASIER * trial.loss for trial in trials)
+
+
+def _is_comparable(step: Evidence, batches: int) -> bool:
+    """Not if the step is short, or if the loop's order alone may make its batches unlike ours."""
+    loss, examples = step.loss, step.loss.data.examples
+    short = step.by_rows and step.calls and step.calls[0].rows != step.size
+    short = short or (step.matched is not None and Batch.of(step.matched).size != step.size)
+    if short or batches < (FEWEST_DRAWS if examples.augmented else 1):
+        return False
+    if _draws_evenly(loss):
+        return True
+    return loss.setting().uniform and not (step.findings.unchanged or loss.data.is_sorted)
+
+
+def _draws_evenly(loss: LoopLoss) -> bool:
+    return loss.shuffled or loss.setting().replacement
 
 
 def _inputs(calls: list[Call]) -> list[Tensor]:

@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.objective import Examples
+from sgd_dynamics.objective.data.loader import GIVEN_BATCHES
 from sgd_dynamics.objective.data.trees import equal, tensors, with_tensors
+from sgd_dynamics.samplers import Incremental
 from sgd_dynamics.tracker.loop_check.census import index_of
 from sgd_dynamics.tracker.loop_check.evidence import NOTICEABLE, Evidence
 from sgd_dynamics.tracker.loop_check.gradients import Fit
+
+_FIXED = Incremental.name, GIVEN_BATCHES, "full-batch"  # The loop takes our very batches.
 
 
 def compare(step: Evidence) -> None:
@@ -20,8 +24,17 @@ def compare(step: Evidence) -> None:
     examples, theirs = step.loss.data.examples, tensors(step.matched)
     if examples.augmented:
         return
-    by_rows = index_of(examples).column is not None
-    ours, rows = (_with_our_rows if by_rows else _our_batch)(theirs, examples)
+    if index_of(examples).column is not None:
+        ours, rows = _with_our_rows(theirs, examples)
+    elif examples.mixed:
+        return
+    else:
+        alike = [g for g in step.loss.groups if equal(tensors(g.data)[0], theirs[0])]
+        whole = len(examples) >= examples.population and step.last is step.portions[0]
+        step.findings.altered = whole and not alike and step.loss.setting().scheme in _FIXED
+        if len(alike) != 1 or equal(ours := tensors(alike[0].data), theirs):
+            return
+        rows = alike[0].size
     if not rows:
         return
     matched = step.trials[-1]
@@ -43,17 +56,19 @@ def is_no_chance(changed: int, rows: int, examples: Examples) -> bool:
     if len(examples) >= examples.population:
         return changed > 0
     # More such twins than this would have shown among our own examples.
-    return changed > 2 + 12 * rows / len(examples)
+    return changed > 2 + 4 * (3 + len(index_of(examples).twins)) * rows / len(examples)
 
 
 def _with_our_rows(theirs: list[Tensor], examples: Examples) -> tuple[list[Tensor], int]:
     """A batch's tensors with ours in the rows that we know, and how many of those were others."""
     index, parts = index_of(examples), [t.detach().cpu() for t in theirs]
     key = parts[index.column or 0]
-    if not (index.unique and key.dim() and index.may_hold(key, len(key))):
+    if not (key.dim() and index.may_hold(key, len(key))):
         return theirs, 0
     known = {row: place for row, place in enumerate(index.places(key)) if place is not None}
-    if not known or (index.share == 1 and len(known) < len(key)):  # Mixup changes both.
+    if index.share == 1 and len(known) < len(key):  # Mixup changes both.
+        return theirs, 0
+    if not (known := {row: place for row, place in known.items() if place not in index.twins}):
         return theirs, 0
     rows, places = (torch.tensor(list(one), device="cpu") for one in (known, known.values()))
     ours = tensors(examples.take(places).batches[0].data)
@@ -66,12 +81,3 @@ def _with_our_rows(theirs: list[Tensor], examples: Examples) -> tuple[list[Tenso
             differs |= ~same.reshape(len(rows), -1).all(1)
             parts[column] = part.index_copy(0, rows, own.to(part))
     return parts, int(differs.sum())
-
-
-def _our_batch(theirs: list[Tensor], examples: Examples) -> tuple[list[Tensor], int]:
-    """The same where rows cannot be looked up, from our whole batch with these inputs."""
-    groups = [] if examples.mixed else examples.groups()
-    alike = [group for group in groups if equal(tensors(group.data)[0], theirs[0])]
-    if len(alike) != 1 or equal(tensors(alike[0].data), theirs):
-        return theirs, 0
-    return tensors(alike[0].data), alike[0].size
