@@ -106,7 +106,7 @@ class TrainingData:
     def is_rest_of(self, earlier: "TrainingData") -> bool:
         """Whether this is what is left of a stream that training uses up."""
         shorter = self.examples.population < earlier.examples.population
-        return self._reading.streams and shorter and not self._pool.source.unread
+        return self.streams and shorter and not self._pool.source.unread
 
     @property
     def stored(self) -> int | None:
@@ -115,6 +115,10 @@ class TrainingData:
         if self._reading.items != "examples":
             return None
         return data.size if isinstance(data, Batch) else len(data)
+
+    @property
+    def streams(self) -> bool:
+        return self._reading.streams
 
     @property
     def mixed(self) -> bool:

@@ -131,6 +131,7 @@ class Follower(Measurer):
 
     def _after(self) -> None:
         self.step, self._started = self.step + 1, True
+        self._left.note(search=self.step >= self._schedule.next_step)
         self._last_step.note()
         if self._rule_check.compare():
             self._journal.amend_after(-1, drop_criteria)

@@ -16,6 +16,7 @@ from sgd_dynamics.run.history import SCOPE
 from sgd_dynamics.stability.events import AFTER_SPIKE
 from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.last_step import LastStep
+from sgd_dynamics.tracker.left_state import LeftState
 from sgd_dynamics.tracker.loop_check import LoopCheck
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.measurement import Moment, distrust_criteria
@@ -59,6 +60,7 @@ class Measurer:
         self._recorder, self._schedule = recorder, schedule
         self._sharded = isinstance(loss, ShardedLoss)
         self._last_step = LastStep(() if self._sharded else loss.trained)
+        self._left = LeftState(loss, enabled=not self._sharded)
         self._weights_before: dict[Tensor, Tensor] | None = None
         self.check = (ShardedCheck if self._sharded else LoopCheck)(loss, check_loop)
         self.watcher = Watcher(loss)
@@ -68,12 +70,13 @@ class Measurer:
         return self._journal.run
 
     def measure_at_the_end(self) -> None:
-        if self.run.records and self.run.records[-1]["step"] == self.step:
-            self._measure_if_adjusted()
-            return
-        if self._on_any_rank(self._last_step.has_moved()):
-            self.check.doubt = self.check.doubt or MOVED
-        self.measure()
+        with self._left.restored() as intact:
+            if self.run.records and self.run.records[-1]["step"] == self.step:
+                self._measure_if_adjusted()
+                return
+            if self._on_any_rank(self._last_step.has_moved() or not intact):
+                self.check.doubt = self.check.doubt or MOVED
+            self.measure()
 
     def measure(
         self, moment: Moment | None = None, final: bool = True, criteria: bool = True

@@ -10,13 +10,15 @@ from typing import Any
 from sgd_dynamics.callbacks import Callback
 from sgd_dynamics.callbacks.values import report_failure
 from sgd_dynamics.objective import Objective
+from sgd_dynamics.run.history import SCOPE
 from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.measurement import Measurement, Moment, distrust, measure
 from sgd_dynamics.tracker.untracked import Untracked
 
 MARKED = "The records of such steps are marked by loop/differs, and no event rests on them."
-REREAD = "The data changed during the run, so each record is of the data at its step."
+REREAD = f"{SCOPE}the data as it was at each step: it changed during the run."
+STREAM_MOVED = "The stream moved on during the run, so each record is of its state at that step."
 
 
 class Recorder:
@@ -79,7 +81,7 @@ class Recorder:
             run.doubt(f"The data could not be read again, and may have changed: {cause}")
             return False
         if changed and run.records:
-            run.note(REREAD)
+            run.note(STREAM_MOVED if self._loss.data.streams else REREAD)
         elif changed:
             run.setting = self._loss.setting()
         return changed

@@ -144,6 +144,7 @@ class Tracker:
             averages_batches=averages_batches,
             told_batch_size=uncut and not isinstance(loader, IterableDataset),
         )
+        self._loss.sources = getattr(loader, "dataset", loader), prepare
         self._loss.batch_sampler = getattr(loader, "batch_sampler", None)
         if steps_per_epoch is not None:
             steps = whole_number("steps_per_epoch", steps_per_epoch, minimum=1)

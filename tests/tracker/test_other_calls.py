@@ -198,10 +198,11 @@ def rescales_between(model, x, y, _):
         (skips_after_backward, {}, "leaves them out"),
         (penalizes_now_and_then, {}, "On some batches"),
         (takes_turns, {}, "Some steps differ"),
+        (lambda m, x, y, i: takes_turns(m, x, y, i // 3), {}, "Some steps differ"),
         (keeps_to_a_part, {}, "a part of the data"),
         (never_clears, {}, "zero_grad"),
-        (picks_a_path, {"model": with_paths()}, "anew at each step"),
-        ((weighted := Weighted()).body, {"loss_fn": weighted}, "anew at each step"),
+        (picks_a_path, {"model": with_paths()}, "anew for each batch"),
+        ((weighted := Weighted()).body, {"loss_fn": weighted}, "anew for each batch"),
         (stays_near_the_start, {}, "starts from zero"),
         (
             lambda m, x, y, _: plain(m, x[:, :2], y).backward(),
@@ -640,6 +641,18 @@ def stale():
 def test_gradients_that_are_set_a_step_late_are_marked():
     with pytest.warns(RuntimeWarning, match="without backward"):
         assert all(marked(run(stale(), 8)))
+
+
+def sets_a_path_for_each_batch(model, x, y, _):
+    for path in range(2):
+        model.path, rows = path, torch.randperm(256)[:16]
+        x, y = X[rows], Y[rows]
+        (plain(model, x, y) / 2).backward()
+
+
+def test_a_path_that_is_set_for_each_accumulated_batch_is_marked():
+    with pytest.warns(RuntimeWarning, match="anew for each batch"):
+        assert all(marked(run(sets_a_path_for_each_batch, 8, with_paths())))
 
 
 def also_validates(model, x, y, _):

@@ -4,19 +4,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 # A factor has changed if it is this far from ours, and lasts if two steps agree this well.
 CHANGED, LASTS, NEAR = 0.05, 0.01, 0.25
+RECENT = 32
+Turn = tuple[int, tuple[Any, ...]]  # A step and its `Shape`, as plain values.
 
 
 class Shape(NamedTuple):
     """A step's backward passes, its batches, their size, and its factor on the loss, if known.
 
-    It is `short` if it has fewer examples than those that are measured.
+    It is `short` if it has fewer examples than those that are measured, as an epoch's last may.
     """
 
     passes: int
@@ -40,7 +42,8 @@ class Shape(NamedTuple):
             size = findings.batch_size or max(size, (findings.rows or 0) * by_rows)
         factor = findings.factor and findings.factor * first.later
         accumulate = int(min(findings.accumulate, loss.batches))
-        short = accumulate < ours.accumulate or findings.smallest < ours.size
+        short = 0 < findings.smallest < ours.size and not loss.data.examples.given
+        short = short or accumulate < ours.accumulate
         return cls(findings.passes, accumulate, size, factor, short)
 
     def is_like(self, other: "Shape", tolerance: float = CHANGED) -> bool:
@@ -53,10 +56,6 @@ class Shape(NamedTuple):
         ratios += [self.factor / other.factor] if self.factor and other.factor else []
         return all(math.isclose(ratio, 1, rel_tol=NEAR) for ratio in ratios)
 
-    def strays_from(self, other: "Shape") -> bool:
-        """Whether it is far from the other, and not as an epoch's last step may be."""
-        return not self.is_near(other) and (self.exceeds(other) or not self.short)
-
     def exceeds(self, other: "Shape") -> bool:
         """No epoch's last step does."""
         return self.accumulate > other.accumulate or self.size > other.size
@@ -66,6 +65,19 @@ class Shape(NamedTuple):
         scaled = self.factor is not None
         factor = f", and descends {self.factor:.3g} times the loss" if scaled else ""
         return f"takes {batches} of {self.size} examples{factor}"
+
+
+def turns(earlier: Sequence[Turn], step: int, seen: Shape) -> list[Turn]:
+    """The recent steps that were far from the one checked before them."""
+    recent = [turn for turn in earlier[:-1] if turn[0] > step - RECENT] + list(earlier[-1:])
+    same = recent and seen.is_near(Shape(*recent[-1][1]))
+    return recent if same else [*recent, (step, tuple(seen))]
+
+
+def take_turns(recent: Sequence[Turn]) -> bool:
+    """Whether steps have twice gone back to a former shape, which no schedule does so soon."""
+    shapes = [Shape(*shape) for _, shape in recent]
+    return sum(any(map(one.is_near, shapes[:i])) for i, one in enumerate(shapes)) >= 2
 
 
 def lasting(shapes: Sequence[Shape]) -> bool:

@@ -146,12 +146,16 @@ class Examination(Evidence):
         index = index_of(examples := self.loss.data.examples)
         if examples.augmented and len(ours) < FEWEST_DRAWS:
             return
+        # In sorted data the first batch is the most extreme, and we may hold nothing like it.
+        margin = 4 if self.loss.data.is_sorted and not self.loss.shuffled else 1
         for tensor, *known in zip(tensors(theirs), *map(tensors, ours), strict=False):
             shuffled = self.loss.shuffled and known[0].shape[:1] == (self.groups[0].size,)
             shuffled = shuffled and examples.design_effect == 1
             # Rows of our own are not prepared, however unusual a batch they make.
             own = tensor.dim() and index.may_hold(tensor, len(tensor)) and index.found(tensor)
-            if len(own or ()) < OWN_ROWS and (how := inputs.difference(tensor, known, shuffled)):
+            if len(own or ()) < OWN_ROWS and (
+                how := inputs.difference(tensor, known, shuffled, margin)
+            ):
                 raise Mismatch(f"The values in the loop's first batch have {how}. {PREPARE}")
 
     # Where the loop's own batch is found
@@ -285,11 +289,20 @@ class Examination(Evidence):
     def _settle(self, fit: Fit) -> None:
         factor = rounded(fit.factor * self.times, max(1e-4, 2 * fit.distance))
         if len(self.portions) > 1:
+            self._doubt_earlier_outputs()
             factor = self._allow_for_earlier(fit, factor)
         self.findings.factor = factor
         exact = self.tolerance == TOLERANCE
         if exact and (fit.distance < NOTICEABLE or self.is_deterministic()):
             self.findings.distance = fit.distance
+
+    def _doubt_earlier_outputs(self) -> None:
+        """The loop may set something on the model for each batch, and we see only the last."""
+        self.replay.calls = calls = self.portions[-2].calls
+        kept = calls and all(call.outputs for call in calls) and self.tolerance == TOLERANCE
+        if kept and self.replay.through_outputs() is None and self.replay.is_repeatable():
+            self.findings.doubt = words.SWITCHED
+        self.replay.calls = self.calls
 
     def _allow_for_earlier(self, fit: Fit, factor: float) -> float:
         """The step's factor, given that the batch before the last may have another on its loss."""

@@ -14,7 +14,9 @@ FEWEST_VALUES, MOST_VALUES = 200, 2**18
 KEPT, PADDED = 0.55, 0.5
 
 
-def difference(theirs: Tensor, ours: Sequence[Tensor], shuffled: bool) -> str | None:
+def difference(
+    theirs: Tensor, ours: Sequence[Tensor], shuffled: bool, margin: float = 1
+) -> str | None:
     """How `theirs` lies outside the range of `ours`, tensors with a row for each example.
 
     Three sizes are compared: the root mean square, that about our mean, and that about each row's
@@ -33,7 +35,7 @@ def difference(theirs: Tensor, ours: Sequence[Tensor], shuffled: bool) -> str | 
         known = known[:, torch.randint(len(first), shape, generator=generator, device="cpu")].mean(
             2
         )
-    low, high = known.amin(1) / MARGIN**2, known.amax(1) * MARGIN**2
+    low, high = known.amin(1) / (margin * MARGIN) ** 2, known.amax(1) * (margin * MARGIN) ** 2
     if not ((high > 0) & ((seen < low) | (seen > high))).any() or _keeps_our_values(theirs, ours):
         return None
     their = _described(their_first, their_second)

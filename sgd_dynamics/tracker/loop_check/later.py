@@ -30,7 +30,7 @@ _PLAIN = (
     "_origin",
     "_checked_at",
     "_agreeing",
-    "_strayed_at",
+    "_turns",
     "_followed",
     "_drifts",
 )
@@ -49,7 +49,7 @@ class LaterCheck(FirstCheck):
         self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
         self._agreeing = 0  # Steps in a row that were, since the latest doubt.
         self._pattern, self._resemblance, self._loaders = Pattern(), Resemblance(), Loaders(loss)
-        self._strayed_at: int | None = None
+        self._turns: list[changes.Turn] = []
         self._followed = self._drifts = False  # Whether steps have changed once, and again.
         self._rhythm, self._counted = Rhythm(), loss.data
         self._kind: Kind | None = None
@@ -189,13 +189,13 @@ class LaterCheck(FirstCheck):
 
     def _compare_shape(self, step: int, seen: Shape, odd: list[Shape]) -> str | None:
         loss, ours = self._loss, Shape.measured(self._loss)
-        if seen.is_like(ours, SAME_AS_TOLD if loss.is_told else changes.CHANGED):
-            if odd and odd[0].strays_from(ours):
-                twice, self._strayed_at = self._strayed_at, step
-                if twice is not None and step - twice < IN_A_ROW:
-                    differing = f"Some steps differ: one {odd[0]}. {words.UNFOLLOWED}"
-                    self._raise_doubt(step, differing, None)
-                    return None
+        if not seen.short:
+            self._turns = changes.turns(self._turns, step, seen)
+        if changes.take_turns(self._turns):
+            differing = f"Some steps differ: one {seen}. {words.UNFOLLOWED}"
+            self._pattern.always = self._pattern.always or differing
+            self._lasting_doubt()
+        elif seen.is_like(ours, SAME_AS_TOLD if loss.is_told else changes.CHANGED):
             self._agree(step, certain=bool(seen.factor))
         elif changes.lasting([*odd, seen]):
             change = f"By step {step:,} a step {seen}."

@@ -1,0 +1,65 @@
+"""The closing record is of what the last step descended, whatever an evaluation has set since."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import prune
+from torch.utils.data import DataLoader, TensorDataset
+
+import sgd_dynamics as sgd
+from tests.tracker.dense import EIGENVALUE, top_eigenvalue
+from tests.tracker.training import dataset, network
+
+X, Y = dataset(64).tensors
+GAIN = 1.0
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head, self.config = network(), nn.Softsign(), SimpleNamespace(flip=False)
+        self.register_buffer("temperature", torch.ones(()))
+
+    def forward(self, x):
+        return GAIN * self.head(self.body(-x if self.config.flip else x)) / self.temperature
+
+
+def closed_after(change):
+    model, criterion, data = Model(), nn.CrossEntropyLoss(), TensorDataset(X, Y)
+    optimizer, batches = torch.optim.SGD(model.parameters(), 0.1), DataLoader(data, 32)
+    with sgd.track(model, optimizer, criterion, batches, callbacks=EIGENVALUE, every=[]) as tracker:
+        for x, y in batches:
+            optimizer.zero_grad()
+            criterion(model(x), y).backward()
+            optimizer.step()
+        expected = top_eigenvalue(model, lambda m, b: F.cross_entropy(m(b[0]), b[1]), [(X, Y)])
+        change(model, criterion, data)
+        after = model(X), criterion.reduction, data.tensors
+    assert model(X).equal(after[0]) and (criterion.reduction, data.tensors) == after[1:]
+    return tracker.records[-1], expected
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, criterion, data: setattr(criterion, "reduction", "sum"),
+        lambda model, criterion, data: setattr(data, "tensors", (3 * X, Y)),
+        lambda model, criterion, data: setattr(model, "head", nn.Identity()),
+        lambda model, criterion, data: setattr(model.config, "flip", True),
+        lambda model, criterion, data: model.temperature.fill_(0.5),
+        lambda model, criterion, data: globals().update(GAIN=2 * GAIN),
+    ],
+)
+def test_what_is_set_after_the_last_step_does_not_count_and_stays_set(change):
+    record, expected = closed_after(change)
+    assert record["hessian/lambda_1"] == pytest.approx(expected, rel=2e-3)
+    assert "loop/differs" not in record
+
+
+def test_a_model_that_is_rebuilt_after_the_last_step_is_marked():
+    with pytest.warns(RuntimeWarning, match="after the last step"):
+        record, _ = closed_after(lambda m, *_: prune.l1_unstructured(m.body[0], "weight", 5))
+    assert record["loop/differs"]
