@@ -7,26 +7,24 @@ differ. Where it is not found, as under mixup, only large differences are believ
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.objective.random_streams import stream_states
-from sgd_dynamics.tracker.frames import holds_a_generator, tensors_in
+from sgd_dynamics.tracker.frames import tensors_in
 from sgd_dynamics.tracker.loop_check import (
+    accumulation,
     candidates,
+    given,
     inputs,
-    preparation,
     resemblance,
     targets,
     unmatched,
     words,
 )
-from sgd_dynamics.tracker.loop_check.census import DUE_ROWS, Look, index_of, row_keys
+from sgd_dynamics.tracker.loop_check.census import index_of, row_keys
 from sgd_dynamics.tracker.loop_check.evidence import (
-    FEWEST_DRAWS,
-    INPUT_BATCHES,
     NOTICEABLE,
     TOLERANCE,
     Evidence,
@@ -34,9 +32,7 @@ from sgd_dynamics.tracker.loop_check.evidence import (
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import Fit, norm, rounded, whole_ratio
 from sgd_dynamics.tracker.loop_check.replay import Trial, same_outputs
-from sgd_dynamics.tracker.loop_check.witness import Portion
 
-MOST_BATCHES, OWN_ROWS = 512, 4
 LOOKUP = 16  # The loop's examples are looked for among this many times the measured ones.
 
 
@@ -45,7 +41,7 @@ class Examination(Evidence):
 
     def run(self, turn: int) -> None:
         """`turn` picks the batch of ours that a step is set beside."""
-        ours, batches = self._first_trial(), len(self.portions)
+        ours, batches = given.first_trial(self), len(self.portions)
         calls = [call for portion in self.portions for call in portion.calls]
         if calls and ours.calls:
             rows = self.findings.count_batches(calls, ours.calls)
@@ -55,7 +51,7 @@ class Examination(Evidence):
                 self.findings.count_rows(rows, self.size, self.loss.data.examples.population)
                 if self.findings.accumulate < len(rows) and not self.loss.is_divisible:
                     self.findings.take_pieces_for_batches(rows)
-        self._look_for_our_examples(ours)
+        given.look_for_our_examples(self, ours)
         attacks = self.probed and not any(call.probing for call in (*calls, *ours.calls))
         if attacks and calls and ours.calls and not self.findings.unchanged:
             self.findings.doubt = words.ADVERSARIAL
@@ -78,87 +74,12 @@ class Examination(Evidence):
         elif not (self.findings.factor or self.last.by_hand):
             unmatched.examine(self, len(ours.calls), batches)
         if not (self.first or self.drew or self.loss.data.examples.augmented):
-            self._look_for_a_fixed_change(matched=bool(fit))
+            given.look_for_a_fixed_change(self, matched=bool(fit))
         if self.by_rows and self.calls and ours.calls and not self.findings.doubt:
             unmatched.doubt_shapes(self, ours.calls[0], self.matched if fit else None)
         known = fit and self.findings.unchanged and not index_of(self.loss.data.examples).twins
         if not (self.first or known or batches > len(self.portions)):
             resemblance.compare(self, fit.factor if fit else self.measured_share, turn)
-
-    # What goes into the model
-
-    def _first_trial(self) -> Trial:
-        compared = self.loss.groups[:MOST_BATCHES] if self.calls and self.first else []
-        if ours := self.replay.first_calls([group.data for group in compared]):
-            self._require_alike(
-                self.calls[0].inputs, [call.inputs for call in ours[:INPUT_BATCHES]]
-            )
-            firsts = [tensors(call.inputs)[:1] for call in (self.calls[0], *ours)]
-            if all(firsts):
-                theirs, *known = (tensor for (tensor,) in firsts)
-                held, n = self.calls[0].variables, self.loss.data.examples.population
-                self.findings.preparation = preparation.find(theirs, known, held, n)
-        try:
-            return self.replay.trial(self.groups[0].data)
-        except (RuntimeError, ValueError, TypeError, IndexError) as error:
-            kinds = [inputs.kinds(call.inputs) for call in (*self.calls[:1], *ours[:1])]
-            if len(set(kinds)) < 2 or len(set(map(len, kinds))) > 1:
-                raise
-            raise Mismatch(
-                f"The loop gives the model {', '.join(kinds[0])}, but the data gives it "
-                f"{', '.join(kinds[1])}, on which it fails. {PREPARE}"
-            ) from error
-
-    def _look_for_our_examples(self, ours: Trial) -> None:
-        size = self.groups[0].size
-        own = [Look.at(self.loss, size, [], tensors(call.inputs)) for call in ours.calls]
-        self.findings.direct = all(look.given == size for look in own if look)
-        for portion in self.portions:
-            call = portion.calls[0] if portion.calls else None
-            if call and not (self.by_rows and call.rows):
-                continue
-            held = tensors_in(call.variables if call else portion.variables)
-            rows, given = (call.rows or 0, tensors(call.inputs)) if call else (self.size, [])
-            if look := Look.at(self.loss, rows, held, given * self.findings.direct):
-                self.findings.looks.append(tuple(look))
-                self.findings.unchanged = (look.given or 0) >= max(2, look.due / 2)
-
-    def _look_for_a_fixed_change(self, matched: bool) -> None:
-        """The model gets none of our rows. Or it is not seen, and our rows do not fit."""
-        if not (looks := [Look(*look) for look in self.findings.looks]):
-            return
-        if looks[-1].given and self._lacks_a_row(looks[-1]) and not holds_a_generator():
-            self.findings.alters_some = True
-            self.findings.doubt = words.SOME_ROWS
-        unfit = not (self.calls or matched) and bool(looks[-1].places) and bool(self.trials)
-        if (looks[-1].given == 0 or unfit) and not holds_a_generator():
-            self.findings.fixed_change = not unfit or self.is_deterministic()
-
-    def _lacks_a_row(self, look: Look) -> bool:
-        """Whether the model was given all of the loop's batch but for a few of our rows."""
-        index, call = index_of(self.loss.data.examples), self.calls[0]
-        held = (t for t in tensors_in(call.variables) if index.may_hold(t, call.rows or 0))
-        raw = (set(index.found(t)) for t in held)
-        whole = index.share == 1 and look.given != call.rows
-        return whole or any(places > set(look.places) for places in raw)
-
-    def _require_alike(self, theirs: Any, ours: Sequence[Any]) -> None:
-        index = index_of(examples := self.loss.data.examples)
-        if examples.augmented and len(ours) < FEWEST_DRAWS:
-            return
-        # In sorted data the first batch is the most extreme, and we may hold nothing like it.
-        margin = 4 if self.loss.data.is_sorted and not self.loss.shuffled else 1
-        for tensor, *known in zip(tensors(theirs), *map(tensors, ours), strict=False):
-            shuffled = self.loss.shuffled and known[0].shape[:1] == (self.groups[0].size,)
-            shuffled = shuffled and examples.design_effect == 1
-            # Rows of our own are not prepared, however unusual a batch they make.
-            own = tensor.dim() and index.may_hold(tensor, len(tensor)) and index.found(tensor)
-            if len(own or ()) < OWN_ROWS and (
-                how := inputs.difference(tensor, known, shuffled, margin)
-            ):
-                raise Mismatch(f"The values in the loop's first batch have {how}. {PREPARE}")
-
-    # Where the loop's own batch is found
 
     def _fit_on(self, batch: Any, streams: Any = None) -> Fit | None:
         try:
@@ -171,7 +92,7 @@ class Examination(Evidence):
             return None
         self.matched = batch
         if self.first:
-            self._require_alike(batch, [group.data for group in self.groups])
+            given.require_alike(self, batch, [group.data for group in self.groups])
         if self.groups[0].divisible:
             rows, n = Batch.of(batch).size, self.loss.data.examples.population
             if rows > self.size:
@@ -228,8 +149,8 @@ class Examination(Evidence):
         rows = sum(call.rows or 0 for portion in self.portions for call in portion.calls)
         if not (self.by_rows and self.calls and rows < self.size < self.loss.setting().n):
             return False
-        given = tensors(self.calls[0].inputs)[0]
-        keys, shape = set(row_keys(given)), (self.size, *given.shape[1:])
+        first = tensors(self.calls[0].inputs)[0]
+        keys, shape = set(row_keys(first)), (self.size, *first.shape[1:])
         held = (t for t in tensors_in(self.calls[0].variables) if not t.is_nested)
         return any(t.shape == shape and keys <= set(row_keys(t)) for t in held)
 
@@ -289,48 +210,9 @@ class Examination(Evidence):
     def _settle(self, fit: Fit) -> None:
         factor = rounded(fit.factor * self.times, max(1e-4, 2 * fit.distance))
         if len(self.portions) > 1:
-            self._doubt_earlier_outputs()
-            factor = self._allow_for_earlier(fit, factor)
+            accumulation.doubt_earlier_outputs(self)
+            factor = accumulation.allow_for_earlier(self, fit, factor)
         self.findings.factor = factor
         exact = self.tolerance == TOLERANCE
         if exact and (fit.distance < NOTICEABLE or self.is_deterministic()):
             self.findings.distance = fit.distance
-
-    def _doubt_earlier_outputs(self) -> None:
-        """The loop may set something on the model for each batch, and we see only the last."""
-        self.replay.calls = calls = self.portions[-2].calls
-        kept = calls and all(call.outputs for call in calls) and self.tolerance == TOLERANCE
-        if kept and self.replay.through_outputs() is None and self.replay.is_repeatable():
-            self.findings.doubt = words.SWITCHED
-        self.replay.calls = self.calls
-
-    def _allow_for_earlier(self, fit: Fit, factor: float) -> float:
-        """The step's factor, given that the batch before the last may have another on its loss."""
-        earlier, expected = self.portions[-2], self.share * self.times
-        ways = {(p.site, *(call.site for call in p.calls)) for p in self.portions[-2:]}
-        apart = len(ways) > 1 and len(self.portions) == 2
-        if not apart and math.isclose(fit.factor, self.share, rel_tol=1e-3):
-            return factor
-        factors = self._factors_on(earlier)
-        alike = any(math.isclose(f, fit.loss_factor, rel_tol=self.tolerance / 4) for f in factors)
-        totals = [(f + fit.loss_factor) * self.times / 2 for f in factors]
-        weighed = any(math.isclose(total, expected, rel_tol=self.tolerance) for total in totals)
-        counts = [Look(*look) for look in self.findings.looks]
-        known = [bool(one.places) for one in counts if one.due >= DUE_ROWS]
-        if apart and ((factors and not alike and not weighed) or len(set(known)) > 1):
-            raise Mismatch(
-                "A step has backward passes from two places in the loop, with other weights or on "
-                f"other data, as for replayed examples. {WHOLE_LOSS}"
-            )
-        if factors and not alike and 1 / 3 < factor / expected < 3:
-            return expected  # The loop weighs its batches, as by their numbers of tokens.
-        return factor
-
-    def _factors_on(self, portion: Portion) -> list[float]:
-        """The loop's loss over ours, for each guess at that batch."""
-        self.replay.calls, factors = portion.calls, []
-        guesses = candidates.from_variables(portion, self.groups[0], self.size, self.by_rows)
-        for batch in (*guesses, candidates.among(self.loss.data, portion, 1)):
-            with suppress(Exception):  # The guess was no batch at all.
-                factors.append(portion.loss / self.replay.trial(batch).loss)
-        return factors
