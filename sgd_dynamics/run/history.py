@@ -14,6 +14,7 @@ Outcome = Literal["running", "finished", "diverged", "interrupted", "failed"]
 ERROR = "error/"
 ORDER = "order"  # The topic of the alert for badly mixed data.
 SCOPE = "The values are for "  # A note that begins so is shown in the verdict's opening.
+SETTLED = 0.2  # A spike has passed once the loss is within this share of its level before.
 _BLOW_UP = 100
 
 

@@ -50,12 +50,12 @@ def run_charts(judged: Judgement) -> dict[str, Chart]:
     steps = sorted([*judged.at, *(row["step"] for row in judged.run.watched)])
     first, last = min(steps, default=0), max(steps, default=0)
     if overflow := judged.overflow:
-        events.append(Event("The loss is no longer finite, so curves end", overflow[1], GREY))
+        events.append(Event("The loss is no longer finite", overflow[1], GREY))
         last = next((step for step in steps if step > overflow[1]), last)
     margin = 0.03 * (last - first) or 1
     shared: dict[str, Any] = {"events": events, "x_range": (first - margin, last + margin)}
     charts = {}
-    for name, chart in _contents(judged.run):
+    for name, chart in _contents(judged):
         if chart.series:
             # Ratios and rates that start near 0 are read against their top, on a linear axis.
             usual = False if name in ("ratios", "rate", "accuracy") else None
@@ -67,14 +67,18 @@ def run_charts(judged: Judgement) -> dict[str, Chart]:
 def _above_zero(chart: Chart) -> Chart:
     """In a dead network a value is zero but for rounding, and would flatten a logarithmic axis."""
     values = chart.values
-    if not chart.logarithmic or values.min() > NEGLIGIBLE * np.median(values):
+    # After a blow-up the median is huge, and it is the start that sets the scale.
+    starts = [start for one in chart.series if (start := np.asarray(one.y)[0]) > 0]
+    floor = NEGLIGIBLE * min([np.median(values), *starts])
+    if not chart.logarithmic or values.min() > floor:
         return chart
-    kept = values[values > NEGLIGIBLE * np.median(values)]
+    kept = values[values > floor]
     return replace(chart, y_range=(kept.min() / 10, 2 * kept.max()))
 
 
-def _contents(run: History) -> Iterator[tuple[str, Chart]]:
-    yield "loss", _loss(run)
+def _contents(judged: Judgement) -> Iterator[tuple[str, Chart]]:
+    run = judged.run
+    yield "loss", _loss(judged)
     yield "sharpness", _sharpness(run)
     rates = _series(run, ("steps/lr_max", "the highest of every few steps", BLACK))
     rates = rates or _series(run, ("lr", "at each measurement", BLACK))
@@ -86,14 +90,18 @@ def _contents(run: History) -> Iterator[tuple[str, Chart]]:
     yield "traces", _traces(run)
 
 
-def _loss(run: History) -> Chart:
-    series = _series(
-        run,
-        ("steps/loss_max", "the worst batch of every few steps", SKY),
-        ("probe/loss", "training set, at measurements", BLACK),
-        ("test/loss", "test", PURPLE),
+def _loss(judged: Judgement) -> Chart:
+    run, worst = judged.run, judged.run.readings("steps/loss_max")
+    if worst and (overflow := judged.overflow):
+        # A blow-up may fit in one row, which ends after it. So draw the climb from the start.
+        worst[-1] = worst[-1]._replace(step=min(worst[-1].step, overflow[1] - 1))
+        worst[:0] = [one for one in run.readings("probe/loss")[:1] if one.step < worst[0].step]
+    marker = "." if len(worst) <= SPARSE else None
+    series = _curve(worst, "the worst batch of every few steps", SKY, marker=marker)
+    series += _series(
+        run, ("probe/loss", "training set, at measurements", BLACK), ("test/loss", "test", PURPLE)
     )
-    short = run.setting.short_batch and run.series("steps/loss_max")[0] and not run.diverged
+    short = run.setting.short_batch and worst and not run.diverged
     note = "Lone blue peaks may be an epoch's short last batch." if short else ""
     if ORDER in run.alerts:
         note = "The data is badly mixed: similar examples arrive together. Shuffle it."
@@ -113,8 +121,8 @@ def _ratios(run: History) -> Chart:
             series[index] = replace(one, dash=":")
         elif one.label == EVENTS["edge_of_stability"] and one.marker:
             series[index] = replace(one, marker="s")
-    note = "Reaching 1 is normal while the loss falls. A low value is not headroom: it does not "
-    note += "tell how far the rate can rise."
+    note = "Reaching 1 is normal while the loss falls. A low value does not mean that a "
+    note += "higher learning rate is safe."
     return Chart(
         "Criteria (each is met at 1)",
         "Each coloured curve is a published criterion, which the rest of the verdict explains.",

@@ -207,9 +207,7 @@ class Watch:
         if self._confirmed_peak:
             highest = Reading(*self._confirmed_peak)
             reason += f", and on more examples at {highest}, at step {highest.step:,}"
-        if touched := highest.value >= self._level:
-            reason += f", but never stayed at {self._level:g} or more for three measurements"
-        return Finding("not seen", reason=reason, touched=touched)
+        return Finding("not seen", reason=reason, touched=highest.value >= self._level)
 
     def _doubt(self, step: int) -> Finding:
         if self._on_fixed_subset and not self._confirmations:

@@ -98,7 +98,7 @@ def test_a_whole_verdict():
 @pytest.mark.parametrize(
     ("sharpness", "begins", "ends"),
     [
-        ([2, 3, 4, 4], "Stable: ", "try a higher one."),
+        ([2, 3, 4, 4], "Stable: ", "that rate can tell."),
         ([5, 20, 20, 21, 20], "At the edge of stability, reached by step 200", "loss falls."),
         (
             [50, 60, 70],
@@ -107,7 +107,7 @@ def test_a_whole_verdict():
         ),
         ([5, 5, 20, 20], "Possibly at the edge", "loss falls."),
         ([5, 5, 5, 16.5], "Possibly at the edge that the batches' noise sets", "falls."),
-        ([5, 20, 20, 20, 4, 4, 4], "Stable now: ", "higher one."),
+        ([5, 20, 20, 20, 4, 4, 4], "Stable now: ", "that rate can tell."),
         ([5], "CAUTION: The optimizer took no step", "learning rate."),
     ],
 )
@@ -128,8 +128,8 @@ def test_the_regime_comes_first(sharpness, begins, ends):
         ([2, 2, 2, 2.01], "did not clearly fall: it went from 2.00 to 2.01 in 600 steps."),
         ([2, math.inf, math.nan, math.nan], "by step 200 (epoch 2) the loss was no longer"),
         ([2, math.inf, 1, math.nan], "by step 600 (epoch 6) the loss was no longer"),
-        ([2, 1, 0.1, 1.5], "But it was lower at step 400 (0.100). Try a lower"),
-        ([2, 7, 3, 1], "but only after rising to 7.00 at step 200. Try a lower"),
+        ([2, 1, 0.1, 1.5], "But it was lower around step 400 (0.100). Try a lower"),
+        ([2, 7, 3, 1], "but only after rising to 7.00 by step 200. Try a lower"),
         ([-1, -2, -3, -4], "The loss fell from -1.00 to -4.00"),
     ],
 )
@@ -153,6 +153,9 @@ def test_a_spike_between_measurements_is_told_with_the_true_range_of_rates():
     assert "η between 0.01 and 4." in verdict and "Nothing here needs action" not in verdict
     assert "was 0.150 at step 200 and 0.200 at step 400" in verdict
     spikes[0].recovered = None
+    assert "back at its earlier level by step 600." in opening(run)
+    assert "checkpoint" not in opening(run) and "Not healthy" not in opening(run)
+    run.records[-1]["probe/loss"], spikes[0].before = 0.7, 0.5
     assert "It had not recovered by step 600." in opening(run)
     assert "Go back to a checkpoint" in opening(run) and "lower" not in opening(run)
 
@@ -213,7 +216,7 @@ def test_a_blow_up_during_a_warm_up_names_the_rate_and_the_step():
 
 def test_a_spike_that_took_long_to_make_up_for_gets_advice():
     lines = opening(run_of([2, 3, 4, 4], spikes=[Spike(300, "loss", 1, 9, 0.1, 0.1, 520)]))
-    assert "about 220 of them" in lines and "bad batch near step 300" in lines
+    assert "level by step 520" in lines and "bad batch near step 300" in lines
 
 
 @pytest.mark.parametrize("probe", [0.3, 1.0])
@@ -223,9 +226,7 @@ def test_a_loss_that_stalls_while_steps_overshoot_gets_no_all_clear(probe):
     assert ("little since step 200" in opening(run)) == (probe == 1)
     assert ("Nothing here needs action" in opening(run)) == (probe < 1)
     assert ("lower learning rate" in opening(run)) == (probe == 1)
-    assert ("step 500, steps overshot" in str(run.summary())) == (probe == 1)
-    run.watched[:0] = [{"step": 250, "steps/loss": 0.5}, {"step": 480, "steps/loss": 0.4}]
-    assert "lower learning rate" not in opening(run)
+    assert "still falls" not in opening(run)
 
 
 @pytest.mark.parametrize("n", [992, 1000])
@@ -285,21 +286,21 @@ def test_the_figure_opens_with_the_loss_and_explains_its_symbols():
 
 
 def test_what_needs_action_comes_first_and_is_not_called_stable():
-    spiked = run_of([2, 3, 4], spikes=[Spike(300, "loss", 1, 9, 0.1, 0.1)])
+    spiked = run_of([2, 3, 4], spikes=[Spike(300, "loss", 0.5, 9, 0.1, 0.1)])
     mixed = run_of([2, 3, 4], alerts={"stairs": "Stairs.", "order": "Badly mixed."})
     assert [line[:6] for line in opening(spiked).splitlines()] == ["SPIKE ", "Not he", "The lo"]
     assert [line[:6] for line in opening(mixed).splitlines()][:3] == ["Badly ", "Not he", "Stairs"]
-    assert "headroom" not in opening(spiked) + opening(mixed)
+    assert "is safe" not in opening(spiked) + opening(mixed)
     dead = with_losses(run_of([90, 0.1, 0.1, 0.1]), [2, 80, 50, 40])
     assert "Stable" not in opening(spiked) + opening(mixed) + opening(dead)
-    assert "rose from 2.00 to 40.0 in 600 steps, by way of 80.0 at step 200." in opening(dead)
+    assert "rose from 2.00 to 40.0 in 600 steps, and had reached 80.0 by step 200." in opening(dead)
 
 
 @pytest.mark.parametrize("losses", [[2, 7, 3, 1], [2, 2, 2, 3], [2, 1, 0.5, math.nan]])
 @pytest.mark.parametrize("spikes", [[], [Spike(300, "loss", 1, 9, 0.1, 0.1)]])
 def test_no_advice_on_the_rate_is_given_over_a_bad_order(losses, spikes):
     run = with_losses(run_of([5, 30, 20, 20], spikes=spikes), losses)
-    assert "lower learning rate" in opening(run)
+    assert "lower learning rate" in opening(run) or "a tenth of the" in opening(run)
     run.alerts["order"] = "Badly mixed."
     assert opening(run).startswith("Badly mixed.") and "lower learning" not in opening(run)
     assert opening(run).endswith("Fix the data's order before you change anything else.")
@@ -343,8 +344,8 @@ def test_the_regime_is_read_from_measurements_that_tell_of_the_present(change):
 @pytest.mark.parametrize(
     ("sharpness", "regime", "edge"),
     [
-        ([5, 22, 18, 18, 18], "Near the edge", "touched, but not held"),
-        ([5, 5, 20, 20, 18], "Near the edge", "touched, but not held"),
+        ([5, 22, 18, 18, 18], "Near the edge", "met, but not three times in a row"),
+        ([5, 5, 20, 20, 18], "Near the edge", "met, but not three times in a row"),
         ([5, 5, 18, 18, 18], "Near the edge", "not reached"),
         ([5, 5, 5, 5, 20], "Possibly at the edge", "undetermined"),
         ([20, 20, 20, 9, 9], "from step 0 to step 400.", "left after step 400."),
@@ -360,7 +361,7 @@ def test_the_regime_and_the_line_on_the_edge_agree(sharpness, regime, edge):
 
 
 def test_a_damaged_run_is_not_said_to_be_at_the_edge():
-    run = run_of([5, 20, 20, 20], spikes=[Spike(320, "loss", 1, 9, 0.1, 2.0)])
+    run = run_of([5, 20, 20, 20], spikes=[Spike(320, "loss", 0.3, 9, 0.1, 2.0)])
     assert "\nNot healthy: at step 600" in opening(run) and "edge" not in opening(run)
 
 
@@ -406,14 +407,47 @@ def test_only_what_was_sampled_is_called_a_sample(drawn, words):
     assert f"3 measurements on {words}." in str(run.summary())
 
 
-def test_a_probe_lost_in_its_error_is_neither_quoted_nor_drawn():
+def test_a_probe_lost_in_its_error_is_not_drawn():
     watched = [
         {"step": step, "update/ratio": 0.9, "update/ratio_stderr": stderr}
         for step, stderr in ((8, 0.1), (16, 18000.0))
     ]
     summary = run_of([2, 3], watched=watched).summary()
-    assert "overshot" not in str(summary)
     assert list(run_charts(summary)["ratios"].series[0].x) == [8]
+
+
+def test_the_loss_panel_shows_the_climb_to_an_overflow():
+    row = {"step": 8, "steps/count": 8, "steps/first_not_finite": 7}
+    run = run_of([30, 30], watched=[row | {"steps/loss": 1e32, "steps/loss_max": 1e33}])
+    chart = run_charts(with_losses(run, [2, math.nan]).summary())["loss"]
+    assert (list(chart.series[0].x), list(chart.series[0].y)) == ([0, 6], [2, 1e33])
+    assert chart.y_range is None
+
+
+@pytest.mark.parametrize("alerts", [{}, {"order": "Badly mixed."}])
+def test_a_loss_far_above_what_well_mixed_steps_saw_is_a_setback(alerts):
+    watched = [{"step": step, "steps/loss": 0.2} for step in range(8, 600, 8)]
+    lines = opening(run_of([2, 3, 4, 4], watched=watched, alerts=alerts))
+    assert "Not healthy, though under" in lines and ("(0.200)" in lines) == (not alerts)
+
+
+def test_a_surge_between_measurements_gives_its_height():
+    watched = [{"step": 8, "steps/loss": 5e3, "steps/loss_max": 4e4}]
+    high, low = (
+        opening(with_losses(run_of([9] * 4, watched=watched), [2.3, 4, 4, end])) for end in (4, 1)
+    )
+    assert high.startswith("COLLAPSED") and "had reached 4.00e+04 by step 8." in high
+    assert "only after rising to 4.00e+04" in low and "needs action" not in low
+
+
+def test_a_loss_that_hardly_fell_gets_no_all_clear():
+    lines = opening(with_losses(run_of([2] * 4), [2.3, 2.27, 2.24, 2.2]))
+    assert "less than a tenth" in lines and "needs action" not in lines
+
+
+def test_an_edge_that_was_met_before_it_held_says_so():
+    edge = run_of([5, 27, 17, 22, 22, 22]).summary().verdict.criteria[0]
+    assert "in passing at step 200, then held from a point between steps 400 and 600" in edge
 
 
 def test_few_measurements_are_drawn_as_points():

@@ -189,6 +189,11 @@ def test_a_spike_in_a_fast_fall_is_measured_from_just_before_it():
     assert spike.before == pytest.approx(1.1) and spike.recovered == 51
 
 
+def test_a_steep_first_fall_hides_no_later_spike():
+    (spike,) = spikes_in([0.126, *(0.09 - 0.001 * step for step in range(32)), 0.138, *[0.05] * 8])
+    assert (spike.step, spike.recovered) == (34, 35)
+
+
 def test_a_gradients_spike_in_which_a_scattered_loss_doubles_is_the_losss():
     finder, spikes = SpikeFinder(), []
     for step in range(1, 100):

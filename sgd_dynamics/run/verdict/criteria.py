@@ -7,7 +7,7 @@ from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.regime import AT, FAR_PAST, RATIO, SHARPNESS, last_at, regime
 from sgd_dynamics.run.verdict.spikes import leap_of_rate
 from sgd_dynamics.stability import EVENTS
-from sgd_dynamics.stability.events import CONFIRMED
+from sgd_dynamics.stability.events import CONFIRMED, CRITERIA
 from sgd_dynamics.stability.readings import reading, readings
 
 _MEANINGS = {
@@ -60,10 +60,17 @@ def _applies(judged: Judgement, event: str) -> bool:
 def _found(judged: Judgement, event: str) -> str:
     finding = judged.findings[event]
     if finding.step is None:
-        return f"{finding.status} ({finding.reason})"
+        status = "met, but not three times in a row" if finding.touched else finding.status
+        return f"{status} ({finding.reason})"
     onset = "true from the start"
     if finding.after is not None:
-        onset = f"first met between steps {finding.after:,} and {finding.step:,}"
+        key, level = CRITERIA[event]
+        ratios = (reading(one, CONFIRMED + key) or reading(one, key) for one in judged.sound)
+        met = [one.step for one in ratios if one and one.value >= level]
+        onset = "first met"
+        if met and met[0] <= finding.after:
+            onset = f"met in passing at step {met[0]:,}, then held from a point"
+        onset += f" between steps {finding.after:,} and {finding.step:,}"
         if not judged.setting.full_batch:
             onset += f" (epochs {judged.epoch(finding.after)} and {judged.epoch(finding.step)})"
     if examples := judged.at[finding.step].get(f"{CONFIRMED}examples"):
@@ -78,9 +85,8 @@ def _edge(judged: Judgement) -> str:
         words = _edge_before_blow_up(judged) if finding.step is None else words
         return f"{EVENTS[SHARPNESS]}: {words}"
     meaning = _MEANINGS[SHARPNESS]
-    if finding.status == "not seen":
-        how_close = "touched, but not held" if finding.touched else "not reached when measured"
-        found = f"{how_close} ({finding.reason})"
+    if finding.status == "not seen" and not finding.touched:
+        found = f"not reached when measured ({finding.reason})"
     elif finding.step is not None and (ratio := judged.lately(RATIO)):
         if ratio.value >= AT and not judged.bounded_steps:
             meaning = _HOW_FAR
@@ -127,6 +133,8 @@ def _proposition_8(judged: Judgement) -> str:
     if obstacle := _obstacle(judged):
         return f"Proposition 8 (a research question about shuffling) does not apply {obstacle}."
     if (step := judged.events["proposition_8"]) is None:
+        if judged.findings["proposition_8"].touched:
+            return f"{_QUESTION} In this run it was so only in passing."
         return f"{_QUESTION} {_ANSWERS[judged.status['proposition_8']]}"
     since = "from the start" if step == min(judged.at) else f"by {judged.when(step)}"
     return f"{_QUESTION} By its test, this run was that sharp {since}."

@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from sgd_dynamics.run.history import legible
 from sgd_dynamics.run.verdict.criteria import criteria_in_full
-from sgd_dynamics.run.verdict.judgement import OVERSHOOT, Judgement
+from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.regime import NEAR, RATIO
 from sgd_dynamics.run.verdict.spikes import spikes_in_full
 from sgd_dynamics.run.verdict.troubles import doubts, failures
@@ -33,7 +32,7 @@ def details(judged: Judgement, opening: list[str]) -> list[str]:
         *_set_up(judged),
         *dict.fromkeys(line for line in left_over if not any(line in said for said in opening)),
         *_sharpness(judged),
-        *_steps(judged),
+        *_clipping(judged),
         *spikes_in_full(judged),
         *criteria_in_full(judged),
         *(note for note in judged.run.notes if note not in opening),
@@ -114,15 +113,7 @@ def _sharpness(judged: Judgement) -> Iterator[str]:
         yield "Muon's steps have a bounded size, so it can train well far past its limit."
 
 
-def _steps(judged: Judgement) -> Iterator[str]:
-    """What was watched between measurements."""
-    # A lower ratio says nothing to act on, and would pass for headroom.
-    for probe in judged.run.step_probes()[-1:]:
-        if legible(probe) and probe.value >= OVERSHOOT and not judged.wrecked:
-            yield (
-                f"Around step {probe.step:,}, steps overshot, so that each gained little or "
-                "nothing. That is usual at the edge and with noisy batches."
-            )
+def _clipping(judged: Judgement) -> Iterator[str]:
     rows = [row for row in judged.run.watched or judged.run.records if "steps/clipped" in row]
     if any(row["steps/clipped"] for row in rows):
         counts = [row.get("steps/count", 1) for row in rows]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from statistics import median
 
 from sgd_dynamics.run.history import ORDER, History, Spike, legible
+from sgd_dynamics.run.verdict.losses import setback, settled, thrown_up
 from sgd_dynamics.stability import EVENTS, find_event, find_plateau
 from sgd_dynamics.stability.events import STREAK, counted
 from sgd_dynamics.stability.readings import Reading, reading, readings
@@ -21,7 +22,9 @@ class Judgement:
     """The events and the plateau of `run` as it is now, even if it goes on."""
 
     def __init__(self, run: History) -> None:
-        self.run = replace(run, records=list(run.records), watched=list(run.watched))
+        spikes = [settled(run, spike) for spike in run.spikes]
+        run = replace(run, records=list(run.records), watched=list(run.watched), spikes=spikes)
+        self.run, self.setback, self.thrown_up = run, setback(run), thrown_up(run)
         self.setting, self.outcome = run.setting, run.outcome
         self.findings = {event: find_event(event, run.setting, run.records) for event in EVENTS}
         self.events = {event: finding.step for event, finding in self.findings.items()}
@@ -83,12 +86,14 @@ class Judgement:
 
     @property
     def collapsed(self) -> bool:
-        """Whether the loss surged, and has come down but learnt nothing since."""
+        """Whether the loss surged, and ends no lower than it began."""
         losses = self.run.readings("probe/loss")
         if self.diverged or self.surge is None or len(losses) < 2:
             return False
-        share = losses[-1].value / losses[0].value
-        return share > UNLEARNT and (share < CLIMBED or self.flat)
+        level, means = UNLEARNT * losses[0].value, self.run.series("steps/loss")[1]
+        # One last step does not undo what the run had learnt.
+        alone = self.thrown_up and not self.unrecovered and means[-1] < level
+        return losses[-1].value > level and not alone
 
     @property
     def bounded_steps(self) -> bool:
@@ -141,24 +146,6 @@ class Judgement:
         level = [one for one in losses if one.step <= half and 0 < STALLED * one.value < last]
         probes = [one.value for one in self.run.step_probes() if one.step > half and legible(one)]
         return level[0].step if level and probes and median(probes) >= OVERSHOOT else None
-
-    @property
-    def still_falls(self) -> bool:
-        """Whether the steps' mean loss is clearly lower in the last quarter than in the second."""
-        means, end = self.run.readings("steps/loss"), max(self.at)
-        earlier = [one.value for one in means if end / 4 < one.step <= end / 2]
-        latest = [one.value for one in means if one.step > 3 * end / 4]
-        return bool(earlier and latest) and median(latest) < UNLEARNT * median(earlier)
-
-    @property
-    def last_examples(self) -> int | None:
-        """The size of an epoch's short last batch, if the run ended on it at a far higher loss."""
-        setting, last = self.setting, self.run.readings("probe/loss")[-1]
-        if setting.replacement or last.step % setting.steps_per_epoch:
-            return None
-        before = [one.value for one in self.run.readings("steps/loss")[-STREAK:]]
-        thrown = before and last.value - 2 * last.stderr > 2 * max(before) > 0
-        return setting.short_batch if thrown else None
 
     def short_batch_before(self, spike: Spike) -> int | None:
         """The size of an epoch's short last batch, if `spike` began right after it."""

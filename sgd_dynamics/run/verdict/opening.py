@@ -2,11 +2,11 @@
 
 from sgd_dynamics.run.history import ORDER, SCOPE, Spike
 from sgd_dynamics.run.verdict.judgement import Judgement
+from sgd_dynamics.run.verdict.losses import peak
 from sgd_dynamics.run.verdict.regime import FAR_PAST, NEAR, RATIO, regime, share_of_limit
 from sgd_dynamics.run.verdict.spikes import (
     cause,
     examples,
-    is_brief,
     leap_of_rate,
     serious_spike,
     spike_in_brief,
@@ -17,13 +17,10 @@ from sgd_dynamics.stability.events import CRITERIA, EDGES
 from sgd_dynamics.stability.readings import readings
 
 MOST_LINES = 5
-# A loss that has given back this share of its fall is not simply falling.
-RELAPSE = 0.25
-# Nor is one that rose to this multiple of its start on the way.
-SURGE = 1.5
+SLOW = 0.9  # A loss that ends above this share of its start has hardly fallen.
 _NO_HEADROOM = (
-    "This ratio is not headroom: it does not tell how far the learning rate can rise. To find out, "
-    "try a higher one."
+    "Being under the limit does not mean that a higher learning rate is safe: only a run at that "
+    "rate can tell."
 )
 _DROP_LAST = "pass drop_last=True to the loader, to leave out an epoch's short last batch"
 _AVOID_LEAP = "avoid the leap in the learning rate's schedule"
@@ -72,9 +69,12 @@ def _trigger(judged: Judgement) -> str:
 
 def _short_batch_first(judged: Judgement, advice: str) -> str:
     """The `advice` for a wrecked run, after a cure that costs less."""
-    if judged.onset and judged.short_batch_before(judged.onset):
-        return f"First {_DROP_LAST}. If that is not enough, {advice[0].lower()}{advice[1:]}"
-    return advice
+    short = judged.onset and judged.short_batch_before(judged.onset)
+    return _drop_last_first(advice) if short else advice
+
+
+def _drop_last_first(advice: str) -> str:
+    return f"First {_DROP_LAST}. If that is not enough, {advice[0].lower()}{advice[1:]}"
 
 
 def _after_collapse(judged: Judgement) -> str:
@@ -150,42 +150,30 @@ def _course(judged: Judgement, at_edge: bool, eventful: bool) -> tuple[str, str]
     first, last = losses[0], losses[-1]
     course = f"from {first} to {last} in {last.step - first.step:,} step{'s' * (last.step > 1)}"
     cure = _cure(judged, at_edge, calm)
-    lowest = min(losses, key=lambda one: one.value)
-    highest = max(losses, key=lambda one: one.value)
-    surged = highest.value > SURGE * max(first.value, last.value) > 0
-    peak = f"{highest} at step {highest.step:,}"
-    if judged.collapsed and judged.trend < 0:
-        return f"The loss went {course}.", cure
-    if judged.trend >= 0:
-        went = "rose" if judged.trend else "did not clearly fall: it went"
-        return (
-            f"The loss {went} {course}{f', by way of {peak}' * (surged and not judged.spikes)}.",
-            cure,
-        )
-    fell = f"The loss fell {course}"
-    if not judged.badly_mixed and (rest := judged.last_examples):
-        return f"{fell}, but the last step, on only {examples(rest)}, threw it back up.", (
-            f"To prevent that, {_DROP_LAST}."
-        )
-    if surged and not judged.spikes:
-        return f"{fell}, but only after rising to {peak}.", cure
-    if last.value - lowest.value > RELAPSE * (first.value - lowest.value):
-        return f"{fell}. But it was lower at step {lowest.step:,} ({lowest}).", cure
+    top = None if judged.spikes and not judged.collapsed else peak(judged.run)
+    height = top and f"{top} by step {top.step:,}"
+    went = {-1: "fell", 0: "did not clearly fall: it went", 1: "rose"}[judged.trend]
+    fell = f"The loss {'went' if judged.collapsed and judged.trend < 0 else went} {course}"
+    if (rest := judged.thrown_up) and not (judged.collapsed or judged.unrecovered):
+        thrown = f"{fell}. The last step, on only {examples(rest)}, threw it up."
+        return thrown, f"To prevent that, {_DROP_LAST}."
+    if judged.collapsed or judged.trend >= 0:
+        return f"{fell}{f', and had reached {height}' * bool(top)}.", cure
+    if best := judged.setback:
+        return f"{fell}. But it was lower around step {best.step:,} ({best}).", cure
+    if top:
+        return f"{fell}, but only after rising to {height}.", cure
     if judged.unrecovered or judged.badly_mixed:
         return f"{fell}.", cure
-    serious = serious_spike(judged, at_edge)
-    if serious and (slow := [spike for spike in judged.spikes if not is_brief(spike)]):
-        lost = sum((spike.recovered or 0) - spike.step for spike in slow)
-        return f"{fell}, but about {lost:,} of them went into making up for a spike.", _avoid(
-            judged, serious
-        )
-    if serious:
+    if serious := serious_spike(judged, at_edge):
         return f"{fell}.", _avoid(judged, serious)
     if not at_edge and (since := judged.stalled):
-        advice = "Its steps overshoot, so try a lower learning rate."
-        if judged.still_falls:
-            advice = "It still falls, so train for longer, or compare a run at another rate."
+        advice = "Compare a longer run, and one at a lower learning rate."
+        advice = _drop_last_first(advice) if judged.setting.short_batch else advice
         return f"{fell}, but little since step {since:,}.", advice
+    if calm and last.value > SLOW * first.value > 0:
+        advice = f"If you expected more, train for longer or try another rate. {_NO_HEADROOM}"
+        return f"{fell}, so by less than a tenth.", advice
     ratio = judged.lately(RATIO)
     if at_edge and ratio and ratio.value >= FAR_PAST and not judged.bounded_steps:
         return f"{fell}.", "Few runs stay this far past the limit, so a lower rate is safer."
@@ -203,16 +191,16 @@ def _cure(judged: Judgement, at_edge: bool, calm: bool) -> str:
     spike = worst_spike(judged)
     if spike and spike.recovered is None:
         return _avoid(judged, spike)
-    if spike and (leap_of_rate(spike) or judged.short_batch_before(spike)):
+    if spike:
         return f"To prevent another spike, {_prevention(judged, spike)}."
     if at_edge:
         return "Try a lower learning rate."
     if advice := _past_instability(judged):
         return advice
-    if judged.trend == 0:
+    if judged.trend == 0 and not judged.setback:
         both = "Compare runs at a tenth of the learning rate and at ten times it."
         return f"No measured instability explains that. {both}" if calm else ""
-    return "It may have been unstable between measurements. Try a lower learning rate." * calm
+    return "It may have been unstable between measurements. Try a lower learning rate."
 
 
 def _avoid(judged: Judgement, spike: Spike) -> str:

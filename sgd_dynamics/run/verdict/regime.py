@@ -32,8 +32,8 @@ def regime(judged: Judgement) -> Regime:
     if (ratio := judged.lately(RATIO)) is None:
         return Regime(f"Stability was not judged: {judged.findings[SHARPNESS].reason}.", False)
     near, share = ratio.value >= NEAR, _measured(judged, SHARPNESS)
-    if judged.unrecovered or judged.badly_mixed or judged.trend > 0:
-        under = ", though now under the stability limit" * (
+    if judged.unrecovered or judged.badly_mixed or judged.trend > 0 or judged.setback:
+        under = ", though under the stability limit" * (
             max(one.value for one in judged.latest(RATIO)) < NEAR
         )
         return Regime(f"Not healthy{under}: {share}", near)

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from sgd_dynamics.run import Spike
+from sgd_dynamics.run.history import SETTLED
 from sgd_dynamics.tracker.watch.rows import Step
 
 # The usual level is the median of LEVEL steps, and the usual scatter the largest change between
@@ -16,8 +17,8 @@ FEWEST = 12
 # A spike is this many scatters above the level for two steps, or for one.
 LASTING, SINGLE = 2.0, 12.0
 ALONE = 9.0  # The gradient norm's rise that counts where the loss is known and stays calm.
+LONG_CALM = 24  # The most steps whose mean must confirm a recovery.
 CALM = 4  # Steps in a row at the old level that make a recovery.
-SETTLED = 0.2  # The share of the old level by which their mean may still lie above it.
 PATIENCE = 128  # Steps after which the new level counts as the usual one.
 MOST_SPIKES = 100
 
@@ -103,7 +104,9 @@ class SpikeFinder:
         if len(past) < FEWEST:
             return None
         level = statistics.median(past[-LEVEL:])
-        scatter = max(abs(a - b) for a, b in pairwise(past))
+        changes = [b - a for a, b in pairwise(past)]
+        # Scatter goes both ways. A fall that no rise comes near is progress.
+        scatter = min(max(map(abs, changes)), 2 * max(0, *changes))
         lasting = min(value, before) - level > max(least, LASTING * scatter)
         if not (lasting or value - level > SINGLE * scatter):
             return None
@@ -140,10 +143,10 @@ class SpikeFinder:
         ceiling = max(self.ceiling or 0, harmless * math.sqrt(abs(spike.before * spike.peak)))
         self.calm = self.calm + 1 if value <= ceiling else 0
         # Over a long wait, a few low batches in a row come by chance.
-        count = min(max(CALM, (step.step - spike.step) // 4), HISTORY)
-        self.since = [*self.since, value][-HISTORY:]
+        count = min(max(CALM, (step.step - spike.step) // 4), LONG_CALM)
+        self.since = [*self.since, value][-LONG_CALM:]
         rise = statistics.fmean(self.since[-count:]) - spike.before
-        allowed = max(SETTLED * abs(spike.before), self.scatter / math.sqrt(count))
+        allowed = max(SETTLED * abs(spike.before), self.scatter / 2 / math.sqrt(count))
         if self.calm >= CALM and (harmless or rise <= allowed):
             spike.recovered = step.step - CALM + 1
             self.ceiling = None

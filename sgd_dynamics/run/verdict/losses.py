@@ -1,0 +1,76 @@
+"""The course of the loss: measured on the training set, and between that as the steps saw it."""
+
+import math
+from dataclasses import replace
+from itertools import groupby
+from statistics import fmean, stdev
+
+from sgd_dynamics.run.history import ORDER, SCOPE, SETTLED, History, Spike
+from sgd_dynamics.stability.readings import Reading, readings
+
+LOSS, MEAN, WORST = "probe/loss", "steps/loss", "steps/loss_max"
+PARTS = 8  # The steps' losses are averaged over each of so many parts of the run.
+# A setback is a loss of this many times the best, and above it by this share of the first.
+SETBACK, NOTICEABLE = 1.4, 0.02
+RELAPSE = 0.25  # So is one that has given back this share of its fall.
+SURGE, BATCH_SURGE = 1.5, 3.0  # times the start, for a measurement and for a few steps' mean
+
+
+def settled(run: History, spike: Spike) -> Spike:
+    """The `spike`, as recovered if the last measurement shows it. Batches need longer to."""
+    losses = readings(run.records[-1:], LOSS)
+    if spike.recovered is not None or spike.quantity != "loss" or not losses:
+        return spike
+    last, level = losses[0], spike.before + SETTLED * abs(spike.before)
+    back = last.step > spike.step and last.value + last.stderr <= level
+    return replace(spike, recovered=last.step) if back else spike
+
+
+def setback(run: History) -> Reading | None:
+    """The lowest level that the loss had, if it ends far above that."""
+    if len(losses := run.readings(LOSS)) < 2:
+        return None
+    first, last = losses[0], losses[-1]
+    best = min(losses + _levels(run), key=lambda one: one.value + 2 * one.stderr)
+    rise = last.value - best.value - 2 * math.hypot(last.stderr, best.stderr)
+    far = best.value > 0 and rise > (SETBACK - 1) * best.value
+    far = far or rise > RELAPSE * (first.value - best.value)
+    return best if far and rise > NOTICEABLE * abs(first.value) else None
+
+
+def thrown_up(run: History) -> int | None:
+    """The size of an epoch's short last batch, if the run ended on it at a far higher loss."""
+    setting, losses, before = run.setting, run.readings(LOSS), _means(run)[-2:]
+    if not (losses and before) or setting.replacement or losses[-1].step % setting.steps_per_epoch:
+        return None
+    level = fmean(one.value for one in before)
+    rise = losses[-1].value - 2 * losses[-1].stderr - level
+    far = rise > max((SETBACK - 1) * abs(level), NOTICEABLE * abs(losses[0].value))
+    return setting.short_batch if far else None
+
+
+def peak(run: History) -> Reading | None:
+    """The highest loss seen, if the run went far above both its start and its end."""
+    losses = run.readings(LOSS)
+    ends = max(losses[0].value, losses[-1].value)
+    surged = any(one.value > SURGE * ends > 0 for one in losses)
+    surged = surged or any(one.value > BATCH_SURGE * ends > 0 for one in _means(run))
+    return max(losses + run.readings(WORST), key=lambda one: one.value) if surged else None
+
+
+def _means(run: History) -> list[Reading]:
+    """The steps' mean losses, unless they may be of other examples or another loss."""
+    scoped = any(note.startswith(SCOPE) for note in run.notes)
+    comparable = run.setting.uniform and not (run.doubts or ORDER in run.alerts or scoped)
+    return readings(run.watched, MEAN) if comparable else []
+
+
+def _levels(run: History) -> list[Reading]:
+    """The mean loss in each part of the run, at its middle step."""
+    means, levels = _means(run), []
+    for _, part in groupby(means, lambda one: (one.step - 1) * PARTS // means[-1].step):
+        steps, values, _ = zip(*part, strict=True)
+        if len(values) > 1:
+            stderr = stdev(values) / math.sqrt(len(values))
+            levels.append(Reading(steps[len(steps) // 2], fmean(values), stderr))
+    return levels
