@@ -35,7 +35,7 @@ def opening(judged: Judgement) -> list[str]:
     lines = [f"CAUTION: {doubt}" for doubt in caution]
     if max(judged.at) == 0:
         return [*lines, f"Only the start was measured. {_start(judged)}".rstrip()]
-    if not (lines or judged.diverged or judged.badly_mixed):
+    if not (lines or judged.diverged):
         lines = [note for note in judged.run.notes if note.startswith(SCOPE)][:1]
     line, at_edge, _ = regime(judged)
     at_edge, alerts = at_edge and not judged.diverged, dict(judged.run.alerts)
