@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from sgd_dynamics.curvature import EmpiricalFisher, Fisher, GradientCovariance, Hessian, Matrix
@@ -22,6 +23,7 @@ _KINDS = {
     "preconditioned_hessian": Hessian,
 }
 MATRICES = tuple(_KINDS)
+SOLVED = 1e-3  # The relative error of an eigenvalue that is given without one.
 
 
 class Subject(NamedTuple):
@@ -82,7 +84,11 @@ class Spectrum:
         return len(self.pairs.values)
 
     def estimate(self, index: int) -> Estimate:
-        return Estimate(float(self.pairs.values[index]), self.stderrs[index])
+        """A value far below the first is lost in that one's rounding."""
+        value, first = float(self.pairs.values[index]), float(self.pairs.values[0])
+        rounding = torch.finfo(self.pairs.vectors.dtype).eps * abs(first)
+        lost = rounding * (rounding > SOLVED * abs(value))
+        return Estimate(value, math.hypot(self.stderrs[index], lost))
 
     @cached_property
     def leading(self) -> tuple[Design, Tensor]:

@@ -4,10 +4,10 @@ A run's last step is known to be the last only on closing. By then an evaluation
 a flag, the loss's reduction or the data's split, and the values would be those of another function.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,9 +18,21 @@ from sgd_dynamics.objective import plain_module
 from sgd_dynamics.objective.model.class_state import Slot, copy_class_state, standing_in
 from sgd_dynamics.objective.model.copying import Copier, code_names, is_library
 from sgd_dynamics.tracker.loop_loss import LoopLoss
+from sgd_dynamics.tracker.sketches import sketch
 
 # A longer container holds data. So does a larger tensor, or it is too costly to copy at each step.
 LONGEST, MOST_TENSORS = 64, 8
+ROUNDING = 1e-4
+_DELETED = LookupError, AttributeError, ValueError  # Reading a deleted variable raises these.
+
+
+class _Kept(NamedTuple):
+    """What lay in each of a `_Finder`'s places, and which of the weights asked for a gradient."""
+
+    tables: list[dict[Any, Any]]
+    values: list[Any]
+    tensors: list[Tensor]
+    trained: list[bool]
 
 
 class LeftState:
@@ -29,22 +41,22 @@ class LeftState:
     def __init__(self, loss: LoopLoss, enabled: bool) -> None:
         self._loss, self._enabled = loss, enabled
         self._found: _Finder | None = None
-        self._kept: tuple[list[dict[Any, Any]], list[Any], list[Tensor]] | None = None
+        self._kept: _Kept | None = None
 
     def note(self, search: bool) -> None:
         """Call it after each step. With `search`, it first finds anew where the state lies."""
         if not self._enabled:
             return
         if search or self._found is None:
-            loss = self._loss
-            self._found = _Finder(
-                (plain_module(loss.model), *loss.given, *loss.sources), loss.weights
-            )
+            self._found = _Finder(self._loss)
         found, self._kept = self._found, None
-        with suppress(LookupError, AttributeError, ValueError):  # A variable has been deleted.
-            values = [slot.get() for slot in found.slots]
-            tensors = [tensor.detach().clone() for tensor in found.tensors]
-            self._kept = list(map(dict.copy, found.tables)), values, tensors
+        with suppress(*_DELETED):
+            self._kept = _Kept(
+                list(map(dict.copy, found.tables)),
+                [slot.get() for slot in found.slots],
+                [tensor.detach().clone() for tensor in found.tensors],
+                [weight.requires_grad for weight in found.weights],
+            )
 
     @contextmanager
     def restored(self) -> Iterator[bool]:
@@ -55,20 +67,30 @@ class LeftState:
         if found is None or kept is None or found.was_moved:
             yield True
             return
-        tables = list(zip(found.tables, kept[0], strict=True))
-        if any(id(now) in found.of_weights and now.keys() != old.keys() for now, old in tables):
-            yield False
-            return
+        tables = list(zip(found.tables, kept.tables, strict=True))
         with ExitStack() as stack:
-            with suppress(LookupError, AttributeError, ValueError):
-                stack.enter_context(standing_in(found.slots, kept[1]))
-            for table, old in tables:
+            for table, _ in tables:
                 stack.callback(_fill, table, table.copy())
+            for table, old in tables:
+                found.unmerge(table, old, stack)
+            if any(found.is_rebuilt(*pair) for pair in tables):
+                yield False
+                return
+            with suppress(*_DELETED):
+                stack.enter_context(standing_in(found.slots, kept.values))
+            for table, old in tables:
                 _fill(table, old)
-            for tensor, values in zip(found.tensors, kept[2], strict=True):
-                stack.callback(setattr, tensor, "data", tensor.data)
-                tensor.data = values
+            for tensor, values in zip(found.tensors, kept.tensors, strict=True):
+                _swap(tensor, values, stack)
+            for weight, trained in zip(found.weights, kept.trained, strict=True):
+                stack.callback(weight.requires_grad_, weight.requires_grad)
+                weight.requires_grad_(trained)
             yield True
+
+
+def _swap(tensor: Tensor, values: Tensor, stack: ExitStack) -> None:
+    stack.callback(setattr, tensor, "data", tensor.data)
+    tensor.data = values
 
 
 def _fill(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
@@ -80,20 +102,43 @@ def _fill(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
 class _Finder(Copier):
     """Goes where a copy would, and lists the `tables`, `slots` and small `tensors` on its way."""
 
-    def __init__(self, roots: Sequence[Any], weights: Sequence[Tensor]) -> None:
-        super().__init__(lambda tensor: tensor, {id(weight): weight for weight in weights})
-        self._weight, self._kind = weights[0], (weights[0].device, weights[0].dtype)
+    def __init__(self, loss: LoopLoss) -> None:
+        self.weights = [weight for weight in loss.weights if not nn.parameter.is_lazy(weight)]
+        super().__init__(lambda tensor: tensor, {id(weight): weight for weight in loss.weights})
         self.tables: list[dict[Any, Any]] = []
         self.slots: list[Slot] = []
         self.tensors: list[Tensor] = []
-        self.of_weights: set[int] = set()  # the ids of the tables that hold parameters
-        self(roots)
+        self._kinds = self._kinds_of_weights()
+        # By the id of a module's table: the module, its frozen weights and their sketch.
+        self._frozen: dict[int, tuple[nn.Module, Mapping[str, Tensor], Tensor]] = {}
+        self((plain_module(loss.model), *loss.given, *loss.sources))
         slots = copy_class_state(self)[0]
         self.slots += slots
 
     @property
     def was_moved(self) -> bool:
-        return (self._weight.device, self._weight.dtype) != self._kind
+        return self._kinds_of_weights() != self._kinds
+
+    def unmerge(self, now: dict[Any, Any], old: dict[Any, Any], stack: ExitStack) -> None:
+        """An adapter that `eval()` has merged is taken out again by `train()`, here on copies."""
+        if id(now) in self._frozen and old["training"] and self.is_rebuilt(now, old):
+            module, weights, _ = self._frozen[id(now)]
+            for weight in weights.values():
+                _swap(weight, weight.detach().clone(), stack)
+            module.train()
+
+    def is_rebuilt(self, now: dict[Any, Any], old: dict[Any, Any]) -> bool:
+        """Pruning renames weights. Merging an adapter sets a flag and changes a frozen weight."""
+        if any(isinstance(value, nn.Parameter) for value in old.values()):
+            return now.keys() != old.keys()
+        flags = (key for key in old if key != "training")
+        if id(now) not in self._frozen or all(now.get(key) is old[key] for key in flags):
+            return False
+        _, weights, before = self._frozen[id(now)]
+        return bool((sketch(weights) - before).norm() > ROUNDING * before.norm())
+
+    def _kinds_of_weights(self) -> list[tuple[torch.device, torch.dtype]]:
+        return [(weight.device, weight.dtype) for weight in self.weights[:1]]
 
     def _copy(self, item: Any) -> Any:
         small = type(item) is Tensor and not item.is_nested and item.numel() <= LONGEST
@@ -109,16 +154,24 @@ class _Finder(Copier):
             return item
         if type(item) is dict:
             self.tables.append(item)
-            if any(isinstance(value, nn.Parameter) for value in values):
-                self.of_weights.add(id(item))
         return super()._container(item)
 
     def _object(self, item: Any, state: dict[str, Any]) -> Any:
         if type(own := getattr(item, "__dict__", None)) is dict:
             self.tables.append(own)
+        if isinstance(item, nn.Module) and not type(item).__module__.startswith("torch."):
+            self._note_frozen(item)
         if "track_running_stats" in state:  # Its buffers change at each step.
             return item
         return super()._object(item, state)
+
+    def _note_frozen(self, module: nn.Module) -> None:
+        """An adapter holds the weight that it adapts, or the layer that does."""
+        near = (module, *module.children())
+        weights = (weight for one in near for weight in one.parameters(recurse=False))
+        frozen = [w for w in weights if not (w.requires_grad or nn.parameter.is_lazy(w))]
+        if named := {str(place): weight for place, weight in enumerate(frozen)}:
+            self._frozen[id(vars(module))] = module, named, sketch(named)
 
     def _function(self, function: FunctionType) -> FunctionType:
         scope = function.__globals__

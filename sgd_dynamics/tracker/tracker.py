@@ -134,6 +134,7 @@ class Tracker:
             parameters = list(parameters)  # It may be an iterator, and is needed many times.
         options = {"forward": forward, "parameters": parameters, "memory": memory}
         uncut = isinstance(loader, tuple | Mapping | Tensor | Dataset)
+        uncut = uncut or (isinstance(loader, list) and batch_size is not None)
         self._loss = (ShardedLoss if sharded else LoopLoss)(
             model,
             optimizers,

@@ -155,6 +155,14 @@ def test_augmentation_that_a_batch_shares_has_the_error_of_so_many_batches():
     assert_honest(found, {"hessian/lambda_1": 2 * 4 / 3 * float(x.square().mean())}, ())
 
 
+def test_an_eigenvalue_that_is_lost_in_the_first_ones_rounding_says_so():
+    x, model = torch.randn(100, 4) * torch.tensor([5e4, 1, 1, 1]), nn.Linear(4, 1, bias=False)
+    (record,) = records(model, F.mse_loss, (x, x[:, 1:2]), 1, callbacks=[HessianEigenvalues(2)])
+    truth = float(torch.linalg.eigvalsh(2 * x.double().T @ x.double() / len(x))[-2])
+    assert abs(record["hessian/lambda_2"] - truth) < record["hessian/lambda_2_stderr"]
+    assert "hessian/lambda_1_stderr" not in record
+
+
 def test_heavy_tails_widen_the_pool_to_all_the_data():
     torch.manual_seed(0)
     model, x = nn.Linear(1, 1, bias=False), torch.ones(N, 1)

@@ -21,10 +21,19 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.body, self.head, self.config = network(), nn.Softsign(), SimpleNamespace(flip=False)
+        self.offset, self.merged = nn.Parameter(torch.ones(100), False), False
         self.register_buffer("temperature", torch.ones(()))
 
+    def train(self, mode=True):
+        """As an adapter that merges for evaluation."""
+        if mode != self.training:
+            self.merged = not mode
+            self.offset.data += -1 if mode else 1
+        return super().train(mode)
+
     def forward(self, x):
-        return GAIN * self.head(self.body(-x if self.config.flip else x)) / self.temperature
+        shift = self.offset[:3]
+        return GAIN * self.head(self.body(-x if self.config.flip else x) + shift) / self.temperature
 
 
 def closed_after(change):
@@ -50,6 +59,8 @@ def closed_after(change):
         lambda model, criterion, data: setattr(model, "head", nn.Identity()),
         lambda model, criterion, data: setattr(model.config, "flip", True),
         lambda model, criterion, data: model.temperature.fill_(0.5),
+        lambda model, criterion, data: model.body[0].requires_grad_(False),
+        lambda model, criterion, data: model.eval(),
         lambda model, criterion, data: globals().update(GAIN=2 * GAIN),
     ],
 )
@@ -59,7 +70,14 @@ def test_what_is_set_after_the_last_step_does_not_count_and_stays_set(change):
     assert "loop/differs" not in record
 
 
-def test_a_model_that_is_rebuilt_after_the_last_step_is_marked():
+def merge(model, *_):
+    model.merged = True
+    model.offset.data += 1
+
+
+@pytest.mark.parametrize(
+    "change", [lambda model, *_: prune.l1_unstructured(model.body[0], "weight", 5), merge]
+)
+def test_a_model_that_is_rebuilt_after_the_last_step_is_marked(change):
     with pytest.warns(RuntimeWarning, match="after the last step"):
-        record, _ = closed_after(lambda m, *_: prune.l1_unstructured(m.body[0], "weight", 5))
-    assert record["loop/differs"]
+        assert closed_after(change)[0]["loop/differs"]

@@ -225,7 +225,7 @@ def _length(loader: Any) -> int:
     except TypeError:
         raise ValueError(
             "The loader's sampler has no length, so its epoch cannot be read. "
-            "Pass the Dataset with batch_size= in place of the loader."
+            "Pass the Dataset with batch_size= if it draws evenly, or else a list of its batches."
         ) from None
 
 
