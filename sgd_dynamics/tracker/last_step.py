@@ -17,22 +17,22 @@ STRETCHES, HARMLESS = 3, 0.05
 
 
 class LastStep:
-    """Keeps one column of one weight, as the last step found it and as it left it.
+    """Keeps a column of the first and of the last matrix, as the last step found and left them.
 
     `measured` is a sketch of all weights, if the last step was measured as it ended.
     """
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
-        self._weight = next((p for p in weights if p.dim() > 1), next(iter(weights), None))
-        self._columns: deque[Tensor] = deque(maxlen=2)
+        matrices = [p for p in weights if p.dim() > 1] or list(weights)
+        self._watched = list(dict.fromkeys(matrices[:1] + matrices[-1:]))
+        self._columns: deque[list[Tensor]] = deque(maxlen=2)
         self._weights = weights
         self.measured: Tensor | None = None
         self._stretches: list[float] = []
 
     def note(self) -> None:
         """Call it before and after each step."""
-        if self._weight is not None:
-            self._columns.append(_column(self._weight).clone())
+        self._columns.append([_column(weight).clone() for weight in self._watched])
 
     def note_measured(self) -> None:
         self.measured = folded(self._weights) if self._weights else None
@@ -52,7 +52,7 @@ class LastStep:
         """
         if len(self._stretches) == STRETCHES or not (moves := self._moves()):
             return False
-        step, later, _ = moves
+        step, later, _ = moves[0]
         self._stretches.append(float(later @ step / (step @ step)))
         first, *others = self._stretches
         alike = all(math.isclose(first, other, rel_tol=HARMLESS) for other in others)
@@ -60,20 +60,19 @@ class LastStep:
 
     def has_moved(self, steps: float = STEPS) -> bool:
         """Since the last step, by over so many times its length and a change of precision."""
-        if not (moves := self._moves()):
-            return False
-        step, later, rounding = moves
-        return bool(later.norm() > steps * step.norm() + rounding)
+        moves = self._moves()
+        return any(later.norm() > steps * step.norm() + rounding for step, later, rounding in moves)
 
-    def _moves(self) -> tuple[Tensor, Tensor, Tensor] | None:
-        """The column's change in the last step, its change since, and its rounding error."""
-        if self._weight is None or len(self._columns) < 2:
-            return None
-        columns = (*self._columns, _column(self._weight))
-        if len({column.shape for column in columns}) > 1:
-            return None
-        before, after, now = (column.cpu().double().flatten() for column in columns)
-        return after - before, now - after, torch.finfo(self._weight.dtype).eps * after.norm()
+    def _moves(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """Each column's change in the last step, its change since, and its rounding error."""
+        moves = []
+        histories = zip(self._watched, *self._columns, strict=True)
+        for weight, *kept in histories if len(self._columns) == 2 else ():
+            before, after, now = (c.cpu().double().flatten() for c in (*kept, _column(weight)))
+            if before.shape == after.shape == now.shape:
+                rounding = torch.finfo(weight.dtype).eps * after.norm()
+                moves.append((after - before, now - after, rounding))
+        return moves
 
 
 def _column(weight: Tensor) -> Tensor:

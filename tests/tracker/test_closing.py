@@ -76,7 +76,12 @@ def merge(model, *_):
 
 
 @pytest.mark.parametrize(
-    "change", [lambda model, *_: prune.l1_unstructured(model.body[0], "weight", 5), merge]
+    "change",
+    [
+        lambda model, *_: prune.l1_unstructured(model.body[0], "weight", 5),
+        lambda model, *_: model.body[-1].reset_parameters(),
+        merge,
+    ],
 )
 def test_a_model_that_is_rebuilt_after_the_last_step_is_marked(change):
     with pytest.warns(RuntimeWarning, match="after the last step"):
