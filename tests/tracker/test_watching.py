@@ -17,6 +17,7 @@ import sgd_dynamics as sgd
 from sgd_dynamics.tracker.sketches import folded
 from sgd_dynamics.tracker.watch.rows import Step, ends_window
 from sgd_dynamics.tracker.watch.spikes import SpikeFinder
+from sgd_dynamics.tracker.watch.staircase import Staircase
 from tests.tracker.training import dataset, network, steps, train
 
 DATA = dataset(256)
@@ -163,9 +164,11 @@ def test_an_odd_example_is_no_spike_in_an_epochs_short_last_batch(n, found):
 
 
 def spikes_in(losses):
+    """None stands for an epoch's short last batch, which the finder is not shown."""
     finder, spikes = SpikeFinder(), []
     for step, loss in enumerate(losses, 1):
-        finder.see(Step(step, 0.1, loss, math.nan, 1.0), spikes)
+        if loss is not None:
+            finder.see(Step(step, 0.1, loss, math.nan, 1.0), spikes)
     return spikes
 
 
@@ -187,6 +190,22 @@ def test_a_spike_in_a_fast_fall_is_measured_from_just_before_it():
     falling = [3 - 0.05 * step for step in range(40)]
     (spike,) = spikes_in([*falling, 9, 5, *[1.6] * 8, *[1.0] * 8])
     assert spike.before == pytest.approx(1.1) and spike.recovered == 51
+
+
+def test_one_high_loss_is_a_spike_just_after_a_short_batch_even_if_it_recurs():
+    calm = [0.2, 0.26] * 4
+    epochs = [[*calm, None], [0.5, *calm, None], *[[*calm, None]] * 3, [0.7, *calm]]
+    losses = [loss for epoch in epochs for loss in epoch]
+    assert [spike.step for spike in spikes_in(losses)] == [losses.index(0.7) + 1]
+    assert not spikes_in([loss or 0.2 for loss in losses])
+
+
+def test_a_steady_warm_up_does_not_look_like_a_leap_across_an_earlier_spike():
+    finder, spikes = SpikeFinder(), []
+    for step, loss in enumerate([1] * 40 + [9] * 16 + [1] * 6 + [9] * 2, 1):
+        finder.see(Step(step, step / 100, loss, math.nan, 1.0), spikes)
+    assert [spike.step for spike in spikes] == [41, 63]
+    assert spikes[1].lr_before > 0.5
 
 
 def test_a_steep_first_fall_hides_no_later_spike():
@@ -345,4 +364,11 @@ def test_the_staircase_is_memory_under_reshuffling_only(scheme, remembers):
     assert drop == pytest.approx(expected, rel=1e-4)
     # On all the examples the loss has no step, so the whole drop is memory.
     assert abs(memory - drop) < 2 * tracker.run.series("staircase/memory_stderr")[1][-1]
-    assert ("memory of recently seen" in str(tracker.summary())) == remembers
+    assert ("memory of recently seen" in str(tracker.summary().verdict.details)) == remembers
+
+
+@pytest.mark.parametrize(("k", "told"), [(29, False), (290, True)])
+def test_a_staircase_needs_more_evidence_where_few_losses_show_the_scatter(k, told):
+    sums = {"running_drop": [4.0, 4.0], "fixed_drop": [0.0, 0.0], "memory": [4.0, 4.0]}
+    four_standard_errors = Staircase(count=4, sums=sums, noise=1.0)
+    assert bool(four_standard_errors.alert(k)) == told

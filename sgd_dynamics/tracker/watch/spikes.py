@@ -40,7 +40,7 @@ class SpikeFinder:
 
     While the last spike lasts, `ceiling` is what its quantity must come back under. `active` says
     that it is still too recent for another to be looked for. `since` has its quantity's latest
-    values, and `scatter` is their usual one.
+    values, and `scatter` is their usual one. `rates` are the latest steps', in spikes too.
     """
 
     history: list[tuple[float, ...]] = field(default_factory=list)
@@ -51,10 +51,11 @@ class SpikeFinder:
     calm: int = 0
     scatter: float = math.inf
     since: list[float] = field(default_factory=list)
+    rates: list[float] = field(default_factory=list)
 
     def see(self, step: Step, spikes: list[Spike]) -> bool:
         """Bring `spikes` up to date, and return whether one has begun."""
-        began = False
+        began, self.rates = False, [*self.rates[-LAG - 1 :], step.lr]
         if self.ceiling is not None:
             self._follow(step, spikes[-1])
         if not self.active or spikes[-1].quantity != "loss":
@@ -72,8 +73,7 @@ class SpikeFinder:
             if not (found := self._leap(name, step)):
                 continue
             start, level, peak, self.ceiling = found
-            rates = [past[1] for past in (*self.history[-LAG - 1 :], step)]
-            spike = Spike(start, name, level, peak, rates[0], max(rates))
+            spike = Spike(start, name, level, peak, self.rates[0], max(self.rates))
             self.calm, self.since = 0, []
             if self.active:
                 spike.step = spikes[-1].step
@@ -92,7 +92,9 @@ class SpikeFinder:
         column, rise, floor = _QUANTITIES[name]
         if name != "loss" and math.isfinite(step.loss):
             rise = ALONE
-        value, before = step[column], (self.previous or step)[column]
+        # A gap is an epoch's short last batch. Its step is suspect, so one high value is enough.
+        previous = self.previous if self.previous and self.previous[0] == step.step - 1 else step
+        value, before = step[column], previous[column]
         recent = [past[column] for past in self.history[-LAG - LEVEL : -LAG]]
         level = sorted(recent)[LEVEL // 2]
         if name not in self.first and math.isfinite(level):
@@ -100,11 +102,14 @@ class SpikeFinder:
         least = max(rise * abs(level), floor * self.first.get(name, math.inf))
         if not value - level > least:
             return None
-        past = [past[column] for past in self.history[:-LAG] if math.isfinite(past[column])]
+        past = {one[0]: one[column] for one in self.history[:-LAG] if math.isfinite(one[column])}
         if len(past) < FEWEST:
             return None
-        level = statistics.median(past[-LEVEL:])
-        changes = [b - a for a, b in pairwise(past)]
+        level = statistics.median([*past.values()][-LEVEL:])
+        # Earlier jumps across a short batch are not scatter, and must not hide this one.
+        changes = [past[at + 1] - past[at] for at in past if at + 1 in past]
+        if len(changes) < 0.75 * len(past):  # In very short epochs, too few would be left.
+            changes = [b - a for a, b in pairwise(past.values())]
         # Scatter goes both ways. A fall that no rise comes near is progress.
         scatter = min(max(map(abs, changes)), 2 * max(0, *changes))
         lasting = min(value, before) - level > max(least, LASTING * scatter)

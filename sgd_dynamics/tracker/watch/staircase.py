@@ -10,12 +10,14 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
+from scipy.special import stdtrit
+
 from sgd_dynamics.tracker.watch.rows import Step
 
 SHORTEST_EPOCH = 20
 FIRST_EPOCHS = 4  # Their ends are all looked at, and later ones at least this many steps apart:
 GAP = 512
-CLEAR = 3.5  # standard errors, for a drop to be reported
+CHANCE = 2e-4  # A drop is reported if scatter alone gives one as large so seldom.
 FIXED_LOSS = "fixed loss"
 _DROPS = ("running_drop", "fixed_drop", "memory")
 
@@ -70,16 +72,18 @@ class Staircase:
             values |= self._add(running, fixed_losses)
         return values
 
-    def alert(self) -> str | None:
+    def alert(self, k: int) -> str | None:
         if not self.count:
             return None
         running, fixed, memory = (self.sums[name][0] / self.count for name in _DROPS)
-        if not min(running, memory) > CLEAR * self._stderr():
+        # A short epoch has few losses to tell the scatter from, so Student's t sets the bar.
+        clear = stdtrit(2 * (_width(k) - 1) * self.count, 1 - CHANCE)
+        if not min(running, memory) > clear * self._stderr():
             return None
         return (
-            f"The running loss drops by {running:.2g} as an epoch begins, and the loss on fixed "
+            f"As an epoch begins, the batches' loss drops by {running:.2g}, and the loss on fixed "
             f"examples by {fixed:.2g}. The difference, {memory:.2g} ± {self._stderr():.1g}, is "
-            "memory of recently seen examples and not progress."
+            "memory of recently seen examples. That needs no action, but is not progress."
         )
 
     def _add(self, running: list[float], fixed: list[float]) -> dict[str, float]:

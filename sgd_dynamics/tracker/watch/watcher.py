@@ -134,7 +134,8 @@ class Watcher:
         # A sampler that is known to shuffle fully is not the cause of whatever noise there is.
         order = None if self._loss.shuffled else self.mixing.alert()
         # In a poorly mixed order, an epoch's start also brings other kinds of examples.
-        staircase = self.staircase.alert() if run.setting.uniform and not order else None
+        mixed = run.setting.uniform and not order
+        staircase = self.staircase.alert(run.setting.steps_per_epoch) if mixed else None
         for topic, sentence in ((ORDER, order), ("staircase", staircase)):
             run.alerts.pop(topic, None)
             if sentence:
