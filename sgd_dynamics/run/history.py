@@ -50,8 +50,8 @@ class History:
     """One record for each measured step, with what is needed to judge them.
 
     `watched` has a row for each window of steps, with what is cheap enough to follow between
-    measurements. The verdict repeats the `notes`, and opens with the `doubts`, which put the
-    numbers in question, and the `alerts`: a sentence by topic on what the user should act on.
+    measurements. The verdict opens with the `doubts`, which put the numbers in question. It
+    repeats the `notes`, and the `alerts`: a sentence by topic on what watching the steps found.
     `seconds` has the time spent "measuring" and in "total". A run that was
     killed still reads "running".
     """

@@ -40,13 +40,7 @@ _SYMBOLS = {
 
 def run_charts(judged: Judgement) -> dict[str, Chart]:
     """For a run's summary, the charts that have something to show, by name."""
-    seen = [(event, step) for event, step in judged.events.items() if step is not None]
-    if judged.setting.full_batch:
-        seen = [(event, step) for event, step in seen if event == "edge_of_stability"]
-    events = [Event(EVENTS[event], step, EVENT_COLOURS[event]) for event, step in seen]
-    leapt = any(map(leap_of_rate, judged.run.spikes))
-    spikes = "Spike" + " (measurements are not joined across a leap of the rate)" * leapt
-    events += [Event(spikes, spike.step, PURPLE) for spike in judged.run.spikes]
+    events = [*_events(judged)]
     steps = sorted([*judged.at, *(row["step"] for row in judged.run.watched)])
     first, last = min(steps, default=0), max(steps, default=0)
     if overflow := judged.overflow:
@@ -62,6 +56,23 @@ def run_charts(judged: Judgement) -> dict[str, Chart]:
             log_y = _has_spike(chart.series, chart.level or 0) or usual
             charts[name] = _above_zero(replace(chart, log_y=log_y, **shared))
     return charts
+
+
+def _events(judged: Judgement) -> Iterator[Event]:
+    """What the verdict names, by the same names."""
+    for event, step in judged.events.items():
+        noiseless = judged.setting.full_batch and event != "edge_of_stability"
+        if step is not None and not (
+            noiseless or (judged.badly_mixed and event == "proposition_8")
+        ):
+            yield Event(EVENTS[event], step, EVENT_COLOURS[event])
+    gaps = " (measurements are not joined across a leap of the rate)"
+    gaps *= any(map(leap_of_rate, judged.run.spikes))
+    if onset := judged.onset:
+        name = "The loss begins to climb" if judged.diverged else "The loss surges"
+        yield Event(name + gaps, onset.step, BLACK)
+    spikes = (spike for spike in judged.spikes if spike != onset)
+    yield from (Event("Spike" + gaps * (not onset), spike.step, PURPLE) for spike in spikes)
 
 
 def _above_zero(chart: Chart) -> Chart:
@@ -102,7 +113,7 @@ def _loss(judged: Judgement) -> Chart:
         run, ("probe/loss", "training set, at measurements", BLACK), ("test/loss", "test", PURPLE)
     )
     short = run.setting.short_batch and worst and not run.diverged
-    note = "Lone blue peaks may be an epoch's short last batch." if short else ""
+    note = "Unmarked blue peaks may be an epoch's short last batch." if short else ""
     if ORDER in run.alerts:
         note = "The data is badly mixed: similar examples arrive together. Shuffle it."
     reading = "The loss should fall. A leap that lasts a few steps is a spike."
@@ -121,14 +132,15 @@ def _ratios(run: History) -> Chart:
             series[index] = replace(one, dash=":")
         elif one.label == EVENTS["edge_of_stability"] and one.marker:
             series[index] = replace(one, marker="s")
-    note = "Reaching 1 is normal while the loss falls. A low value does not mean that a "
-    note += "higher learning rate is safe."
+    note = "For every curve, reaching 1 is normal while the loss falls. A low value does not mean "
+    note += "that a higher learning rate is safe."
+    grey = " Grey is a step's length over the length that would raise the loss."
     return Chart(
         "Criteria (each is met at 1)",
         "Each coloured curve is a published criterion, which the rest of the verdict explains.",
-        _curve(probes, "Overshoot (at 1 a step gains nothing)", GREY) + series,
+        _curve(probes, "Step length (near 1 is normal at the edge)", GREY) + series,
         level=1,
-        note=note + " The grey curve stops where noise hides it." * bool(probes),
+        note=note + f"{grey} That curve stops where noise hides it." * bool(probes),
     )
 
 

@@ -202,7 +202,7 @@ class Watch:
         return fmean(ratios) - 2 * stderr >= self._level - SLACK
 
     def _not_seen(self, peak: Reading) -> Finding:
-        reason = f"its measured ratio peaked at {peak}, at step {peak.step:,}"
+        reason = f"measurements peaked at {peak} times the limit, at step {peak.step:,}"
         highest = peak
         if self._confirmed_peak:
             highest = Reading(*self._confirmed_peak)

@@ -56,18 +56,17 @@ def test_a_whole_verdict():
     seconds = {"measuring": 1.0, "total": 8.0}
     summary = run_of(TO_THE_NOISY_EDGE, notes=["A note."], seconds=seconds).summary()
     assert str(summary).splitlines() == [
-        "At the edge that the batches' noise sets, reached by step 600 (epoch 6): "
-        "sharpness and the batches' noise together were 1.00 times the limit for this learning "
+        "At the edge of stability once the batches' noise is counted, reached by step 600 (epoch "
+        "6): sharpness and the batches' noise together were 1.00 times the limit for this learning "
         "rate (the median of three measurements, steps 1,200 to 1,600). Sharpness alone (the "
         "steepest curvature of the loss) was 0.850 times the limit.",
         "The loss fell from 2.00 to 0.222 in 1,600 steps. Training at or near the edge is normal, "
         "and needs no action while the loss falls.",
         "",
-        "Edge of stability: not reached when measured (its measured ratio peaked at 0.860, at step "
-        "800). This edge is for sharpness alone. With noise, less sharpness is enough.",
-        "Proposition 8 (for research; it needs no action) asks whether the loss is sharp enough "
-        "for shuffling to change where training goes. By its test, this run was that sharp by "
-        "step 400 (epoch 4).",
+        "Edge of stability: not reached when measured (measurements peaked at 0.860 times the "
+        "limit, at step 800). This line counts sharpness alone, without the batches' noise.",
+        "Proposition 8 (research; needs no action): is the loss sharp enough for shuffling to "
+        "steer training? By this test, yes, by step 400 (epoch 4).",
         "",
         "Details:",
         "  n = 1000, b = 10, k = 100, single-shuffle; SGD, η = 0.1.",
@@ -77,19 +76,19 @@ def test_a_whole_verdict():
         "  Measuring took 12% of the time.",
         "  Sharpness levelled off from step 600 (epoch 6), at 17.0 (range 16.9 to 17.2). That is "
         "0.850 times the limit.",
-        "  Break-even point: first met between steps 400 and 600 (epochs 4 and 6). This is "
-        "where sharpness and the batches' noise together reach the limit.",
+        "  Break-even point: first met between steps 400 and 600 (epochs 4 and 6). The term means "
+        "that sharpness and the batches' noise together reach the limit.",
         "  Stochastic edge: undetermined (met from step 1,600, but not yet three times in a row). "
-        "This is where each batch's own curvature reaches the limit.",
+        "The term means that each batch's own curvature reaches the limit.",
         "  Met first: Proposition 8's inequality.",
         "  For readers of Beneventano's paper on shuffling:",
         "    Proposition 8's inequality: first met between steps 200 and 400 (epochs 2 and 4).",
-        "    Its proof is for weights that move far less than 1 in an epoch. At step 400 their "
+        "    The proof is for weights that move far less than 1 in an epoch. At step 400 their "
         "pace was 3.40 an epoch, so the proof does not cover this run, which is common and no "
         "fault of the run.",
-        "    It predicts that shuffling then moves the weights further than the gradient does. "
-        "That was so in 0 of 7 measurements by the exact formula, and in 7 by the paper's simpler "
-        "one.",
+        "    The prediction is that shuffling then moves the weights further than the gradient "
+        "does. That was so in 0 of 7 measurements by the exact formula, and in 7 by the paper's "
+        "simpler one.",
         "  A note.",
     ]
     assert list(summary.events.values()) == [400, None, 600, None]
@@ -106,7 +105,7 @@ def test_a_whole_verdict():
             "a lower rate is safer.",
         ),
         ([5, 5, 20, 20], "Possibly at the edge", "loss falls."),
-        ([5, 5, 5, 16.5], "Possibly at the edge that the batches' noise sets", "falls."),
+        ([5, 5, 5, 16.5], "Possibly at the edge of stability once the batches' noise", "falls."),
         ([5, 20, 20, 20, 4, 4, 4], "Stable now: ", "that rate can tell."),
         ([5], "CAUTION: The optimizer took no step", "learning rate."),
     ],
@@ -128,7 +127,7 @@ def test_the_regime_comes_first(sharpness, begins, ends):
         ([2, 2, 2, 2.01], "did not clearly fall: it went from 2.00 to 2.01 in 600 steps."),
         ([2, math.inf, math.nan, math.nan], "by step 200 (epoch 2) the loss was no longer"),
         ([2, math.inf, 1, math.nan], "by step 600 (epoch 6) the loss was no longer"),
-        ([2, 1, 0.1, 1.5], "But it was lower around step 400 (0.100). Try a lower"),
+        ([2, 1, 0.1, 1.5], "but was lower around step 400 (0.100). Try a lower"),
         ([2, 7, 3, 1], "but only after rising to 7.00 by step 200. Try a lower"),
         ([-1, -2, -3, -4], "The loss fell from -1.00 to -4.00"),
     ],
@@ -145,9 +144,8 @@ def test_a_spike_between_measurements_is_told_with_the_true_range_of_rates():
     run = run_of([2, 3, 4, 4], watched=watched, spikes=spikes)
     assert run.summary().verdict.opening[0] == (
         "SPIKE at step 300 (epoch 3): a batch's loss rose from 2.54 to 4.70, as the learning "
-        "rate went "
-        "from 0.1 to 4. At that rate, the sharpness of step 200 is 6.0 times the limit. It was "
-        "back at its earlier level by step 340."
+        "rate went from 0.1 to 4. That put sharpness, as last measured before the spike, at 6.0 "
+        "times its limit. The loss was back at its earlier level by step 340."
     )
     verdict = str(run.summary())
     assert "η between 0.01 and 4." in verdict and "Nothing here needs action" not in verdict
@@ -156,7 +154,7 @@ def test_a_spike_between_measurements_is_told_with_the_true_range_of_rates():
     assert "back at its earlier level by step 600." in opening(run)
     assert "checkpoint" not in opening(run) and "Not healthy" not in opening(run)
     run.records[-1]["probe/loss"], spikes[0].before = 0.7, 0.5
-    assert "It had not recovered by step 600." in opening(run)
+    assert "The loss had not recovered by step 600." in opening(run)
     assert "Go back to a checkpoint" in opening(run) and "lower" not in opening(run)
 
 
@@ -211,7 +209,7 @@ def test_a_blow_up_during_a_warm_up_names_the_rate_and_the_step():
     watched = [{"step": 72, "steps/count": 8, "steps/loss": 9.0}, {"step": 80, "steps/count": 8}]
     run = run_of([9, 9], spikes=[Spike(67, "loss", 1, math.inf, 3.0, 3.5)], watched=watched)
     lines = opening(with_losses(run, [2, math.nan]))
-    assert "by step 73 " in lines and "well below the 3.5 that it had risen to" in lines
+    assert "by step 73 " in lines and "well below 3.5, its value then" in lines
 
 
 def test_a_spike_that_took_long_to_make_up_for_gets_advice():
@@ -232,7 +230,7 @@ def test_a_loss_that_stalls_while_steps_overshoot_gets_no_all_clear(probe):
 @pytest.mark.parametrize("n", [992, 1000])
 def test_a_short_last_batch_that_threw_the_loss_up_is_named(n):
     run = run_of([2, 3, 4, 4], replace(SETTING, n=n), watched=[{"step": 600, "steps/loss": 0.1}])
-    assert ("on only 2 examples" in opening(run)) == (n == 992)
+    assert ("on only 2 examples, raised the loss from about 0.100." in opening(run)) == (n == 992)
 
 
 @pytest.mark.parametrize(
@@ -264,7 +262,7 @@ def test_a_spike_leads_exactly_if_it_is_serious(sharpness, peak, steps, begins):
 
 
 @pytest.mark.parametrize(
-    ("sharpness", "words"), [(30, "passed by step 0."), (4, "first 200 steps with every=25.")]
+    ("sharpness", "words"), [(30, "exceeded at step 0."), (4, "first 200 steps with every=25.")]
 )
 def test_after_a_blow_up_no_criterion_is_left_open(sharpness, words):
     run = run_of([sharpness])
@@ -289,7 +287,7 @@ def test_what_needs_action_comes_first_and_is_not_called_stable():
     spiked = run_of([2, 3, 4], spikes=[Spike(300, "loss", 0.5, 9, 0.1, 0.1)])
     mixed = run_of([2, 3, 4], alerts={"stairs": "Stairs.", "order": "Badly mixed."})
     assert [line[:6] for line in opening(spiked).splitlines()] == ["SPIKE ", "Not he", "The lo"]
-    assert [line[:6] for line in opening(mixed).splitlines()][:3] == ["Badly ", "Not he", "Stairs"]
+    assert [line[:6] for line in opening(mixed).splitlines()] == ["Badly ", "Not he", "The lo"]
     assert "is safe" not in opening(spiked) + opening(mixed)
     dead = with_losses(run_of([90, 0.1, 0.1, 0.1]), [2, 80, 50, 40])
     assert "Stable" not in opening(spiked) + opening(mixed) + opening(dead)
@@ -310,7 +308,7 @@ def test_no_advice_on_the_rate_is_given_over_a_bad_order(losses, spikes):
     ("spike", "words"),
     [
         (Spike(300, "loss", 7e8, math.inf, 0.1, 0.1), "finite number.\nAt step 0"),
-        (Spike(300, "loss", 1, math.inf, 0.1, 0.1), "It began to climb at step 300.\n"),
+        (Spike(300, "loss", 1, math.inf, 0.1, 0.1), "The climb began at step 300.\n"),
         (Spike(300, "loss", 1, math.inf, 0.1, 4), "300, as the learning rate went from 0.1 to 4."),
     ],
 )
@@ -319,6 +317,27 @@ def test_a_divergence_is_not_also_a_spike(spike, words):
     assert words in opening(run) and "spike" not in str(run.summary()).lower()
     run.spikes.insert(0, Spike(100, "loss", 1, 3, 0.1, 0.1, recovered=120))
     assert "SPIKE at step 100 (epoch 1):" in opening(run)
+
+
+@pytest.mark.parametrize(
+    ("before", "end", "marks"),
+    [
+        (7e8, math.nan, []),
+        (1, math.nan, ["The loss begins to climb"]),
+        (1, 2.4, ["The loss surges"]),
+    ],
+)
+def test_the_figure_of_a_wreck_names_what_the_verdict_does(before, end, marks):
+    run = run_of([4, 4, 4], spikes=[Spike(300, "loss", before, 9e9, 0.1, 0.1)])
+    events = run_charts(with_losses(run, [2, 1, end]).summary())["loss"].events
+    assert [event.label for event in events if event.x == 300] == marks
+
+
+@pytest.mark.parametrize(("sharpness", "words"), [(240, "exceeded at"), (20, "met from the start")])
+def test_a_run_that_began_far_past_the_edge_is_not_said_to_have_been_at_it(sharpness, words):
+    verdict = with_losses(run_of([sharpness, 20, 20, 20]), [2, 1, 9, 1e9]).summary().verdict
+    assert verdict.criteria[0].startswith(f"Edge of stability: {words}")
+    assert "a lower sharpness is no sign of improvement" in " ".join(verdict.details)
 
 
 def test_an_unconfirmed_edge_says_how_to_confirm_it():
@@ -348,7 +367,11 @@ def test_the_regime_is_read_from_measurements_that_tell_of_the_present(change):
         ([5, 5, 20, 20, 18], "Near the edge", "met, but not three times in a row"),
         ([5, 5, 18, 18, 18], "Near the edge", "not reached"),
         ([5, 5, 5, 5, 20], "Possibly at the edge", "undetermined"),
-        ([20, 20, 20, 9, 9], "from step 0 to step 400.", "left after step 400."),
+        (
+            [20, 20, 20, 9, 9],
+            "From step 0 to step 400, sharpness was at the limit.",
+            "left after step 400.",
+        ),
         ([20, 20, 20, 17.5, 17.5], "Just under the edge now", "left after step 400."),
     ],
 )
@@ -459,7 +482,7 @@ def test_doubts_come_first_and_five_lines_lose_nothing():
     alerts = {topic: f"Mind the {topic}." for topic in ("order", "stairs", "gap", "door")}
     run = run_of([2, 3, 4], doubts=["One doubt.", "Another."], alerts=alerts)
     lines, verdict = run.summary().verdict.opening, str(run.summary())
-    assert len(lines) == 5 and lines[0] == "CAUTION: One doubt. (1 more under Details.)"
+    assert len(lines) <= 5 and lines[0] == "CAUTION: One doubt. (1 more under Details.)"
     assert all(verdict.count(line) == 1 for line in [*run.doubts, *alerts.values()])
 
 
@@ -507,7 +530,7 @@ def test_verdict_records_and_figure_agree_where_more_examples_were_consulted():
     run.records[1]["stability/ratio_stderr"] = 0.05
     reason = run.summary().findings["edge_of_stability"].reason
     assert reason.startswith(
-        "its measured ratio peaked at 0.86 ± 0.05, at step 200, and on more examples"
+        "measurements peaked at 0.86 ± 0.05 times the limit, at step 200, and on more examples"
     )
     series = run_charts(run.summary())["ratios"].series
     curve, points = (one for one in series if "Edge of stability" in (one.label, one.of))

@@ -11,19 +11,19 @@ from sgd_dynamics.stability.events import CONFIRMED, CRITERIA
 from sgd_dynamics.stability.readings import reading, readings
 
 _MEANINGS = {
-    "edge_of_stability": "This is where sharpness rises to its limit and stays there.",
-    "break_even": "This is where sharpness and the batches' noise together reach the limit.",
-    "stochastic_edge": "This is where each batch's own curvature reaches the limit.",
+    "edge_of_stability": "The term means that sharpness rises to its limit and stays there.",
+    "break_even": "The term means that sharpness and the batches' noise together reach the limit.",
+    "stochastic_edge": "The term means that each batch's own curvature reaches the limit.",
 }
 _HOW_FAR = (
-    f"Swings to {FAR_PAST:g} times the limit are common there. Worry if sharpness stays above "
-    "that, or if the loss rises."
+    f"Swings to {FAR_PAST:g} times the limit are common at the edge. Worry if sharpness stays "
+    "above that, or if the loss rises."
 )
 _QUESTION = (
-    "Proposition 8 (for research; it needs no action) asks whether the loss is sharp enough for "
-    "shuffling to change where training goes."
+    "Proposition 8 (research; needs no action): is the loss sharp enough for shuffling to steer "
+    "training?"
 )
-_ANSWERS = {"not seen": "In this run it was not.", "undetermined": "This run leaves that open."}
+_ANSWERS = {"not seen": "No.", "undetermined": "Unclear."}
 # The weights move little in an epoch up to this c‖g‖.
 _LITTLE = 0.1
 # Measurements that would show the way to a blow-up.
@@ -62,7 +62,7 @@ def _found(judged: Judgement, event: str) -> str:
     if finding.step is None:
         status = "met, but not three times in a row" if finding.touched else finding.status
         return f"{status} ({finding.reason})"
-    onset = "true from the start"
+    onset = "met from the start"
     if finding.after is not None:
         key, level = CRITERIA[event]
         ratios = (reading(one, CONFIRMED + key) or reading(one, key) for one in judged.sound)
@@ -82,7 +82,9 @@ def _edge(judged: Judgement) -> str:
     finding, found = judged.findings[SHARPNESS], _found(judged, SHARPNESS)
     if judged.wrecked:
         words = f"{found}. Training can sit at this limit of sharpness, but this run did not last."
-        words = _edge_before_blow_up(judged) if finding.step is None else words
+        first = [one for one in judged.ratios_before_blow_up if one.step <= (finding.step or 0)]
+        if finding.step is None or any(one.value >= FAR_PAST for one in first):
+            words = _edge_before_blow_up(judged)
         return f"{EVENTS[SHARPNESS]}: {words}"
     meaning = _MEANINGS[SHARPNESS]
     if finding.status == "not seen" and not finding.touched:
@@ -96,18 +98,18 @@ def _edge(judged: Judgement) -> str:
         ):
             found += f", and left after step {last:,}"
     if regime(judged).edge != SHARPNESS:
-        meaning = "This edge is for sharpness alone. With noise, less sharpness is enough."
+        meaning = "This line counts sharpness alone, without the batches' noise."
     return f"{EVENTS[SHARPNESS]}: {found}. {meaning}"
 
 
 def _edge_before_blow_up(judged: Judgement) -> str:
     if over := [one for one in judged.ratios_before_blow_up if one.value > 1]:
         return (
-            f"passed by step {over[0].step:,}. Above its limit, sharpness makes each step "
-            "overshoot further than the last."
+            f"exceeded at step {over[0].step:,}. Training can sit at the limit of sharpness, but "
+            "well above it each step overshoots further than the last."
         )
     if any(map(leap_of_rate, judged.run.spikes)):
-        return "not seen, but a leap of the rate lowers the limit of sharpness by the same factor."
+        return "not seen before the learning rate leapt, but a higher rate has a lower limit."
     end = judged.surge or judged.end
     last = max((one.step for one in readings(judged.sound, RATIO) if one.step < end), default=None)
     if last is None:
@@ -131,20 +133,19 @@ def _obstacle(judged: Judgement) -> str | None:
 
 def _proposition_8(judged: Judgement) -> str:
     if obstacle := _obstacle(judged):
-        return f"Proposition 8 (a research question about shuffling) does not apply {obstacle}."
+        return f"Proposition 8 (research on shuffling) does not apply {obstacle}."
     if (step := judged.events["proposition_8"]) is None:
         if judged.findings["proposition_8"].touched:
-            return f"{_QUESTION} In this run it was so only in passing."
+            return f"{_QUESTION} Only in passing."
         return f"{_QUESTION} {_ANSWERS[judged.status['proposition_8']]}"
     since = "from the start" if step == min(judged.at) else f"by {judged.when(step)}"
-    return f"{_QUESTION} By its test, this run was that sharp {since}."
+    return f"{_QUESTION} By this test, yes, {since}."
 
 
 def _in_the_paper(judged: Judgement) -> Iterator[str]:
     """The inequality, its hypothesis, and its conclusion under both kernels."""
     step = judged.events["proposition_8"]
-    level = " It is met at a ratio of 1." * (judged.status["proposition_8"] == "not seen")
-    yield f"{EVENTS['proposition_8']}: {_found(judged, 'proposition_8')}.{level}"
+    yield f"{EVENTS['proposition_8']}: {_found(judged, 'proposition_8')}."
     if judged.setting.update == "momentum":
         yield "With momentum, Proposition 8 is an extrapolation: it uses η/(1 − momentum) for η."
     if step is None:
@@ -157,7 +158,7 @@ def _in_the_paper(judged: Judgement) -> Iterator[str]:
             covered = f"the proof {'may' if pace.value < 1 else 'does'} not cover this run"
             covered += ", which is common and no fault of the run"
         yield (
-            "Its proof is for weights that move far less than 1 in an epoch. At step "
+            "The proof is for weights that move far less than 1 in an epoch. At step "
             f"{step:,} their pace was {pace} an epoch, so {covered}."
         )
     later = [r for at, r in judged.at.items() if at >= step and "prop8/ratio" in r]
@@ -166,7 +167,7 @@ def _in_the_paper(judged: Judgement) -> Iterator[str]:
         for kernel in ("paper", "exact")
     )
     yield (
-        "It predicts that shuffling then moves the weights further than the gradient does. That "
-        f"was so in {exact:,} of {len(later):,} measurements by the exact formula, and in "
+        "The prediction is that shuffling then moves the weights further than the gradient does. "
+        f"That was so in {exact:,} of {len(later):,} measurements by the exact formula, and in "
         f"{paper:,} by the paper's simpler one."
     )

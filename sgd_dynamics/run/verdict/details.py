@@ -108,6 +108,8 @@ def _sharpness(judged: Judgement) -> Iterator[str]:
             course += f", with a peak of {peak} at step {peak.step:,}"
         at_edge = (lately := judged.lately(RATIO)) is not None and lately.value >= NEAR
         yield f"{name} {course}{'' if at_edge else '; no plateau was seen'}."
+    if judged.wrecked and len(values) > 1:
+        yield "Once the loss has surged, a lower sharpness is no sign of improvement."
     over = any(ratio > 1 for ratio in judged.run.series("stability/ratio")[1])
     if over and judged.bounded_steps:
         yield "Muon's steps have a bounded size, so it can train well far past its limit."

@@ -38,15 +38,15 @@ def setback(run: History) -> Reading | None:
     return best if far and rise > NOTICEABLE * abs(first.value) else None
 
 
-def thrown_up(run: History) -> int | None:
-    """The size of an epoch's short last batch, if the run ended on it at a far higher loss."""
+def thrown_up(run: History) -> Reading | None:
+    """The loss before an epoch's short last batch, if the run ended on that at a far higher one."""
     setting, losses, before = run.setting, run.readings(LOSS), _means(run)[-2:]
     if not (losses and before) or setting.replacement or losses[-1].step % setting.steps_per_epoch:
         return None
     level = fmean(one.value for one in before)
     rise = losses[-1].value - 2 * losses[-1].stderr - level
     far = rise > max((SETBACK - 1) * abs(level), NOTICEABLE * abs(losses[0].value))
-    return setting.short_batch if far else None
+    return Reading(before[-1].step, level, 0.0) if far and setting.short_batch else None
 
 
 def peak(run: History) -> Reading | None:

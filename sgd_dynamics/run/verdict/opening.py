@@ -38,13 +38,13 @@ def opening(judged: Judgement) -> list[str]:
     if not (lines or judged.diverged):
         lines = [note for note in judged.run.notes if note.startswith(SCOPE)][:1]
     line, at_edge, _ = regime(judged)
-    at_edge, alerts = at_edge and not judged.diverged, dict(judged.run.alerts)
+    at_edge = at_edge and not judged.diverged
     # A reader who stops at the first line must learn what needs help, and its cause comes first.
-    lines += [alerts.pop(ORDER)] if judged.badly_mixed else []
+    lines += [judged.run.alerts[ORDER]] if judged.badly_mixed else []
     if judged.diverged:
         state, (story, advice) = [_blow_up(judged)], _before_blow_up(judged)
     else:
-        state, (story, advice) = [line], _course(judged, at_edge, bool(judged.spikes or alerts))
+        state, (story, advice) = [line], _course(judged, at_edge)
     if judged.collapsed:
         state, advice = [_collapse(judged)], _after_collapse(judged)
     elif not judged.badly_mixed:  # Such an order brings many spikes, at any time.
@@ -52,7 +52,7 @@ def opening(judged: Judgement) -> list[str]:
             state.insert(int(judged.diverged), spike_in_brief(judged, spike, "SPIKE"))
         elif spike := worst_spike(judged):
             state.append(spike_in_brief(judged, spike, "A brief spike"))
-    lines = [*lines, *state, *alerts.values()][: MOST_LINES - 1]
+    lines = [*lines, *state][: MOST_LINES - 1]
     # A poor order can cause any of this at a rate that trains well on shuffled data.
     return [*lines, f"{story} {_ORDER_FIRST if judged.badly_mixed else advice}".strip()]
 
@@ -89,7 +89,7 @@ def _collapse(judged: Judgement) -> str:
     when = f"by {judged.when(judged.surge or 0)}"
     if onset := judged.onset:
         when = f"at {judged.when(onset.step)}{_trigger(judged)}"
-    dead = " Sharpness is now far under its limit, as when large steps have left units dead."
+    dead = " Sharpness is now far under its limit: large steps may have left neurons dead."
     return (
         f"COLLAPSED: the loss surged {when}, and ends no lower than it began.{dead * judged.flat}"
     )
@@ -108,9 +108,9 @@ def _blow_up(judged: Judgement) -> str:
         surge = min(surge, end)
         known = [*judged.at, *judged.run.series("steps/loss")[0]]
         calm = max((step for step in known if step < surge), default=0)
-        began = f" It began to climb between steps {calm:,} and {surge:,}."
+        began = f" The climb began between steps {calm:,} and {surge:,}."
     if onset := judged.onset:
-        began = f" It began to climb at step {onset.step:,}{_trigger(judged)}."
+        began = f" The climb began at step {onset.step:,}{_trigger(judged)}."
     return f"DIVERGED: {word} {judged.when(end)} the loss {course}.{began}"
 
 
@@ -122,9 +122,9 @@ def _before_blow_up(judged: Judgement) -> tuple[str, str]:
         f"At step {one.step:,}, {share_of_limit(judged, one)}." for one in over[:1] or ratios[-1:]
     )
     if judged.onset and leap_of_rate(judged.onset):
-        return story, "Check the learning rate's schedule there, and keep it from rising so far."
+        return story, "Check the schedule, and keep the learning rate from rising so far."
     if (onset := judged.onset) and onset.lr_peak > onset.lr_before:
-        advice = f"Keep the learning rate well below the {onset.lr_peak:.2g} that it had risen to."
+        advice = f"Keep the learning rate well below {onset.lr_peak:.2g}, its value then."
     elif over:
         limit = judged.at[over[0].step].get("lr", 0) / over[0].value
         # An adaptive optimizer's sharpness moves with its state, and any does in a blow-up.
@@ -133,7 +133,7 @@ def _before_blow_up(judged: Judgement) -> tuple[str, str]:
             f"Try a learning rate below {limit:.2g}." if known else "Try a lower learning rate."
         )
     else:
-        story = story and f"{story} It may have passed the limit later."
+        story = story and f"{story} Sharpness may have passed the limit later."
         advice = (
             "Try a lower learning rate, such as a tenth; if that does not help, look for a bad "
             "batch or an overflow."
@@ -141,10 +141,10 @@ def _before_blow_up(judged: Judgement) -> tuple[str, str]:
     return story, _short_batch_first(judged, advice)
 
 
-def _course(judged: Judgement, at_edge: bool, eventful: bool) -> tuple[str, str]:
+def _course(judged: Judgement, at_edge: bool) -> tuple[str, str]:
     """What the loss did, and whether that is normal or what to try."""
     losses = judged.run.readings("probe/loss")
-    calm = bool(judged.lately(RATIO)) and not (at_edge or eventful or judged.run.doubts)
+    calm = bool(judged.lately(RATIO)) and not (at_edge or judged.spikes or judged.run.doubts)
     if len(losses) < 2:
         return "The loss was not measured twice.", _NO_HEADROOM if calm else ""
     first, last = losses[0], losses[-1]
@@ -154,13 +154,14 @@ def _course(judged: Judgement, at_edge: bool, eventful: bool) -> tuple[str, str]
     height = top and f"{top} by step {top.step:,}"
     went = {-1: "fell", 0: "did not clearly fall: it went", 1: "rose"}[judged.trend]
     fell = f"The loss {'went' if judged.collapsed and judged.trend < 0 else went} {course}"
-    if (rest := judged.thrown_up) and not (judged.collapsed or judged.unrecovered):
-        thrown = f"{fell}. The last step, on only {examples(rest)}, threw it up."
+    if (level := judged.thrown_up) and not (judged.collapsed or judged.unrecovered):
+        rest = examples(judged.setting.short_batch or 0)
+        thrown = f"{fell}. The last step, on only {rest}, raised the loss from about {level}."
         return thrown, f"To prevent that, {_DROP_LAST}."
     if judged.collapsed or judged.trend >= 0:
         return f"{fell}{f', and had reached {height}' * bool(top)}.", cure
     if best := judged.setback:
-        return f"{fell}. But it was lower around step {best.step:,} ({best}).", cure
+        return f"{fell}, but was lower around step {best.step:,} ({best}).", cure
     if top:
         return f"{fell}, but only after rising to {height}.", cure
     if judged.unrecovered or judged.badly_mixed:
@@ -200,7 +201,7 @@ def _cure(judged: Judgement, at_edge: bool, calm: bool) -> str:
     if judged.trend == 0 and not judged.setback:
         both = "Compare runs at a tenth of the learning rate and at ten times it."
         return f"No measured instability explains that. {both}" if calm else ""
-    return "It may have been unstable between measurements. Try a lower learning rate."
+    return "Training may have been unstable between measurements. Try a lower learning rate."
 
 
 def _avoid(judged: Judgement, spike: Spike) -> str:

@@ -14,6 +14,7 @@ NEAR, AT, FAR_PAST = 0.85, 0.9, 1.5
 MOVED = 0.1  # A last ratio this far from the median is given too.
 ENOUGH = 20  # Evenly spread measurements that show an edge which lasts for a fifth of the run.
 _QUANTITIES = {
+    SHARPNESS: "sharpness was",
     "break_even": "sharpness and the batches' noise together were",
     "stochastic_edge": "the curvature of single batches was",
 }
@@ -54,9 +55,10 @@ def regime(judged: Judgement) -> Regime:
                 f"Possibly {place} {_name(edge)}: {share} {_how_to_tell(judged)}", True, edge
             )
     for edge, step in seen.items():
-        stay = f"it was at {_name(edge)} from step {step:,} to step {last_at(judged, edge):,}"
+        span = f"From step {step:,} to step {last_at(judged, edge):,}"
+        earlier = f"{span}, {_QUANTITIES[edge]} at the limit."
         place = "Just under the edge" if near else "Stable"
-        return Regime(f"{place} now: {share} Earlier {stay}.", near, edge)
+        return Regime(f"{place} now: {share} {earlier}", near, edge)
     if near:
         return Regime(f"Near the edge of stability: {share}", True)
     otherwise = " otherwise" * bool(serious_spike(judged, at_edge=False))
@@ -71,12 +73,13 @@ def last_at(judged: Judgement, edge: str) -> int:
 
 def share_of_limit(judged: Judgement, ratio: Reading, event: str = SHARPNESS) -> str:
     seen = "as the optimizer sees it" if judged.setting.update == "adaptive" else "of the loss"
-    quantity = _QUANTITIES.get(event, f"sharpness (the steepest curvature {seen}) was")
+    defined = f"sharpness (the steepest curvature {seen}) was"
+    quantity = defined if event == SHARPNESS else _QUANTITIES[event]
     return f"{quantity} {ratio} times the limit for this learning rate"
 
 
 def _name(edge: str) -> str:
-    return "the edge of stability" if edge == SHARPNESS else "the edge that the batches' noise sets"
+    return "the edge of stability" + " once the batches' noise is counted" * (edge != SHARPNESS)
 
 
 def _measured(judged: Judgement, edge: str) -> str:
@@ -102,5 +105,5 @@ def _how_to_tell(judged: Judgement) -> str:
     gap = max(1, (steps[-1] - steps[0]) // ENOUGH)
     gap -= gap % 10 ** int(math.log10(gap))
     if len(steps) > ENOUGH and steps[-1] - steps[-3] <= 4 * gap:
-        return "To see whether it stays there, train for longer."
-    return f"To see whether it stays there, measure more often: pass every={gap}."
+        return "To see whether the run stays there, train for longer."
+    return f"To see whether the run stays there, measure more often: pass every={gap}."

@@ -78,9 +78,9 @@ def _by_severity(judged: Judgement) -> list[Spike]:
 def _story(judged: Judgement, spike: Spike) -> str:
     why = cause(judged, spike) or "with no leap in the learning rate"
     last = max(row["step"] for row in [*judged.run.records, *judged.run.watched[-1:]])
-    end = f"It had not recovered by step {max(last, spike.step):,}."
+    end = f"The {spike.quantity} had not recovered by step {max(last, spike.step):,}."
     if spike.recovered is not None:
-        end = f"It was back at its earlier level by step {spike.recovered:,}."
+        end = f"The {spike.quantity} was back at its earlier level by step {spike.recovered:,}."
     size = f"from {rounded(spike.before)} to {rounded(spike.peak)}"
     whose = "the" if judged.setting.full_batch else "a batch's"
     return f"{whose} {spike.quantity} rose {size}, {why}.{_at_the_new_rate(judged, spike)} {end}"
@@ -91,7 +91,9 @@ def _at_the_new_rate(judged: Judgement, spike: Spike) -> str:
     before = [one for one in readings(judged.sound, "stability/ratio") if one.step < spike.step]
     if not (leap_of_rate(spike) and before and (rate := judged.at[before[-1].step].get("lr"))):
         return ""
-    ratio, step = before[-1].value * spike.lr_peak / rate, before[-1].step
+    ratio = before[-1].value * spike.lr_peak / rate
     if not 1 < ratio < math.inf:
         return ""
-    return f" At that rate, the sharpness of step {step:,} is {ratio:,.1f} times the limit."
+    return (
+        f" That put sharpness, as last measured before the spike, at {ratio:,.1f} times its limit."
+    )
