@@ -5,8 +5,8 @@ Names are looked up when they are used. Without one, the result comes by a plain
 
 import gc
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -90,6 +90,29 @@ def operations_recorded() -> int:
     """How many operations autograd has recorded in this thread, or always 0."""
     count = _find("torch.autograd", "_get_sequence_nr")
     return count() if count else 0
+
+
+@contextmanager
+def _with_global(module: str, name: str, value: Any) -> Iterator[None]:
+    scope = vars(sys.modules[module]) if module in sys.modules else {}
+    scope = scope if name in scope else {name: None}
+    before, scope[name] = scope[name], value
+    try:
+        yield
+    finally:
+        scope[name] = before
+
+
+def in_worker(info: Any) -> AbstractContextManager[None]:
+    """`get_worker_info()` gives `info` meanwhile, or goes on giving None."""
+    return _with_global("torch.utils.data._utils.worker", "_worker_info", info)
+
+
+def uncached_parametrizations() -> AbstractContextManager[None]:
+    """Under `parametrize.cached()`, a pass would else get the weights of an earlier one."""
+    if not _find("torch.nn.utils.parametrize", "_cache_enabled"):
+        return nullcontext()
+    return _with_global("torch.nn.utils.parametrize", "_cache_enabled", 0)
 
 
 def live_epochs() -> list[Any]:

@@ -216,6 +216,8 @@ class Follower(Measurer):
 
     def _mark_doubted(self) -> None:
         """A doubt may reach back over records that are made already."""
+        if self.watcher.emptied:
+            self.check.doubt_all(words.SKIPS)
         since, self.check.doubted_since = self.check.doubted_since, None
         if since is not None and self._journal.distrust_after(since):
             self._recorder.warn(f"{self.check.doubt} {MARKED}")

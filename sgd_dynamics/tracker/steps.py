@@ -75,7 +75,9 @@ class StepHooks:
         self._handles = [optimizer.register_step_pre_hook(enter) for optimizer in optimizers]
         self._handles.append(_keep_last(self._handles[:]))
         weakref.finalize(self, self._handles[-1].remove)
-        self._handles += [optimizer.register_step_post_hook(leave) for optimizer in optimizers]
+        for optimizer in optimizers:
+            self._handles.append(handle := optimizer.register_step_post_hook(leave))
+            _move(handle, last=False)  # Another may step a scheduler, or change the weights.
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -150,10 +152,14 @@ def _keep_last(handles: list[RemovableHandle]) -> RemovableHandle:
 
     def move(*_: Any) -> None:
         for handle in handles:
-            if (hooks := handle.hooks_dict_ref()) and handle.id in hooks:
-                hooks.move_to_end(handle.id)
+            _move(handle, last=True)
 
     return register_optimizer_step_pre_hook(torch.compiler.disable(move))
+
+
+def _move(handle: RemovableHandle, last: bool) -> None:
+    if (hooks := handle.hooks_dict_ref()) and handle.id in hooks:
+        hooks.move_to_end(handle.id, last)
 
 
 def _followed_once(closure: Callable[..., Any], then: Callable[[], None]) -> Callable[..., Any]:

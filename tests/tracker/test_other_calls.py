@@ -64,6 +64,12 @@ def skips_after_backward(model, x, y, index):
     return "skip" if index % 11 == 10 else None
 
 
+def zeroes_a_late_gradient(model, x, y, index):
+    plain(model, x, y).backward()
+    if index == 29:
+        model.zero_grad(set_to_none=False)
+
+
 def penalizes_now_and_then(model, x, y, index):
     output = model(x)
     (F.cross_entropy(output, y) + (output.square().mean() if index % 10 == 9 else 0)).backward()
@@ -196,6 +202,7 @@ def rescales_between(model, x, y, _):
     [
         (skips, {}, "leaves them out"),
         (skips_after_backward, {}, "leaves them out"),
+        (zeroes_a_late_gradient, {}, "leaves them out"),
         (penalizes_now_and_then, {}, "On some batches"),
         (takes_turns, {}, "Some steps differ"),
         (lambda m, x, y, i: takes_turns(m, x, y, i // 3), {}, "Some steps differ"),
@@ -653,6 +660,11 @@ def sets_a_path_for_each_batch(model, x, y, _):
 def test_a_path_that_is_set_for_each_accumulated_batch_is_marked():
     with pytest.warns(RuntimeWarning, match="anew for each batch"):
         assert all(marked(run(sets_a_path_for_each_batch, 8, with_paths())))
+
+
+def test_a_constant_in_the_loops_loss_is_said_to_be_left_out():
+    tracker = run(lambda m, x, y, _: (plain(m, x, y) - 0.5).backward(), 4)
+    assert "by a constant" in str(tracker.summary()).splitlines()[0] and not tracker.run.doubts
 
 
 def also_validates(model, x, y, _):

@@ -35,6 +35,16 @@ def test_a_step_hook_that_came_after_the_tracker_counts(hook):
     assert ratios == pytest.approx([0.2 * SHARPNESS / 2] * 2, rel=2e-3)
 
 
+def test_a_scheduler_in_an_earlier_hook_does_not_change_the_steps_rate():
+    model = torch.nn.Linear(4, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    optimizer.register_step_post_hook(lambda *_: optimizer.param_groups[0].update(lr=0.5))
+    with sgd.track(model, optimizer, F.mse_loss, (X, X[:, :1])) as tracker:
+        F.mse_loss(model(X), X[:, :1]).backward()
+        optimizer.step()
+    assert tracker.records[-1]["stability/ratio"] == pytest.approx(0.025 * SHARPNESS, rel=2e-3)
+
+
 def test_momentum_that_is_always_cleared_has_no_threshold():
     records = run(between=lambda optimizer, _: optimizer.state.clear(), momentum=0.9)
     assert not any("stability/ratio" in record for record in records)

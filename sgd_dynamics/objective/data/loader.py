@@ -25,6 +25,7 @@ from torch.utils.data import (
 
 from sgd_dynamics.objective.data.batch import Batch, as_batches, merge
 from sgd_dynamics.objective.data.seeded_reads import Seeder, on_copy
+from sgd_dynamics.objective.data.workers import as_workers_read
 from sgd_dynamics.samplers import EpochSampler, Incremental, RandomReshuffle, WithReplacement
 from sgd_dynamics.samplers.nesting import nesting
 from sgd_dynamics.samplers.passes import Passes
@@ -169,6 +170,7 @@ def _of_loader(loader: Any) -> Reading:
         if type(dataset).__module__.startswith("accelerate."):
             dataset, ranks = loader.dataset.dataset, loader.dataset.num_processes
         size = loader.batch_size and loader.batch_size // parts
+        dataset = as_workers_read(dataset, loader)
         reading = replace(reading, dataset=dataset, batch_size=size, drop_last=loader.drop_last)
         reading = replace(reading, scheme=STREAM, ranks=ranks)
         return replace(reading, items="example stream" if size else "batch stream")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sgd_dynamics import torch_private
 from sgd_dynamics.objective.autograd import Gradients, node_uses, or_zeros
 from sgd_dynamics.objective.data.trees import map_leaves
 from sgd_dynamics.objective.layers.rewrites import Rewrites
@@ -152,6 +153,7 @@ class Snapshot:
         stand_ins = {id(live): copier(frozen) for live, frozen in self._own}
         with (
             eagerly(keep),
+            torch_private.uncached_parametrizations(),
             standing_in(self._slots, copier(self._class_state)),
             rules(stand_ins, self.promote, self.dropout) if rules else nullcontext() as mode,
         ):

@@ -90,6 +90,9 @@ class Judgement:
         losses = self.run.readings("probe/loss")
         if self.diverged or self.surge is None or len(losses) < 2:
             return False
+        # A few bad batches in a run that has hardly moved wreck nothing.
+        if all(_is_steady(self.run.readings(key)) for key in ("probe/loss", self.sharpness_key)):
+            return False
         level, means = UNLEARNT * losses[0].value, self.run.series("steps/loss")[1]
         # One last step does not undo what the run had learnt.
         alone = self.thrown_up and not self.unrecovered and means[-1] < level
@@ -179,3 +182,12 @@ class Judgement:
 
     def epoch(self, step: int) -> str:
         return f"{round(step / self.setting.steps_per_epoch, 2):,g}"
+
+
+def _is_steady(found: list[Reading]) -> bool:
+    """Whether there are several, and all are near the first, within their errors."""
+    return len(found) > 1 and all(
+        abs(one.value - found[0].value)
+        < 3 * math.hypot(one.stderr, found[0].stderr) + (1 - UNLEARNT) * abs(found[0].value)
+        for one in found
+    )

@@ -49,7 +49,9 @@ class Examination(Evidence):
             self.by_rows = ours.calls[0].rows == self.groups[0].size
             if self.by_rows:
                 self.findings.count_rows(rows, self.size, self.loss.data.examples.population)
-                if self.findings.accumulate < len(rows) and not self.loss.is_divisible:
+                # Pieces without losses of their own share the batch's, as in a gradient cache.
+                pieces = self.findings.accumulate < len(rows) and not math.isnan(self.last.loss)
+                if pieces and not self.loss.is_divisible:
                     self.findings.take_pieces_for_batches(rows)
         given.look_for_our_examples(self, ours)
         attacks = self.probed and not any(call.probing for call in (*calls, *ours.calls))
@@ -213,6 +215,8 @@ class Examination(Evidence):
             accumulation.doubt_earlier_outputs(self)
             factor = accumulation.allow_for_earlier(self, fit, factor)
         self.findings.factor = factor
+        if abs(fit.loss_factor / fit.factor - 1) > 2 * self.tolerance:
+            self.findings.notes.append(words.OFFSET)
         exact = self.tolerance == TOLERANCE
         if exact and (fit.distance < NOTICEABLE or self.is_deterministic()):
             self.findings.distance = fit.distance

@@ -116,6 +116,11 @@ class LaterCheck(FirstCheck):
         changed = (scarce or unrepeated or self._resemblance.unlike) and not self.doubt
         return [words.AS_PASSED] * changed + [words.ON_AVERAGE] * (first.unrepeated and not changed)
 
+    def doubt_all(self, doubt: str) -> None:
+        """For what shows elsewhere than in a checked step."""
+        if self._first and not self._pattern.always:
+            self._pattern.always, self.doubt, self.doubted_since = doubt, doubt, -1
+
     def see_later_optimizer(self, step: int, optimizer: Optimizer) -> None:
         if doubt := self.see_another(optimizer):
             self._raise_doubt(step, doubt, self._checked_at - 1)

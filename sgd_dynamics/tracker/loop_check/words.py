@@ -30,6 +30,10 @@ AS_PASSED = (
     f"{SCOPE}the data as you passed it. The loop seems to change its batches, as mixup or "
     "augmentation does, and that is left out. To include it, pass that function as prepare=."
 )
+OFFSET = (
+    f"{SCOPE}loss_fn, which differs from the loop's loss by a constant. Only the loss itself shows "
+    "that: the gradients and the curvature are the same."
+)
 ON_AVERAGE = (
     "The steps could not be repeated exactly, as when the loss draws random numbers. So they were "
     "compared with it only on average."

@@ -80,6 +80,8 @@ class Sensor:
             if p.grad is not None
         ]
         if not gradients:
+            if self._norm is None and self._left is not None:  # The loop has thrown them away.
+                self._norm = torch.zeros_like(self._left)
             return
         norm = unscaled_norm(optimizer, gradients)
         self._norm = norm if self._norm is None else torch.hypot(self._norm, norm)

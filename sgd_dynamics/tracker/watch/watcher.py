@@ -28,14 +28,15 @@ _PARTS = {"window": Window, "finder": SpikeFinder, "mixing": Mixing, "staircase"
 class Watcher:
     """`spiked` says that a spike has begun; whoever acts on it resets it.
 
-    `has_loss` says that the loop's loss was seen.
+    `has_loss` says that the loop's loss was seen, and `emptied` that it has stepped after throwing
+    a gradient away.
     """
 
     def __init__(self, loss: LoopLoss) -> None:
         self.sensor = Sensor(loss.weights, loss.trained, reduced=loss.ranks > 1)
         self.window, self.finder = Window(), SpikeFinder()
         self.mixing, self.staircase = Mixing(), Staircase()
-        self.spiked = self.has_loss = False
+        self.spiked = self.has_loss = self.emptied = False
         self._loss, self._transfer = loss, Transfer(loss.together)
         self._clips: list[float] = []
         self._extra: dict[str, Any] = {}
@@ -121,6 +122,7 @@ class Watcher:
             if self.has_loss and step.overflowed:
                 self.window.extra.setdefault("steps/first_not_finite", step.step)
             self._clips.append(step.clip)
+            self.emptied |= 0 < raw.left < math.inf and raw.norm == 0
             if ends_window(step.step):
                 self.window.add(steps)
                 run.watched.append(self.window.row())
