@@ -218,7 +218,8 @@ def test_synchronized_batch_norm_and_mixup_are_not_refused(build, tmp_path):
     callback = DynamicsCallback(F.cross_entropy, callbacks=[])
     fit(build(), loader(), tmp_path, callback, max_epochs=1)
     assert steps(callback.tracker) == [0, 6]
-    assert all("as mixup or" in note for note in false_alarms(callback.tracker))
+    expected = "as mixup or" if build is Mixup else "only on average"
+    assert [expected in note for note in false_alarms(callback.tracker)] == [True]
 
 
 def test_overfitting_is_measured_on_the_batches_that_it_repeats(tmp_path):

@@ -199,6 +199,12 @@ def test_one_early_batch_far_above_the_start_is_a_surge():
     assert "lower learning rate" in opening(with_losses(run_of([4, 3, 3, 3]), [2.3, 2.4, 2.4, 2.4]))
 
 
+def test_a_high_batch_in_a_run_that_hardly_moves_is_no_collapse():
+    watched = [{"step": 8 * row, "steps/loss_max": 4.6 if row == 1 else 2.4} for row in range(1, 6)]
+    run = with_losses(run_of([4, 4, 4, 4], watched=watched), [2.3, 2.3, 2.3, 2.3])
+    assert "COLLAPSED" not in opening(run)
+
+
 def test_a_collapse_after_a_leap_of_the_rate_blames_the_leap():
     spikes = [Spike(150, "loss", 1, 900, 0.1, 2.0)]
     lines = opening(with_losses(run_of([9, 30, 0.1, 0.1], spikes=spikes), [2.3, 2.4, 2.3, 2.3]))
