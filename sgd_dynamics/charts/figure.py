@@ -29,6 +29,7 @@ def draw(
     size: tuple[float, float] | None = None,
     columns: int | None = None,
     shared_legend: bool = False,
+    title: str = "",
 ) -> Figure:
     """A figure of `size`, its width and height in inches.
 
@@ -50,12 +51,15 @@ def draw(
         curves, events = _panel(ax, chart)
         entries = (curves if shared_legend else {}) | events | entries
         taken = 0 if shared_legend else _legend_above(ax, curves, panel[0])
-        title = f"({letter}) {chart.title}" if len(charts) > 1 else chart.title
-        ax.set_title(_plain(title), loc="left", fontsize=10 if panel[0] > 3 else 8, pad=6 + taken)
+        name = f"({letter}) {chart.title}" if len(charts) > 1 else chart.title
+        ax.set_title(_plain(name), loc="left", fontsize=10 if panel[0] > 3 else 8, pad=6 + taken)
         ax.set_label(chart.title)
         if note:
             under = {"xycoords": (ax.transAxes, ax.xaxis.label), "textcoords": "offset points"}
             ax.annotate(note, (0, 0), (0, -3), va="top", fontsize=7.5, color="0.35", **under)
+    if title:
+        fig.set_figheight(fig.get_figheight() + 2 * _INCHES_PER_ROW)
+        fig.suptitle(_plain(title), fontsize=13, fontweight="bold", wrap=True)
     if entries:
         order = [one.label for chart in charts for one in chart.series if one.label in entries]
         order += [event.label for chart in charts for event in chart.events]

@@ -1,21 +1,21 @@
 """What a run's charts show, and the marks for its events that other figures share."""
 
-import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from sgd_dynamics.charts import Chart, Event, Series
 from sgd_dynamics.plotting import BLACK, BLUE, GREY, PALETTE, PURPLE, SKY, VERMILION
-from sgd_dynamics.run.history import ORDER, History, legible
-from sgd_dynamics.run.verdict.judgement import LEAP, Judgement
-from sgd_dynamics.run.verdict.spikes import BRIEF, leap_of_rate
-from sgd_dynamics.stability.events import CONFIRMED, CRITERIA, EVENTS
-from sgd_dynamics.stability.readings import Reading
+from sgd_dynamics.run.curves import SPARSE, curve, curves, limit_curve
+from sgd_dynamics.run.history import History, legible
+from sgd_dynamics.run.verdict.criteria import obstacle
+from sgd_dynamics.run.verdict.judgement import Judgement
+from sgd_dynamics.run.verdict.regime import FAR_PAST, regime
+from sgd_dynamics.run.verdict.spikes import leap_of_rate
+from sgd_dynamics.stability.events import CRITERIA, EVENTS
 
 EVENT_MARKERS = {
     "proposition_8": "o",
@@ -26,8 +26,6 @@ EVENT_MARKERS = {
 EVENT_COLOURS = dict(zip(EVENTS, PALETTE, strict=False))
 # A peak this far above a chart's usual height would flatten the rest on a linear axis.
 SPIKY = 8
-# A curve of so few points shows them, or the lines between would pass for measurements.
-SPARSE = 15
 NEGLIGIBLE = 1e-8
 _SYMBOLS = {
     "η": "learning rate",
@@ -54,7 +52,8 @@ def run_charts(judged: Judgement) -> dict[str, Chart]:
             # Ratios and rates that start near 0 are read against their top, on a linear axis.
             usual = False if name in ("ratios", "rate", "accuracy") else None
             log_y = _has_spike(chart.series, chart.level or 0) or usual
-            charts[name] = _above_zero(replace(chart, log_y=log_y, **shared))
+            chart = _above_zero(replace(chart, log_y=log_y, **shared))
+            charts[name] = _from_zero(chart) if name == "sharpness" else chart
     return charts
 
 
@@ -62,17 +61,20 @@ def _events(judged: Judgement) -> Iterator[Event]:
     """What the verdict names, by the same names."""
     for event, step in judged.events.items():
         noiseless = judged.setting.full_batch and event != "edge_of_stability"
-        if step is not None and not (
-            noiseless or (judged.badly_mixed and event == "proposition_8")
-        ):
+        if step is not None and not (noiseless or (obstacle(judged) and event == "proposition_8")):
             yield Event(EVENTS[event], step, EVENT_COLOURS[event])
     gaps = " (measurements are not joined across a leap of the rate)"
     gaps *= any(map(leap_of_rate, judged.run.spikes))
     if onset := judged.onset:
-        name = "The loss begins to climb" if judged.diverged else "The loss surges"
+        name = "The loss begins to climb" if judged.diverged else "Collapse: the loss surges"
         yield Event(name + gaps, onset.step, BLACK)
+    elif judged.collapsed:
+        yield Event("Collapse: the loss has surged" + gaps, judged.surge or 0, BLACK)
     spikes = (spike for spike in judged.spikes if spike != onset)
-    yield from (Event("Spike" + gaps * (not onset), spike.step, PURPLE) for spike in spikes)
+    yield from (
+        Event("Spike" + gaps * (not (onset or judged.collapsed)), spike.step, PURPLE)
+        for spike in spikes
+    )
 
 
 def _above_zero(chart: Chart) -> Chart:
@@ -87,37 +89,52 @@ def _above_zero(chart: Chart) -> Chart:
     return replace(chart, y_range=(kept.min() / 10, 2 * kept.max()))
 
 
+def _from_zero(chart: Chart) -> Chart:
+    """An axis that fits the curves would make a few percent over the limit look like a runaway."""
+    if chart.logarithmic or chart.values.min() <= 0:
+        return chart
+    tops = np.concatenate(
+        [np.asarray(one.y if one.high is None else one.high) for one in chart.series]
+    )
+    top = tops[np.isfinite(tops)].max(initial=chart.values.max())
+    return replace(chart, y_range=(0, 1.1 * top))
+
+
 def _contents(judged: Judgement) -> Iterator[tuple[str, Chart]]:
     run = judged.run
-    yield "loss", _loss(judged)
-    yield "sharpness", _sharpness(run)
-    rates = _series(run, ("steps/lr_max", "the highest of every few steps", BLACK))
-    rates = rates or _series(run, ("lr", "at each measurement", BLACK))
+    at_edge = regime(judged).at_edge and not (judged.wrecked or judged.badly_mixed)
+    yield "loss", _loss(judged, at_edge)
+    yield "sharpness", _sharpness(run, at_edge and not judged.bounded_steps)
+    rates = curves(run, ("steps/lr_max", "the highest of every few steps", BLACK))
+    rates = rates or curves(run, ("lr", "at each measurement", BLACK))
     yield "rate", Chart("Learning rate η", "Half the rate doubles the limit of sharpness.", rates)
-    shares = _series(run, ("train/accuracy", "training", BLACK), ("test/accuracy", "test", PURPLE))
+    shares = curves(run, ("train/accuracy", "training", BLACK), ("test/accuracy", "test", PURPLE))
     reading = "The share of examples that the model classifies rightly."
     yield "accuracy", Chart("Accuracy", reading, shares)
     yield "ratios", _ratios(run)
     yield "traces", _traces(run)
 
 
-def _loss(judged: Judgement) -> Chart:
+def _loss(judged: Judgement, at_edge: bool) -> Chart:
     run, worst = judged.run, judged.run.readings("steps/loss_max")
     if worst and (overflow := judged.overflow):
         # A blow-up may fit in one row, which ends after it. So draw the climb from the start.
         worst[-1] = worst[-1]._replace(step=min(worst[-1].step, overflow[1] - 1))
         worst[:0] = [one for one in run.readings("probe/loss")[:1] if one.step < worst[0].step]
     marker = "." if len(worst) <= SPARSE else None
-    series = _curve(worst, "the worst batch of every few steps", SKY, marker=marker)
-    series += _series(
+    whose = "highest" if run.setting.full_batch else "worst batch"
+    series = curve(worst, f"the {whose} of every few steps", SKY, marker=marker)
+    series += curves(
         run, ("probe/loss", "training set, at measurements", BLACK), ("test/loss", "test", PURPLE)
     )
     short = run.setting.short_batch and worst and not run.diverged
     note = "Unmarked blue peaks may be an epoch's short last batch." if short else ""
-    if ORDER in run.alerts:
-        note = "The data is badly mixed: similar examples arrive together. Shuffle it."
+    note += " At the edge of stability, bumps are normal while the loss falls overall." * at_edge
+    if judged.badly_mixed:
+        note = "Badly mixed batches resemble those just learnt, so even the worst can lie below "
+        note += "the training set's loss. Shuffle the data."
     reading = "The loss should fall. A leap that lasts a few steps is a spike."
-    return Chart("Loss", reading, series, note=note)
+    return Chart("Loss", reading, series, note=note.strip())
 
 
 def _ratios(run: History) -> Chart:
@@ -126,7 +143,7 @@ def _ratios(run: History) -> Chart:
         ratios = [one for one in ratios if one[0] == CRITERIA["edge_of_stability"][0]]
     probes = [*filter(legible, run.step_probes())]
     # With little noise these two coincide, and the upper curve must let the lower show through.
-    series = _series(run, *ratios)
+    series = curves(run, *ratios)
     for index, one in enumerate(series):
         if one.label == EVENTS["break_even"]:
             series[index] = replace(one, dash=":")
@@ -138,7 +155,7 @@ def _ratios(run: History) -> Chart:
     return Chart(
         "Criteria (each is met at 1)",
         "Each coloured curve is a published criterion, which the rest of the verdict explains.",
-        _curve(probes, "Step length (near 1 is normal at the edge)", GREY) + series,
+        curve(probes, "Step length (near 1 is normal at the edge)", GREY) + series,
         level=1,
         note=note + f"{grey} That curve stops where noise hides it." * bool(probes),
     )
@@ -154,21 +171,21 @@ def _traces(run: History) -> Chart:
         "Total curvature and noise",
         "Curvature is summed here over all directions. Noise is how much the examples' gradients "
         "disagree.",
-        _series(run, *traces)
-        + _series(run, ("covariance/trace", "noise (gradient covariance)", SKY), dash="--"),
+        curves(run, *traces)
+        + curves(run, ("covariance/trace", "noise (gradient covariance)", SKY), dash="--"),
         note="No level is good or bad in itself. Use these to compare runs: lower curvature is a "
         "flatter region of the loss.",
     )
 
 
-def _sharpness(run: History) -> Chart:
+def _sharpness(run: History, at_edge: bool) -> Chart:
     """The threshold is for the sharpness that the optimizer sees, which need not be λ₁."""
     sharpness, setting = run.series("stability/sharpness"), run.setting
     if sharpness[0] and sharpness != run.series("hessian/lambda_1"):
         label = "preconditioned" if setting.update == "adaptive" else "sharpness"
-        series = _series(run, ("stability/sharpness", label, BLACK))
+        series = curves(run, ("stability/sharpness", label, BLACK))
     else:
-        series = _series(
+        series = curves(
             run,
             ("hessian/lambda_1", "sharpness λ₁", BLACK),
             ("hessian/lambda_2", "second steepest curvature λ₂", GREY),
@@ -178,16 +195,19 @@ def _sharpness(run: History) -> Chart:
     threshold = f"stability limit {formula}{clipped}".rstrip()
     symbols = [f"{symbol} is the {name}" for symbol, name in _SYMBOLS.items() if symbol in formula]
     note = f"{', '.join(symbols)}." if symbols else ""
-    series += _limit(run, "stability/threshold", threshold, VERMILION)
+    if at_edge:
+        note += " At the edge, sharpness is often somewhat above the limit. Worry if it stays "
+        note += f"over {FAR_PAST:g} times the limit."
+    series += limit_curve(run, "stability/threshold", threshold, VERMILION)
     if run.series("prop8/threshold")[0]:
         inverse = "(1 − β)/η" if setting.update == "momentum" else "1/η"
-        level = _series(
+        level = curves(
             run, ("prop8/threshold", f"Proposition 8's level for λ₁, {inverse} + α", BLUE)
         )
         if any(map(leap_of_rate, run.spikes)):  # It leaps too, by more than is known.
             level = [replace(one, dash="", marker=one.marker or ".") for one in level]
         series += level
-        series += _limit(
+        series += limit_curve(
             run, "stability/inverse_lr", f"Proposition 8's level for λ₂, {inverse}", SKY
         )
         note += " The blue curves are for research, and need no action. α is the margin that "
@@ -202,55 +222,9 @@ def _sharpness(run: History) -> Chart:
     )
 
 
-def _limit(run: History, key: str, label: str, colour: str) -> list[Series]:
-    """A level that is inverse to the learning rate, which is known between measurements too."""
-    rows = [row for row in run.records if row.get(key, 0) * row.get("lr", 0) > 0]
-    rates = {row["step"]: row["steps/lr_max"] for row in run.watched if row.get("steps/lr_max")}
-    if not (rows and rates):
-        return _series(run, (key, label, colour), dash="--")
-    rates |= {row["step"]: row["lr"] for row in rows}
-    x = np.array(sorted(step for step in rates if step >= rows[0]["step"]))
-    gains = np.interp(x, [row["step"] for row in rows], [row[key] * row["lr"] for row in rows])
-    return [Series(label, x, gains / [rates[step] for step in x], colour, dash="--")]
-
-
-def _series(run: History, *lines: tuple[str, str, str], dash: str = "-") -> list[Series]:
-    """A curve for each (key, label, colour) that was measured, and points for confirmations."""
-    series = []
-    for key, label, colour in lines:
-        found = run.readings(key)
-        marker = "." if dash == "-" and len(found) <= SPARSE else None
-        found = _broken_at_leaps(found, run) if len(found) <= SPARSE else found
-        series += _curve(found, label, colour, dash=dash, marker=marker)
-        if dash == "-":
-            confirmed = run.readings(CONFIRMED + key)
-            series += _curve(confirmed, "on more examples", colour, dash="", marker="o", of=label)
-    return series
-
-
-def _broken_at_leaps(found: list[Reading], run: History) -> list[Reading]:
-    """A line across a leap of the rate would show its sudden effect as a slow change."""
-    leaps = [spike for spike in run.spikes if leap_of_rate(spike)]
-    breaks = {spike.step - 0.5 for spike in leaps}
-    for spike, record in itertools.product(leaps, run.records):  # One may fall inside the leap.
-        inside = 0 <= record["step"] - spike.step <= BRIEF
-        if inside and record.get("lr", 0) > LEAP * spike.lr_before:
-            breaks.add(record["step"] + 0.5)
-    inner = [step for step in breaks if found and found[0].step < step < found[-1].step]
-    gaps = [Reading(cast(int, step), math.nan, math.nan) for step in inner]
-    return sorted([*gaps, *found], key=lambda one: one.step)
-
-
-def _curve(found: list[Reading], label: str, colour: str, **style: Any) -> list[Series]:
-    if not found:
-        return []
-    x, y, error = np.transpose(found)
-    return [Series(label, x, y, colour, low=y - error, high=y + error, **style)]
-
-
 def _has_spike(series: Sequence[Series], level: float) -> bool:
     """Whether a logarithmic axis is called for, and would lose no more than a few small values."""
-    curves = [y[np.isfinite(y)] for y in (np.asarray(one.y) for one in series)]
-    values, usual = np.concatenate(curves), max(level, *map(median, curves))
+    ys = [y[np.isfinite(y)] for y in (np.asarray(one.y) for one in series)]
+    values, usual = np.concatenate(ys), max(level, *map(median, ys))
     positive = values.min() >= -level and np.mean(values > 0) > 0.8
     return bool(positive and values.max() > SPIKY * usual)

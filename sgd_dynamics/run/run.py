@@ -27,9 +27,11 @@ class Run(History):
 
         `panels` picks among "loss", "sharpness", "rate", "accuracy", "ratios" and "traces"; the
         default is all that have something to show. `size` is the width and height in inches, and
-        leaves out the notes under the panels.
+        leaves out the notes under the panels. With neither, the verdict's headline is the title.
         """
-        return draw(choose(run_charts(self.summary()), panels), size)
+        summary = self.summary()
+        title = summary.verdict.headline if panels is None and size is None else ""
+        return draw(choose(run_charts(summary), panels), size, title=title)
 
     def _repr_html_(self) -> str:
         """In a notebook, a run shows its verdict and its charts."""

@@ -6,7 +6,7 @@ from functools import cached_property
 from sgd_dynamics.run.verdict.criteria import criteria
 from sgd_dynamics.run.verdict.details import details
 from sgd_dynamics.run.verdict.judgement import Judgement
-from sgd_dynamics.run.verdict.opening import opening
+from sgd_dynamics.run.verdict.opening import headline, opening
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,11 @@ class Verdict:
     opening: list[str]
     criteria: list[str] = field(default_factory=list)
     details: list[str] = field(default_factory=list)
+
+    @property
+    def headline(self) -> str:
+        """The opening in a few words, such as "COLLAPSED" or "At the edge of stability"."""
+        return headline(self.opening)
 
     def __str__(self) -> str:
         indented = ["Details:", *(f"  {line}" for line in self.details)] if self.details else []

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sgd_dynamics.run import Run, Spike
+from sgd_dynamics.run.history import SCOPE
 from sgd_dynamics.run.plot import run_charts
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.stability import Setting
@@ -61,12 +62,12 @@ def test_a_whole_verdict():
         "rate (the median of three measurements, steps 1,200 to 1,600). Sharpness alone (the "
         "steepest curvature of the loss) was 0.850 times the limit.",
         "The loss fell from 2.00 to 0.222 in 1,600 steps. Training at or near the edge is normal, "
-        "and needs no action while the loss falls.",
+        "as are bumps in the loss there. It needs no action while the loss falls overall.",
         "",
         "Edge of stability: not reached when measured (measurements peaked at 0.860 times the "
         "limit, at step 800). This line counts sharpness alone, without the batches' noise.",
-        "Proposition 8 (research; needs no action): is the loss sharp enough for shuffling to "
-        "steer training? By this test, yes, by step 400 (epoch 4).",
+        "Proposition 8 (research; needs no action): is the loss so sharp that a side effect of "
+        "shuffling steers training? By this test, yes, by step 400 (epoch 4).",
         "",
         "Details:",
         "  n = 1000, b = 10, k = 100, single-shuffle; SGD, η = 0.1.",
@@ -98,14 +99,18 @@ def test_a_whole_verdict():
     ("sharpness", "begins", "ends"),
     [
         ([2, 3, 4, 4], "Stable: ", "that rate can tell."),
-        ([5, 20, 20, 21, 20], "At the edge of stability, reached by step 200", "loss falls."),
+        ([5, 20, 20, 21, 20], "At the edge of stability, reached by step 200", "falls overall."),
         (
             [50, 60, 70],
             "Past the edge of stability, reached at the start",
             "a lower rate is safer.",
         ),
-        ([5, 5, 20, 20], "Possibly at the edge", "loss falls."),
-        ([5, 5, 5, 16.5], "Possibly at the edge of stability once the batches' noise", "falls."),
+        ([5, 5, 20, 20], "Possibly at the edge", "falls overall."),
+        (
+            [5, 5, 5, 16.5],
+            "Possibly at the edge of stability once the batches' noise",
+            "falls overall.",
+        ),
         ([5, 20, 20, 20, 4, 4, 4], "Stable now: ", "that rate can tell."),
         ([5], "CAUTION: The optimizer took no step", "learning rate."),
     ],
@@ -128,7 +133,7 @@ def test_the_regime_comes_first(sharpness, begins, ends):
         ([2, math.inf, math.nan, math.nan], "by step 200 (epoch 2) the loss was no longer"),
         ([2, math.inf, 1, math.nan], "by step 600 (epoch 6) the loss was no longer"),
         ([2, 1, 0.1, 1.5], "but was lower around step 400 (0.100). Try a lower"),
-        ([2, 7, 3, 1], "but only after rising to 7.00 by step 200. Try a lower"),
+        ([2, 7, 3, 1], "but only after it had reached 7.00 by step 200. Try a lower"),
         ([-1, -2, -3, -4], "The loss fell from -1.00 to -4.00"),
     ],
 )
@@ -144,9 +149,11 @@ def test_a_spike_between_measurements_is_told_with_the_true_range_of_rates():
     run = run_of([2, 3, 4, 4], watched=watched, spikes=spikes)
     assert run.summary().verdict.opening[0] == (
         "SPIKE at step 300 (epoch 3): a batch's loss rose from 2.54 to 4.70, as the learning "
-        "rate went from 0.1 to 4. That put sharpness, as last measured before the spike, at 6.0 "
-        "times its limit. The loss was back at its earlier level by step 340."
+        "rate went from 0.1 to 4. That cut the stability limit to 0.500, below the sharpness "
+        "measured earlier (3.00 at step 200). The loss was back at its earlier level by step 340. "
+        "To prevent another spike, avoid the leap in the learning rate's schedule."
     )
+    assert "probably passed between measurements" in run.summary().verdict.criteria[0]
     verdict = str(run.summary())
     assert "η between 0.01 and 4." in verdict and "Nothing here needs action" not in verdict
     assert "was 0.150 at step 200 and 0.200 at step 400" in verdict
@@ -236,7 +243,7 @@ def test_a_loss_that_stalls_while_steps_overshoot_gets_no_all_clear(probe):
 @pytest.mark.parametrize("n", [992, 1000])
 def test_a_short_last_batch_that_threw_the_loss_up_is_named(n):
     run = run_of([2, 3, 4, 4], replace(SETTING, n=n), watched=[{"step": 600, "steps/loss": 0.1}])
-    assert ("on only 2 examples, raised the loss from about 0.100." in opening(run)) == (n == 992)
+    assert ("on only 2 examples, raised the loss from about 0.100," in opening(run)) == (n == 992)
 
 
 @pytest.mark.parametrize(
@@ -262,9 +269,9 @@ def test_a_spike_just_after_a_short_last_batch_names_it(n, step, named):
 )
 def test_a_spike_leads_exactly_if_it_is_serious(sharpness, peak, steps, begins):
     run = run_of([sharpness] * 4, spikes=[Spike(320, "loss", 1, peak, 0.1, 0.1, 320 + steps)])
-    *lines, advice = opening(run).splitlines()
+    lines = opening(run).splitlines()[:-1]
     assert [line[: len(start)] for line, start in zip(lines, begins, strict=True)] == begins
-    assert ("To prevent another spike" in advice) == lines[0].startswith("SPIKE")
+    assert ("To prevent another spike" in lines[0]) == lines[0].startswith("SPIKE")
 
 
 @pytest.mark.parametrize(
@@ -297,7 +304,9 @@ def test_what_needs_action_comes_first_and_is_not_called_stable():
     assert "is safe" not in opening(spiked) + opening(mixed)
     dead = with_losses(run_of([90, 0.1, 0.1, 0.1]), [2, 80, 50, 40])
     assert "Stable" not in opening(spiked) + opening(mixed) + opening(dead)
-    assert "rose from 2.00 to 40.0 in 600 steps, and had reached 80.0 by step 200." in opening(dead)
+    assert "rose from 2.00 to 40.0 in 600 steps, and it had reached 80.0 by step 200." in opening(
+        dead
+    )
 
 
 @pytest.mark.parametrize("losses", [[2, 7, 3, 1], [2, 2, 2, 3], [2, 1, 0.5, math.nan]])
@@ -330,7 +339,7 @@ def test_a_divergence_is_not_also_a_spike(spike, words):
     [
         (7e8, math.nan, []),
         (1, math.nan, ["The loss begins to climb"]),
-        (1, 2.4, ["The loss surges"]),
+        (1, 2.4, ["Collapse: the loss surges"]),
     ],
 )
 def test_the_figure_of_a_wreck_names_what_the_verdict_does(before, end, marks):
@@ -414,7 +423,7 @@ def test_a_surge_that_the_run_outlived_does_not_date_its_collapse():
 def test_the_charts_end_with_a_blow_up_and_tell_of_bad_mixing():
     run = run_of([30] * 9, alerts={"order": "Badly mixed."})
     charts = run_charts(with_losses(run, [2] + [math.nan] * 8).summary())
-    assert 200 < charts["loss"].x_range[1] < 500 and "badly mixed" in charts["loss"].note
+    assert 200 < charts["loss"].x_range[1] < 500 and "Badly mixed" in charts["loss"].note
 
 
 def test_a_relapse_is_not_called_unexplained_after_a_ratio_beyond_its_edge():
@@ -457,7 +466,9 @@ def test_the_loss_panel_shows_the_climb_to_an_overflow():
 def test_a_loss_far_above_what_well_mixed_steps_saw_is_a_setback(alerts):
     watched = [{"step": step, "steps/loss": 0.2} for step in range(8, 600, 8)]
     lines = opening(run_of([2, 3, 4, 4], watched=watched, alerts=alerts))
-    assert "Not healthy, though under" in lines and ("(0.200)" in lines) == (not alerts)
+    assert "Not healthy, though under" in lines and ("(0.200, a mean over batches)" in lines) == (
+        not alerts
+    )
 
 
 def test_a_surge_between_measurements_gives_its_height():
@@ -466,7 +477,7 @@ def test_a_surge_between_measurements_gives_its_height():
         opening(with_losses(run_of([9] * 4, watched=watched), [2.3, 4, 4, end])) for end in (4, 1)
     )
     assert high.startswith("COLLAPSED") and "had reached 4.00e+04 by step 8." in high
-    assert "only after rising to 4.00e+04" in low and "needs action" not in low
+    assert "only after a batch's loss had reached 4.00e+04" in low and "needs action" not in low
 
 
 def test_a_loss_that_hardly_fell_gets_no_all_clear():
@@ -578,3 +589,46 @@ def test_any_records_have_a_verdict(sharpness, stderr):
     for record in run.records:
         record |= {f"{key}_stderr": stderr for key in record if "/" in key}
     assert 1 <= len(run.summary().verdict.opening) <= 5
+
+
+def test_a_spike_and_a_short_last_batch_each_get_their_advice():
+    watched = [{"step": step, "steps/loss": 0.2} for step in (592, 600)]
+    spikes = [Spike(300, "loss", 1, 9, 0.1, 4.0, recovered=400)]
+    run = run_of([2, 3, 4, 4], replace(SETTING, n=992), watched=watched, spikes=spikes)
+    first, *_, last = run.summary().verdict.opening
+    assert "avoid the leap" in first and "drop_last=True" in last
+
+
+def test_a_collapse_is_marked_and_leaves_no_room_for_proposition_8():
+    summary = with_losses(run_of([30] * 4), [2, 80, 50, 40]).summary()
+    assert summary.events["proposition_8"] == 0 and "does not apply" in summary.verdict.criteria[1]
+    marks = {event.label: event.x for event in run_charts(summary)["loss"].events}
+    assert marks["Collapse: the loss has surged"] == 200 and "Proposition" not in str(marks)
+
+
+@pytest.mark.parametrize(
+    ("run", "words"),
+    [
+        (run_of([5, 20, 20, 21, 20], notes=[f"{SCOPE} one part."]), "At the edge of stability"),
+        (with_losses(run_of([30] * 4), [2, 80, 50, 40]), "COLLAPSED"),
+        (run_of([2, 3, 4], spikes=[Spike(300, "loss", 0.5, 9, 0.1, 0.1)]), "SPIKE; Not healthy"),
+        (run_of([2, 3], doubts=["Another loss."]), "CAUTION (see the verdict); Stable"),
+    ],
+)
+def test_the_headline(run, words):
+    assert run.summary().verdict.headline == words
+
+
+def test_only_the_default_figure_has_the_headline():
+    run = run_of([2, 3])
+    titles = [
+        run.plot(**how).get_suptitle() for how in ({}, {"panels": ["loss"]}, {"size": (7, 5)})
+    ]
+    assert titles == ["Stable", "", ""]
+
+
+def test_the_figure_says_what_is_normal_at_the_edge():
+    edge, stable = (run_charts(run_of([level] * 4).summary()) for level in (21, 5))
+    assert "bumps are normal" in edge["loss"].note and "somewhat above" in edge["sharpness"].note
+    assert "edge" not in stable["loss"].note + stable["sharpness"].note
+    assert edge["sharpness"].y_range[0] == 0

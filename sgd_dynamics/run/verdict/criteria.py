@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.regime import AT, FAR_PAST, RATIO, SHARPNESS, last_at, regime
-from sgd_dynamics.run.verdict.spikes import leap_of_rate
+from sgd_dynamics.run.verdict.spikes import leap_of_rate, limit_undercut
 from sgd_dynamics.stability import EVENTS
 from sgd_dynamics.stability.events import CONFIRMED, CRITERIA
 from sgd_dynamics.stability.readings import reading, readings
@@ -20,10 +20,10 @@ _HOW_FAR = (
     "above that, or if the loss rises."
 )
 _QUESTION = (
-    "Proposition 8 (research; needs no action): is the loss sharp enough for shuffling to steer "
-    "training?"
+    "Proposition 8 (research; needs no action): is the loss so sharp that a side effect of "
+    "shuffling steers training?"
 )
-_ANSWERS = {"not seen": "No.", "undetermined": "Unclear."}
+_ANSWERS = {"not seen": "No. Well-mixed data matters either way.", "undetermined": "Unclear."}
 # The weights move little in an epoch up to this c‖g‖.
 _LITTLE = 0.1
 # Measurements that would show the way to a blow-up.
@@ -44,11 +44,13 @@ def criteria_in_full(judged: Judgement) -> Iterator[str]:
         if _applies(judged, event) and (judged.events[event] is not None or not judged.wrecked):
             yield f"{EVENTS[event]}: {_found(judged, event)}. {_MEANINGS[event]}"
     seen = {event: step for event, step in judged.events.items() if step is not None}
+    if obstacle(judged):
+        seen.pop("proposition_8", None)
     if len(set(seen.values())) > 1 and (earliest := min(seen.values())) != min(judged.at):
         first = [EVENTS[event] for event, step in seen.items() if step == earliest]
         tie = ", between the same two measurements" if len(first) > 1 else ""
         yield f"Met first: {', '.join(first)}{tie}."
-    if _applies(judged, "proposition_8") and not _obstacle(judged):
+    if _applies(judged, "proposition_8") and not obstacle(judged):
         yield "For readers of Beneventano's paper on shuffling:"
         yield from (f"  {line}" for line in _in_the_paper(judged))
 
@@ -89,6 +91,11 @@ def _edge(judged: Judgement) -> str:
     meaning = _MEANINGS[SHARPNESS]
     if finding.status == "not seen" and not finding.touched:
         found = f"not reached when measured ({finding.reason})"
+        if any(limit_undercut(judged, spike) for spike in judged.spikes):
+            return (
+                f"{EVENTS[SHARPNESS]}: probably passed between measurements, when the learning "
+                f"rate leapt. It was {found}."
+            )
     elif finding.step is not None and (ratio := judged.lately(RATIO)):
         if ratio.value >= AT and not judged.bounded_steps:
             meaning = _HOW_FAR
@@ -122,18 +129,16 @@ def _edge_before_blow_up(judged: Judgement) -> str:
     )
 
 
-def _obstacle(judged: Judgement) -> str | None:
+def obstacle(judged: Judgement) -> str | None:
     """Why Proposition 8 says nothing of this run."""
     if judged.badly_mixed:
         return "to badly mixed data"
-    if judged.wrecked and judged.events["proposition_8"] is None:
-        return "to a run that blew up"
-    return None
+    return "to a run that blew up" if judged.wrecked else None
 
 
 def _proposition_8(judged: Judgement) -> str:
-    if obstacle := _obstacle(judged):
-        return f"Proposition 8 (research on shuffling) does not apply {obstacle}."
+    if why := obstacle(judged):
+        return f"Proposition 8 (research on shuffling) does not apply {why}."
     if (step := judged.events["proposition_8"]) is None:
         if judged.findings["proposition_8"].touched:
             return f"{_QUESTION} Only in passing."

@@ -58,6 +58,12 @@ def peak(run: History) -> Reading | None:
     return max(losses + run.readings(WORST), key=lambda one: one.value) if surged else None
 
 
+def of_batches(run: History, loss: Reading) -> bool:
+    """Whether this is a loss of the loop's batches, and not of the training set."""
+    measured = zip(*run.series(LOSS), strict=True)
+    return not run.setting.full_batch and (loss.step, loss.value) not in measured
+
+
 def _means(run: History) -> list[Reading]:
     """The steps' mean losses, unless they may be of other examples or another loss."""
     scoped = any(note.startswith(SCOPE) for note in run.notes)

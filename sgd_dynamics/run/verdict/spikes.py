@@ -83,17 +83,20 @@ def _story(judged: Judgement, spike: Spike) -> str:
         end = f"The {spike.quantity} was back at its earlier level by step {spike.recovered:,}."
     size = f"from {rounded(spike.before)} to {rounded(spike.peak)}"
     whose = "the" if judged.setting.full_batch else "a batch's"
-    return f"{whose} {spike.quantity} rose {size}, {why}.{_at_the_new_rate(judged, spike)} {end}"
+    return f"{whose} {spike.quantity} rose {size}, {why}.{limit_undercut(judged, spike)} {end}"
 
 
-def _at_the_new_rate(judged: Judgement, spike: Spike) -> str:
+def limit_undercut(judged: Judgement, spike: Spike) -> str:
     """The limit falls as the rate rises, but a spike may flatten the loss before it is measured."""
     before = [one for one in readings(judged.sound, "stability/ratio") if one.step < spike.step]
     if not (leap_of_rate(spike) and before and (rate := judged.at[before[-1].step].get("lr"))):
         return ""
-    ratio = before[-1].value * spike.lr_peak / rate
-    if not 1 < ratio < math.inf:
+    step, record = before[-1].step, judged.at[before[-1].step]
+    sharpness = record.get("stability/sharpness", math.nan)
+    limit = record.get("stability/threshold", math.nan) * rate / spike.lr_peak
+    if not sharpness > limit > 0:
         return ""
     return (
-        f" That put sharpness, as last measured before the spike, at {ratio:,.1f} times its limit."
+        f" That cut the stability limit to {rounded(limit)}, below the sharpness measured earlier "
+        f"({rounded(sharpness)} at step {step:,})."
     )
