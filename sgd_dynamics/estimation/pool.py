@@ -22,6 +22,7 @@ SHARES = (0.6, 0.3)
 # Under batch statistics an example's score changes with its batch, and so says less.
 INTERACTING_SHARES = (0.5, 0.2)
 DRAWN_BATCHES = 6  # in a sample whose error is taken from whole batches
+SHARED_DRAWS = 24  # the same under noise that a batch shares, which may be a rare branch
 LOSS_PARTS = 32
 
 
@@ -36,6 +37,7 @@ class Pool:
         # More of a stream that drifts would be no better a sample.
         self._exhausted = objective.n >= population or math.isnan(self._design.effect)
         self._varies = varies(objective)
+        self._shares_noise = not objective.sharded and objective.chunks.survey.shares_noise
         self._scores = torch.zeros(0, len(Scores._fields), dtype=torch.float64, device="cpu")
         self.loss = self._loss()
 
@@ -138,6 +140,7 @@ class Pool:
         mixed = mixed and objective.separable
         count = max(math.ceil(size / batch_size), 1 if mixed else DRAWN_BATCHES)
         self.grow(4 * count * batch_size)
+        count = max(count, SHARED_DRAWS * self._shares_noise)
         examples = self.batches(batch_size, 0, count, generator)
         if objective.noisy:
             examples = replace(examples, batches=list(islice(cycle(examples.groups()), count)))
@@ -156,6 +159,12 @@ class Pool:
             table = self._scan(lambda out: torch.cat([out.losses(size), score(out)], dim=1), 2)
             losses = Terms(objective.factor * table[:, 0], table[:, 1].cumsum(0).long())
             self._scores = table[:, 2:]
+        elif self._shares_noise:
+            groups = objective.examples.groups()
+            draws = list(islice(cycle(groups), max(len(groups), 2 * SHARED_DRAWS)))
+            many = objective.part(replace(objective.examples, batches=draws), 0)
+            design = replace(self._design, cells=batch_numbers(many.examples))
+            return skewed(design.read(Sample(many, design).losses()).estimate)
         else:
             losses = Sample(objective, self._design).losses()
         return skewed(self._design.read(losses).estimate)

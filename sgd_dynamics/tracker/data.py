@@ -22,7 +22,7 @@ from sgd_dynamics.objective.data.loader import (
     read_batches,
     read_loader,
 )
-from sgd_dynamics.objective.data.outliers import has_outliers
+from sgd_dynamics.objective.data.outliers import has_outliers, is_small
 from sgd_dynamics.objective.data.pool import Pool
 from sgd_dynamics.stability import Setting
 
@@ -38,6 +38,7 @@ class TrainingData:
 
     `independent` tells from a few batches whether an example's loss is the same in any batch.
     `accumulate` is None where the user gave none. `together` is whether all ranks measure.
+    `steep` tells, from a sample and a way to read all, whether only all the examples will do.
     `resized` is the size of the loop's batches, where that is not the one we were given.
     """
 
@@ -56,6 +57,7 @@ class TrainingData:
         independent: Callable[[Examples], bool],
         together: bool,
         resized: int | None = None,
+        steep: Callable[[Examples, Callable[[], Examples]], bool] | None = None,
     ) -> None:
         if batch_size is not None:
             batch_size = whole_number("batch_size", batch_size, minimum=1)
@@ -94,6 +96,10 @@ class TrainingData:
         if reading.epochs > 1 and limit is None:  # Draws have no end, so there is no "all".
             limit = max(AUTO_EXAMPLES, len(reading.dataset))
         self.examples = self._pool.sample(None if whole else limit)
+        partly = self._auto and ranks == 1 and len(self.examples) < self.examples.population
+        small = partly and reading.epochs == 1 and is_small(reading.dataset)
+        if small and steep and steep(self.examples, partial(self._pool.sample, None)):
+            self.examples, self._auto = self._pool.sample(None), False
         self._outliers = self._auto and has_outliers(reading.dataset, len(self.examples))
         if self._outliers:
             self.examples = self.pool(MOST_WITH_OUTLIERS)

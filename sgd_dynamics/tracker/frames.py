@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 _BACKWARD = inspect.unwrap(torch.autograd.backward).__code__
+_GRAD = inspect.unwrap(torch.autograd.grad).__code__
 _SCALED_STEP = GradScaler.step.__code__
 _CONTAINERS = (tuple, list, dict, UserDict)
 _NOT_THE_LOOPS = ("torch.", "sgd_dynamics.tracker", "_pytest", "pluggy")
@@ -34,9 +35,13 @@ def frames(thread: int | None = None) -> Iterator[FrameType]:
 
 def running_loss(thread: int) -> Tensor | None:
     """The tensor whose `backward()` is under way. Checkpointing starts others inside it."""
-    calls = [frame for frame in frames(thread) if frame.f_code is _BACKWARD]
-    if not calls and thread != threading.get_ident():
-        calls = [frame for frame in frames() if frame.f_code is _BACKWARD]
+    passes = (frame for frame in frames() if frame.f_code is _BACKWARD or frame.f_code is _GRAD)
+    calls = list(passes)
+    if calls and calls[0].f_code is _GRAD:  # A custom backward may ask for gradients on the side.
+        return None
+    if thread != threading.get_ident():
+        calls = [frame for frame in frames(thread) if frame.f_code is _BACKWARD] or calls
+    calls = [frame for frame in calls if frame.f_code is _BACKWARD]
     roots = calls[-1].f_locals["tensors"] if calls else None
     root = roots[0] if isinstance(roots, tuple | list) else roots
     return root if isinstance(root, Tensor) else None

@@ -10,9 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from sgd_dynamics.estimation.pairs import SMALL_WORK
 from sgd_dynamics.objective import Examples, Objective, plain_module, untouched
 from sgd_dynamics.objective.collectives import agreement, gather
 from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.objective.data.outliers import is_concentrated
 from sgd_dynamics.objective.forward_only import ForwardLoss
 from sgd_dynamics.objective.model.calling import Forward, LossFn, Program
 from sgd_dynamics.objective.model.parameters import Selection
@@ -59,6 +61,24 @@ def is_independent(
     try:
         objective = Objective(model, loss_fn, examples, forward=forward, per_batch=True)
         return objective.separable and not objective.interacting
+    except Exception:  # The check or the first measurement says why, and knows more.
+        return False
+
+
+def has_steep_examples(
+    model: nn.Module,
+    loss_fn: LossFn,
+    forward: Forward | None,
+    sample: Examples,
+    read_all: Callable[[], Examples],
+) -> bool:
+    """Whether a few examples hold much of the gradients, if the model is so small that we see."""
+    try:
+        if sample.population * sum(p.numel() for p in model.parameters()) > SMALL_WORK:
+            return False
+        objective = Objective(model, loss_fn, read_all(), forward=forward, per_batch=True)
+        norms = objective.gradient_norms() if objective.regroupable else None
+        return norms is not None and is_concentrated(norms.sum(1), len(sample))
     except Exception:  # The check or the first measurement says why, and knows more.
         return False
 
@@ -219,7 +239,9 @@ class LoopLoss:
 
     def _read_again(self, batch_size: int | None) -> TrainingData:
         mixed = self.data.mixed
-        known = {"independent": lambda _: mixed} if batch_size == self.habits.batch_size else {}
+        known: dict[str, Any] = {"steep": None if self.setting().fresh else lambda *_: True}
+        if batch_size == self.habits.batch_size:
+            known["independent"] = lambda _: mixed
         return self._read(resized=batch_size, **known).with_accumulation(self.data.accumulate)
 
     def objective(self, modes: tuple[bool, ...] | None, limit: int | None = None) -> Objective:
@@ -258,6 +280,9 @@ class LoopLoss:
         if self.setting().fresh and not setting.fresh:
             self._read = partial(self._read, examples=setting.examples)
             self.data = self._read()
+        elif setting.fresh:  # At other weights, other examples may be steep.
+            self._read = partial(self._read, steep=None)
+            self.data = self.data if self.setting().fresh else self._read()
         self.adopt(Habits(**state.get("habits", {})))
         self._changed = False
 

@@ -71,8 +71,10 @@ class Recorder:
 
     def refresh(self) -> bool:
         """Take the data as it is now, and return whether it has changed."""
-        if self.refreshed:
+        # A stream that training has just begun would give its next epoch.
+        if self.refreshed or (self._loss.data.streams and not self._journal.run.records):
             return False
+        before = self._loss.data.examples.population
         self.refreshed, self._unread, run = True, False, self._journal.run
         try:
             changed = self._loss.refresh()
@@ -81,7 +83,9 @@ class Recorder:
             run.doubt(f"The data could not be read again, and may have changed: {cause}")
             return False
         if changed and run.records:
-            run.note(STREAM_MOVED if self._loss.data.streams else REREAD)
+            data = self._loss.data
+            moved_on = data.streams and data.examples.population == before
+            run.note(STREAM_MOVED if moved_on else REREAD)
         elif changed:
             run.setting = self._loss.setting()
         return changed

@@ -32,7 +32,7 @@ from sgd_dynamics.tracker.data import TrainingData
 from sgd_dynamics.tracker.follower import Follower
 from sgd_dynamics.tracker.grid import Every
 from sgd_dynamics.tracker.journal import Journal, Logger
-from sgd_dynamics.tracker.loop_loss import LoopLoss, factor_note, is_independent
+from sgd_dynamics.tracker.loop_loss import LoopLoss, factor_note, has_steep_examples, is_independent
 from sgd_dynamics.tracker.sharded import ShardedLoss, check_sharded
 from sgd_dynamics.tracker.steps import plain_optimizers
 
@@ -129,6 +129,7 @@ class Tracker:
             device=next(model.parameters()).device,
             together=together,
             independent=partial(is_independent, model, loss_fn, forward),
+            steep=partial(has_steep_examples, model, loss_fn, forward),
         )
         if not isinstance(parameters, str | Tensor | None):
             parameters = list(parameters)  # It may be an iterator, and is needed many times.

@@ -1,6 +1,7 @@
 """The default measurement against closed forms over the whole training set."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -161,6 +162,35 @@ def test_an_eigenvalue_that_is_lost_in_the_first_ones_rounding_says_so():
     truth = float(torch.linalg.eigvalsh(2 * x.double().T @ x.double() / len(x))[-2])
     assert abs(record["hessian/lambda_2"] - truth) < record["hessian/lambda_2_stderr"]
     assert "hessian/lambda_1_stderr" not in record
+
+
+def test_a_few_steep_examples_of_a_small_model_are_not_missed_also_after_resuming():
+    x, y, model = torch.randn(N, 1), torch.ones(N, 1), nn.Linear(1, 1, bias=False)
+    y[:2] = 0.01
+
+    def tracker():
+        optimizer, relative = (
+            torch.optim.SGD(model.parameters(), 0.1),
+            lambda z, y: (z / y - 1) ** 2,
+        )
+        options = {"batch_size": B, "callbacks": [HessianEigenvalues(1)]}
+        return sgd.track(model, optimizer, lambda *pair: relative(*pair).mean(), (x, y), **options)
+
+    truth, first = float(2 * (x / y).square().mean()), tracker()
+    assert first.measure()["hessian/lambda_1"] == pytest.approx(truth, rel=2e-3)
+    y[:2] = 1
+    (second := tracker()).load_state_dict(first.state_dict())
+    assert len(second.examples) == N
+
+
+def test_a_rare_branch_that_a_batch_shares_is_drawn():
+    def forward(model, batch):
+        return model(batch[0]) * (3 if random.random() < 0.1 else 1), batch[1]
+
+    x, model = torch.randn(512, 1), nn.Linear(1, 1, bias=False)
+    options = {"forward": forward, "callbacks": [HessianEigenvalues(1)], "accuracy": 0.2}
+    found = records(model, F.mse_loss, (x, 0 * x), 3, **options)
+    assert_honest(found, {"hessian/lambda_1": 2 * 1.8 * float(x.square().mean())}, ())
 
 
 def test_heavy_tails_widen_the_pool_to_all_the_data():

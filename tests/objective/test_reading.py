@@ -418,3 +418,9 @@ def test_frozen_noise_is_not_the_noise_that_made_toy_data():
     x = torch.randn(64, 2)
     noisy = read((x, x), prepare=lambda batch: (torch.randn_like(batch[0]), batch[1]))
     assert F.mse_loss(*noisy.examples.batches[0].data) > 1
+
+
+def test_a_list_of_rows_is_not_taken_for_batches():
+    rows = list(zip(torch.randn(40, 5), torch.randn(40, 1), strict=True))
+    with pytest.raises(ValueError, match="wrap the list in a DataLoader"):
+        Examples.read(rows, batch_size=8)

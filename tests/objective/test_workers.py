@@ -1,4 +1,6 @@
-"""Streams are read as their workers would read them."""
+"""Streams are read as their workers would read them, or refused with a cure."""
+
+import sqlite3
 
 import pytest
 import torch
@@ -26,3 +28,10 @@ def test_all_the_workers_examples_are_read_once(stream):
     loader = DataLoader(stream(), 4, num_workers=2)
     found = [batch.data.tolist() for batch in Examples.read(loader).groups()]
     assert found == [batch.tolist() for batch in loader] and get_worker_info() is None
+
+
+def test_a_stream_that_holds_a_cursor_is_refused():
+    stream = Split()
+    stream.cursor = sqlite3.connect(":memory:").cursor()
+    with pytest.raises(ValueError, match="Cursor that cannot be copied"):
+        Examples.read(DataLoader(stream, 4))

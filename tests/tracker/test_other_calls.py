@@ -667,6 +667,29 @@ def test_a_constant_in_the_loops_loss_is_said_to_be_left_out():
     assert "by a constant" in str(tracker.summary()).splitlines()[0] and not tracker.run.doubts
 
 
+class Recomputed(torch.autograd.Function):
+    """As a reversible block, its backward asks autograd for the gradients in its weights."""
+
+    @staticmethod
+    def forward(ctx, layer, x, *weights):
+        ctx.layer, ctx.x = layer, x
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, slope):
+        with torch.enable_grad():
+            return (
+                None,
+                None,
+                *torch.autograd.grad(ctx.layer(ctx.x), [*ctx.layer.parameters()], slope),
+            )
+
+
+def test_a_backward_that_calls_autograd_again_raises_no_alarm():
+    model = Net(lambda m, x: Recomputed.apply(m.body, x, *m.body.parameters()), body=network())
+    assert not run(lambda m, x, y, _: plain(m, x, y).backward(), 5, model).run.doubts
+
+
 def also_validates(model, x, y, _):
     loss = plain(model, x, y)
     model(OTHER_X[:16])

@@ -25,6 +25,7 @@ from torch.utils.data import (
 
 from sgd_dynamics.objective.data.batch import Batch, as_batches, merge
 from sgd_dynamics.objective.data.seeded_reads import Seeder, on_copy
+from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.objective.data.workers import as_workers_read
 from sgd_dynamics.samplers import EpochSampler, Incremental, RandomReshuffle, WithReplacement
 from sgd_dynamics.samplers.nesting import nesting
@@ -155,6 +156,13 @@ def read_batches(batches: list[Batch], batch_size: int | None) -> Reading:
     if batch_size not in (None, max((batch.size for batch in batches), default=None)):
         if len(runs := merge(batches)) == 1 and runs[0].divisible:
             return Reading(runs[0], "examples", uniform=True)
+        shapes = {tuple(t.shape for t in tensors(batch.data)) for batch in batches[:16]}
+        sizes = (size for one in shapes for shape in one for size in shape)
+        if batch_size and len(shapes) == 1 < len(batches) and all(s % batch_size for s in sizes):
+            raise ValueError(
+                f"The list's items do not hold {batch_size} examples each. If they are single "
+                "examples, wrap the list in a DataLoader."
+            )
         batches = [batch.counting(batch_size) for batch in batches]
     return Reading(batches, "batches", scheme=GIVEN_BATCHES, length=len(batches))
 

@@ -146,6 +146,9 @@ class Copier(copying.Copier):
         return twin
 
     def _iterator(self, iterator: Any) -> Any:
+        if type(iterator).__reduce__ is object.__reduce__:  # Such as a database's cursor.
+            self.consumed.append(iterator)
+            return iterator
         try:
             build, arguments, *state = iterator.__reduce__()
             # Only a plain list's iterator can be put back in its place.

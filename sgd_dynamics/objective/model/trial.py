@@ -131,7 +131,10 @@ class Trial:
             outputs = {tensor.grad_fn for tensor in tensors(result)} - {None}
             self.bends = [t.numel() for t in bent if outputs & node_uses([t], outputs).keys()]
             self.loss_differentiates = self.mode.gradients > before
-            self.noisy = streams != stream_states(snapshot.device)
+            left = stream_states(snapshot.device)
+            self.noisy = streams != left
+            # Where the host's streams that moved have ended.
+            self.drawn = {i: end for i, end in enumerate(left[:-1]) if end != streams[i]}
             with _unwatched(self.mode):
                 self.penalty_gradient = self._penalty_gradient(snapshot, program, result, weights)
         self.saved = list(saved.values())
