@@ -55,7 +55,7 @@ def with_readings(found: list[Spectrum], readings: list[Reading]) -> Spectrum:
         values=first.pairs.values.new_tensor(values),
         vectors=first.pairs.vectors.T[order].T,
         residuals=first.pairs.residuals[order],
-        converged=all(each.pairs.converged for each in found),
+        converged=all(each.pairs.converged for each in found) and math.isfinite(sum(values)),
         products=sum(each.pairs.products for each in found),
     )
     spectrum = replace(first, pairs=pairs, finer=None if best is first else best)

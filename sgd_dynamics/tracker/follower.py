@@ -228,8 +228,9 @@ class Follower(Measurer):
         try:
             with self._recorder.timed():
                 return check(optimizer)
-        except Mismatch:
+        except Mismatch as mismatch:
             self._journal.retract()
+            self.run.doubts.insert(0, str(mismatch))  # The loop may catch it, and skip the step.
             self._on_refusal()
             raise
 

@@ -4,6 +4,7 @@ A run's last step is known to be the last only on closing. By then an evaluation
 a flag, the loss's reduction or the data's split, and the values would be those of another function.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from types import FunctionType
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
+from torch.utils.hooks import RemovableHandle
 
 from sgd_dynamics.objective import plain_module
 from sgd_dynamics.objective.model.class_state import Slot, copy_class_state, standing_in
@@ -27,12 +29,13 @@ _DELETED = LookupError, AttributeError, ValueError  # Reading a deleted variable
 
 
 class _Kept(NamedTuple):
-    """What lay in each of a `_Finder`'s places, and which of the weights asked for a gradient."""
+    """What lay in a `_Finder`'s places, which weights were trained, and the next hook's id."""
 
     tables: list[dict[Any, Any]]
     values: list[Any]
     tensors: list[Tensor]
     trained: list[bool]
+    next_hook: int
 
 
 class LeftState:
@@ -56,6 +59,7 @@ class LeftState:
                 [slot.get() for slot in found.slots],
                 [tensor.detach().clone() for tensor in found.tensors],
                 [weight.requires_grad for weight in found.weights],
+                RemovableHandle.next_id,
             )
 
     @contextmanager
@@ -80,12 +84,21 @@ class LeftState:
                 stack.enter_context(standing_in(found.slots, kept.values))
             for table, old in tables:
                 _fill(table, old)
+                _hide_hooks(old, kept.next_hook, stack)
             for tensor, values in zip(found.tensors, kept.tensors, strict=True):
                 _swap(tensor, values, stack)
             for weight, trained in zip(found.weights, kept.trained, strict=True):
                 stack.callback(weight.requires_grad_, weight.requires_grad)
                 weight.requires_grad_(trained)
             yield True
+
+
+def _hide_hooks(state: dict[Any, Any], first: int, stack: ExitStack) -> None:
+    """A module keeps its hooks by their ids, which count up."""
+    for name, hooks in state.items():
+        if type(hooks) is OrderedDict and str(name).startswith(("_forward", "_backward")):
+            stack.callback(_fill, hooks, hooks.copy())
+            _fill(hooks, {key: hook for key, hook in hooks.items() if key < first})
 
 
 def _swap(tensor: Tensor, values: Tensor, stack: ExitStack) -> None:

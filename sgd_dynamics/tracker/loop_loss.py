@@ -118,6 +118,7 @@ class LoopLoss:
         self._read, self._averages = read, averages_batches or self.data.loader_accumulates
         self.described: dict[str, Any] = {}  # Fields of the setting that the data cannot tell.
         self.sources: tuple[Any, ...] = ()  # the objects that the data is read through
+        self.keeps_workers = False
         self.batch_sampler: Any = None  # of the loader that was passed, if it is one
         self._changed = self.moved = False
         self._first_habits = self.habits

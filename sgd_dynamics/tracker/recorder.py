@@ -18,6 +18,10 @@ from sgd_dynamics.tracker.untracked import Untracked
 
 MARKED = "The records of such steps are marked by loop/differs, and no event rests on them."
 REREAD = f"{SCOPE}the data as it was at each step: it changed during the run."
+STALE_WORKERS = (
+    "The data set has changed and is measured as it is now, but the loader's persistent workers "
+    "may still train on their old copies. Pass persistent_workers=False to the loader."
+)
 STREAM_MOVED = "The stream moved on during the run, so each record is of its state at that step."
 
 
@@ -82,7 +86,9 @@ class Recorder:
             self._unread, cause = True, report_failure("Reading the data again", error)
             run.doubt(f"The data could not be read again, and may have changed: {cause}")
             return False
-        if changed and run.records:
+        if changed and run.records and self._loss.keeps_workers:
+            self.warn(STALE_WORKERS)
+        elif changed and run.records:
             data = self._loss.data
             moved_on = data.streams and data.examples.population == before
             run.note(STREAM_MOVED if moved_on else REREAD)

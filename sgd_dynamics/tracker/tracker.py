@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -147,6 +148,7 @@ class Tracker:
             told_batch_size=uncut and not isinstance(loader, IterableDataset),
         )
         self._loss.sources = getattr(loader, "dataset", loader), prepare
+        self._loss.keeps_workers = getattr(loader, "persistent_workers", False)
         self._loss.batch_sampler = getattr(loader, "batch_sampler", None)
         if steps_per_epoch is not None:
             steps = whole_number("steps_per_epoch", steps_per_epoch, minimum=1)
@@ -264,6 +266,8 @@ class Tracker:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None and self.run.outcome == "failed" and self.run.doubts:  # The loop went on.
+            warnings.warn(f"Nothing was measured. {self.run.doubts[0]}", RuntimeWarning, 2)
         self.close(outcome_of(kind))
 
     # Resuming

@@ -61,6 +61,7 @@ def closed_after(change):
         lambda model, criterion, data: model.temperature.fill_(0.5),
         lambda model, criterion, data: model.body[0].requires_grad_(False),
         lambda model, criterion, data: model.eval(),
+        lambda model, criterion, data: model.body.register_forward_hook(lambda *args: 3 * args[2]),
         lambda model, criterion, data: globals().update(GAIN=2 * GAIN),
     ],
 )

@@ -690,6 +690,38 @@ def test_a_backward_that_calls_autograd_again_raises_no_alarm():
     assert not run(lambda m, x, y, _: plain(m, x, y).backward(), 5, model).run.doubts
 
 
+def test_a_refusal_that_the_loop_catches_is_told_on_closing():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    tracker = sgd.track(model, optimizer, F.cross_entropy, (X, Y), callbacks=[])
+    with pytest.warns(RuntimeWarning, match="Nothing was measured.*prepare="), tracker:
+        with pytest.raises(ValueError, match="prepare="):
+            train(model, optimizer, [(9 * X, Y)])
+        train(model, optimizer, [(9 * X, Y)])
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_an_anchor_that_moves_with_the_weights_gives_no_converged_value(copied):
+    model = network()
+    anchor = model[0].weight.detach().clone() if copied else model[0].weight.detach()
+
+    def loss_fn(output, y):
+        return F.cross_entropy(output, y) + (model[0].weight - anchor).square().sum()
+
+    with warnings.catch_warnings(action="ignore"):
+        assert sgd.Hessian(sgd.Objective(model, loss_fn, (X, Y))).top(1).converged == copied
+
+
+def test_data_that_changes_under_persistent_workers_is_doubted():
+    model, data = network(), TensorDataset(X, Y)
+    batches = DataLoader(data, 16, num_workers=1, persistent_workers=True)
+    tracker = sgd.track(model, None, F.cross_entropy, batches, callbacks=[])
+    tracker.measure()
+    data.tensors = 2 * X, Y
+    with pytest.warns(RuntimeWarning, match="persistent workers"):
+        tracker.measure()
+
+
 def also_validates(model, x, y, _):
     loss = plain(model, x, y)
     model(OTHER_X[:16])

@@ -31,6 +31,11 @@ class Derivatives(NamedTuple):
 
 def check_derivatives(snapshot: Snapshot, survey: Survey) -> Derivatives:
     """On the survey's examples. Only code that leaves autograd needs more than one product."""
+    if _uses_an_alias(snapshot, survey):
+        return Derivatives(
+            "The model or loss reads a tensor that shares memory with a weight, as detach() "
+            "without clone() gives. It moves with that weight, which the Hessian leaves out."
+        )
     if not survey.leaves_autograd:
         graph = Graph(snapshot, survey, snapshot.weights(), survey.probe, 0)
         product = _product(graph, snapshot, snapshot.theta)
@@ -39,6 +44,22 @@ def check_derivatives(snapshot: Snapshot, survey: Survey) -> Derivatives:
         with suppress(RuntimeError, TypeError):  # some code runs only in its own precision
             return _compared(snapshot.double(), survey)
     return _compared(snapshot, survey)
+
+
+def _uses_an_alias(snapshot: Snapshot, survey: Survey) -> bool:
+    def loss() -> Tensor:
+        return Graph(snapshot, survey, snapshot.weights(), survey.probe, 0).loss.detach()
+
+    if not snapshot.aliases:
+        return False
+    before, values = loss(), [alias.data for alias in snapshot.aliases]
+    try:
+        for alias in snapshot.aliases:
+            alias.data = 1.5 * alias + 0.1
+        return not loss().allclose(before)
+    finally:
+        for alias, own in zip(snapshot.aliases, values, strict=True):
+            alias.data = own
 
 
 def _product(graph: Graph, snapshot: Snapshot, vector: Tensor) -> Tensor | str:

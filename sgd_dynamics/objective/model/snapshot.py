@@ -66,7 +66,8 @@ class Snapshot:
         self._own = list(zip(measured, self._places, strict=True))  # (the user's tensor, ours)
         self._uncopied: list[tuple[Tensor, Tensor]] = []  # such pairs, for what passes share
         self.stale: list[Tensor] = []  # what the user's own passes computed from the weights
-        buffers = set(source.model.buffers())
+        self.aliases: list[Tensor] = []  # what shares memory with a weight, outside autograd
+        buffers, memory = set(source.model.buffers()), set(map(_address, measured)) - {0}
 
         def freeze(tensor: Tensor) -> Tensor:
             frozen, weight = tensor.detach().clone(), isinstance(tensor, nn.Parameter)
@@ -76,6 +77,8 @@ class Snapshot:
                 frozen.requires_grad_()
             elif weight or (tensor not in buffers and _is_large(tensor)):
                 self._uncopied.append((tensor, frozen))
+            if not tensor.requires_grad and _address(tensor) in memory:
+                self.aliases.append(frozen)
             if tensor in own:
                 self._own.append((tensor, frozen))
             return frozen
@@ -188,6 +191,11 @@ def placed(item: Any, device: torch.device, dtype: torch.dtype) -> Any:
 def _depends_on(tensor: Tensor, weights: list[Tensor]) -> bool:
     leaves = (getattr(node, "variable", None) for node in node_uses([tensor]))
     return tensor.grad_fn is not None and not set(weights).isdisjoint(leaves)
+
+
+def _address(tensor: Tensor) -> int:
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if plain else 0
 
 
 def _is_large(tensor: Tensor) -> bool:
