@@ -105,9 +105,7 @@ def _contents(judged: Judgement) -> Iterator[tuple[str, Chart]]:
     at_edge = regime(judged).at_edge and not (judged.wrecked or judged.badly_mixed)
     yield "loss", _loss(judged, at_edge)
     yield "sharpness", _sharpness(run, at_edge and not judged.bounded_steps)
-    rates = curves(run, ("steps/lr_max", "the highest of every few steps", BLACK))
-    rates = rates or curves(run, ("lr", "at each measurement", BLACK))
-    yield "rate", Chart("Learning rate η", "Half the rate doubles the limit of sharpness.", rates)
+    yield "rate", _rate(run)
     shares = curves(run, ("train/accuracy", "training", BLACK), ("test/accuracy", "test", PURPLE))
     reading = "The share of examples that the model classifies rightly."
     yield "accuracy", Chart("Accuracy", reading, shares)
@@ -137,6 +135,14 @@ def _loss(judged: Judgement, at_edge: bool) -> Chart:
     return Chart("Loss", reading, series, note=note.strip())
 
 
+def _rate(run: History) -> Chart:
+    rates = curves(run, ("lr", "at each measurement", BLACK))
+    if highest := run.readings("steps/lr_max"):  # The first row ends some steps into the run.
+        start = [one for one in run.readings("lr")[:1] if one.step < highest[0].step]
+        rates = curve(start + highest, "the highest of every few steps", BLACK)
+    return Chart("Learning rate η", "Half the rate doubles the limit of sharpness.", rates)
+
+
 def _ratios(run: History) -> Chart:
     ratios = [(key, EVENTS[event], EVENT_COLOURS[event]) for event, (key, _) in CRITERIA.items()]
     if run.setting.full_batch:  # Without noise, the others are the edge of stability again.
@@ -151,13 +157,18 @@ def _ratios(run: History) -> Chart:
             series[index] = replace(one, marker="s")
     note = "For every curve, reaching 1 is normal while the loss falls. A low value does not mean "
     note += "that a higher learning rate is safe."
-    grey = " Grey is a step's length over the length that would raise the loss."
+    if probes:
+        [grey] = curve(probes, "Step length (near 1 is normal at the edge)", GREY)
+        series.insert(0, replace(grey, low=np.maximum(np.asarray(grey.low), np.minimum(grey.y, 0))))
+        note += " Grey is a step's length over the length that would raise the loss"
+        note += " (negative if the loss curves down)" * any(one.value < 0 for one in probes)
+        note += ". It stops where noise hides it. Bands are one standard error."
     return Chart(
         "Criteria (each is met at 1)",
         "Each coloured curve is a published criterion, which the rest of the verdict explains.",
-        curve(probes, "Step length (near 1 is normal at the edge)", GREY) + series,
+        series,
         level=1,
-        note=note + f"{grey} That curve stops where noise hides it." * bool(probes),
+        note=note,
     )
 
 

@@ -39,7 +39,8 @@ class Summary(Judgement):
     @cached_property
     def verdict(self) -> Verdict:
         if not self.at:
-            return Verdict(["Nothing has been measured yet."])
+            cautions = [f"CAUTION: {doubt}" for doubt in self.run.doubts]
+            return Verdict([*cautions, "Nothing has been measured yet."])
         first = opening(self)
         return Verdict(first, criteria(self), details(self, first))
 

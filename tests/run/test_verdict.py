@@ -66,8 +66,9 @@ def test_a_whole_verdict():
         "",
         "Edge of stability: not reached when measured (measurements peaked at 0.860 times the "
         "limit, at step 800). This line counts sharpness alone, without the batches' noise.",
-        "Proposition 8 (research; needs no action): is the loss so sharp that a side effect of "
-        "shuffling steers training? By this test, yes, by step 400 (epoch 4).",
+        "Proposition 8 (research; needs no action): shuffled batches make the weights drift from "
+        "the path of full-batch training. Its condition for that drift to outweigh the gradient "
+        "was met by step 400 (epoch 4).",
         "",
         "Details:",
         "  n = 1000, b = 10, k = 100, single-shuffle; SGD, η = 0.1.",
@@ -158,9 +159,9 @@ def test_a_spike_between_measurements_is_told_with_the_true_range_of_rates():
     assert "η between 0.01 and 4." in verdict and "Nothing here needs action" not in verdict
     assert "was 0.150 at step 200 and 0.200 at step 400" in verdict
     spikes[0].recovered = None
-    assert "back at its earlier level by step 600." in opening(run)
+    assert "back at its earlier level by step 400." in opening(run)
     assert "checkpoint" not in opening(run) and "Not healthy" not in opening(run)
-    run.records[-1]["probe/loss"], spikes[0].before = 0.7, 0.5
+    run.records[-1]["probe/loss"], spikes[0].before = 0.7, 0.45
     assert "The loss had not recovered by step 600." in opening(run)
     assert "Go back to a checkpoint" in opening(run) and "lower" not in opening(run)
 
@@ -297,7 +298,7 @@ def test_the_figure_opens_with_the_loss_and_explains_its_symbols():
 
 
 def test_what_needs_action_comes_first_and_is_not_called_stable():
-    spiked = run_of([2, 3, 4], spikes=[Spike(300, "loss", 0.5, 9, 0.1, 0.1)])
+    spiked = run_of([2, 3, 4], spikes=[Spike(300, "loss", 0.2, 9, 0.1, 0.1)])
     mixed = run_of([2, 3, 4], alerts={"stairs": "Stairs.", "order": "Badly mixed."})
     assert [line[:6] for line in opening(spiked).splitlines()] == ["SPIKE ", "Not he", "The lo"]
     assert [line[:6] for line in opening(mixed).splitlines()] == ["Badly ", "Not he", "The lo"]
@@ -369,7 +370,7 @@ def test_a_last_ratio_far_from_the_median_is_given_too():
 def test_the_regime_is_read_from_measurements_that_tell_of_the_present(change):
     run = run_of([2, 2, 9, 9, 4][2 * (change == "far back") :])
     if "spike" in change:
-        run.spikes.append(Spike(320, "loss", 1, 9, 0.1, 0.1, 450 if change == "spike" else None))
+        run.spikes.append(Spike(320, "loss", 0.2, 9, 0.1, 0.1, 450 if change == "spike" else None))
     if change == "rate":
         run.records[-1]["lr"] = 0.04
     assert f"was {'0.450' if change == 'none' else '0.200'} times the limit for" in opening(run)
@@ -400,7 +401,8 @@ def test_the_regime_and_the_line_on_the_edge_agree(sharpness, regime, edge):
 
 def test_a_damaged_run_is_not_said_to_be_at_the_edge():
     run = run_of([5, 20, 20, 20], spikes=[Spike(320, "loss", 0.3, 9, 0.1, 2.0)])
-    assert "\nNot healthy: at step 600" in opening(run) and "edge" not in opening(run)
+    assert "\nNot healthy: the loss is still far above" in opening(run)
+    assert "edge" not in opening(run)
 
 
 @pytest.mark.parametrize("n", [992, 1000])
@@ -466,9 +468,48 @@ def test_the_loss_panel_shows_the_climb_to_an_overflow():
 def test_a_loss_far_above_what_well_mixed_steps_saw_is_a_setback(alerts):
     watched = [{"step": step, "steps/loss": 0.2} for step in range(8, 600, 8)]
     lines = opening(run_of([2, 3, 4, 4], watched=watched, alerts=alerts))
-    assert "Not healthy, though under" in lines and ("(0.200, a mean over batches)" in lines) == (
-        not alerts
-    )
+    reason = "the data is badly mixed" if alerts else "the loss ends well above its lowest level"
+    assert f"Not healthy: {reason}. At step 600, sharpness" in lines
+    assert ("(0.200, a mean over batches)" in lines) == (not alerts)
+
+
+@pytest.mark.parametrize(
+    ("means", "end", "recovered", "go_back"),
+    [
+        ({304: 0.2, 400: 0.21, 600: 0.5}, 0.5, 400, False),
+        ({304: 0.2, 400: 0.5, 600: 0.5}, 0.5, None, True),
+        ({400: 0.5, 600: 0.26}, 0.5, None, False),
+        ({400: 0.5, 600: 0.5}, 0.26, None, False),
+    ],
+)
+def test_going_back_needs_all_later_losses_to_be_high(means, end, recovered, go_back):
+    watched = [{"step": step, "steps/count": 8, "steps/loss": mean} for step, mean in means.items()]
+    run = run_of([2] * 4, watched=watched, spikes=[Spike(300, "loss", 0.2, 1.5, 0.1, 0.1)])
+    assert with_losses(run, [2, 1, 0.6, end]).summary().spikes[0].recovered == recovered
+    assert ("Go back" in opening(run)) == go_back
+
+
+@pytest.mark.parametrize(("peak", "rank"), [(9, "one"), (0.5, "the worst")])
+def test_only_the_largest_spike_is_called_the_worst(peak, rank):
+    spikes = [Spike(50, "loss", 0.2, peak, 0.1, 0.1, 60), Spike(300, "loss", 0.2, 2, 0.1, 0.1)]
+    assert f"step 300 (epoch 3), {rank} of 2:" in opening(run_of([2] * 4, spikes=spikes))
+
+
+def test_a_loss_of_constant_value_has_not_collapsed():
+    watched = [{"step": 8 * i, "steps/loss_max": 0.01 + 0.2 * (i == 3)} for i in range(1, 9)]
+    assert not with_losses(run_of([2, 4, 8], watched=watched), [0.01] * 3).summary().collapsed
+
+
+def test_a_run_without_measurements_shows_its_doubts():
+    assert opening(run_of([], doubts=["Why."])) == "CAUTION: Why.\nNothing has been measured yet."
+
+
+def test_the_rate_is_drawn_from_the_start_and_no_band_makes_a_length_negative():
+    row = {"step": 8, "steps/lr_max": 0.1, "update/ratio": 0.25, "update/ratio_stderr": 0.75}
+    charts = run_charts(run_of([2, 3], watched=[row]).summary())
+    assert list(charts["rate"].series[0].x) == [0, 8]
+    grey = charts["ratios"].series[0]
+    assert (list(grey.low), list(grey.high)) == ([0], [1])
 
 
 def test_a_surge_between_measurements_gives_its_height():
@@ -611,7 +652,7 @@ def test_a_collapse_is_marked_and_leaves_no_room_for_proposition_8():
     [
         (run_of([5, 20, 20, 21, 20], notes=[f"{SCOPE} one part."]), "At the edge of stability"),
         (with_losses(run_of([30] * 4), [2, 80, 50, 40]), "COLLAPSED"),
-        (run_of([2, 3, 4], spikes=[Spike(300, "loss", 0.5, 9, 0.1, 0.1)]), "SPIKE; Not healthy"),
+        (run_of([2, 3, 4], spikes=[Spike(300, "loss", 0.2, 9, 0.1, 0.1)]), "SPIKE; Not healthy"),
         (run_of([2, 3], doubts=["Another loss."]), "CAUTION (see the verdict); Stable"),
     ],
 )

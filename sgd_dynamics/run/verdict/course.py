@@ -39,7 +39,7 @@ def course(judged: Judgement, at_edge: bool) -> tuple[str, str]:
     height = top and f"{whose} had reached {top} by step {top.step:,}"
     went = {-1: "fell", 0: "did not clearly fall: it went", 1: "rose"}[judged.trend]
     fell = f"The loss {'went' if judged.collapsed and judged.trend < 0 else went} {span}"
-    if (level := judged.thrown_up) and not (judged.collapsed or judged.unrecovered):
+    if (level := judged.thrown_up) and not (judged.collapsed or judged.damaged):
         rest = examples(judged.setting.short_batch or 0)
         thrown = f"{fell}. The last step, on only {rest}, raised the loss from about {level}"
         return f"{thrown}{_whose_mean(judged, level)}.", f"To prevent that, {DROP_LAST}."
@@ -77,8 +77,10 @@ def _whose_mean(judged: Judgement, level: Reading) -> str:
 
 def _cure(judged: Judgement, at_edge: bool, calm: bool) -> str:
     """Advice for a loss that did not simply fall."""
-    if judged.unrecovered:
+    if judged.damaged:
         return "Go back to a checkpoint before the spike, or start again."
+    if judged.unrecovered:
+        return "Train for longer to see whether the spike passes."
     if serious_spike(judged, at_edge):
         return ""  # Its own line gives the advice.
     if at_edge or judged.spikes:

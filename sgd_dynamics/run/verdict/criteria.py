@@ -19,11 +19,14 @@ _HOW_FAR = (
     f"Swings to {FAR_PAST:g} times the limit are common at the edge. Worry if sharpness stays "
     "above that, or if the loss rises."
 )
-_QUESTION = (
-    "Proposition 8 (research; needs no action): is the loss so sharp that a side effect of "
-    "shuffling steers training?"
+_DRIFT = (
+    "Proposition 8 (research; needs no action): shuffled batches make the weights drift from the "
+    "path of full-batch training. Its condition for that drift to outweigh the gradient"
 )
-_ANSWERS = {"not seen": "No. Well-mixed data matters either way.", "undetermined": "Unclear."}
+_ANSWERS = {
+    "not seen": "was not met. Well-mixed data matters either way.",
+    "undetermined": "could not be judged.",
+}
 # The weights move little in an epoch up to this c‖g‖.
 _LITTLE = 0.1
 # Measurements that would show the way to a blow-up.
@@ -141,10 +144,10 @@ def _proposition_8(judged: Judgement) -> str:
         return f"Proposition 8 (research on shuffling) does not apply {why}."
     if (step := judged.events["proposition_8"]) is None:
         if judged.findings["proposition_8"].touched:
-            return f"{_QUESTION} Only in passing."
-        return f"{_QUESTION} {_ANSWERS[judged.status['proposition_8']]}"
+            return f"{_DRIFT} was met only in passing."
+        return f"{_DRIFT} {_ANSWERS[judged.status['proposition_8']]}"
     since = "from the start" if step == min(judged.at) else f"by {judged.when(step)}"
-    return f"{_QUESTION} By this test, yes, {since}."
+    return f"{_DRIFT} was met {since}."
 
 
 def _in_the_paper(judged: Judgement) -> Iterator[str]:

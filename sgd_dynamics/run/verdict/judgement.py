@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import median
 
 from sgd_dynamics.run.history import ORDER, History, Spike, legible
-from sgd_dynamics.run.verdict.losses import setback, settled, thrown_up
+from sgd_dynamics.run.verdict.losses import setback, settled, still_far_above, thrown_up
 from sgd_dynamics.stability import EVENTS, find_event, find_plateau
 from sgd_dynamics.stability.events import STREAK, counted
 from sgd_dynamics.stability.readings import Reading, reading, readings
@@ -40,6 +40,7 @@ class Judgement:
         passed = [spike for spike in run.spikes if spike.recovered is not None]
         self.spikes = passed if self.diverged else list(run.spikes)
         self.unrecovered = len(passed) < len(run.spikes)
+        self.damaged = any(still_far_above(run, spike) for spike in run.spikes)
 
     @property
     def onset(self) -> Spike | None:
@@ -89,6 +90,9 @@ class Judgement:
         """Whether the loss surged, and ends no lower than it began."""
         losses = self.run.readings("probe/loss")
         if self.diverged or self.surge is None or len(losses) < 2:
+            return False
+        # Some losses, such as a policy gradient's surrogate, have one value for all weights.
+        if all(math.isclose(one.value, losses[0].value, rel_tol=1e-6) for one in losses):
             return False
         # A few bad batches in a run that has hardly moved wreck nothing.
         if all(_is_steady(self.run.readings(key)) for key in ("probe/loss", self.sharpness_key)):

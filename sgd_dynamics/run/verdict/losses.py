@@ -17,13 +17,26 @@ SURGE, BATCH_SURGE = 1.5, 3.0  # times the start, for a measurement and for a fe
 
 
 def settled(run: History, spike: Spike) -> Spike:
-    """The `spike`, as recovered if the last measurement shows it. Batches need longer to."""
-    losses = readings(run.records[-1:], LOSS)
-    if spike.recovered is not None or spike.quantity != "loss" or not losses:
-        return spike
-    last, level = losses[0], spike.before + SETTLED * abs(spike.before)
-    back = last.step > spike.step and last.value + last.stderr <= level
-    return replace(spike, recovered=last.step) if back else spike
+    """The `spike`, as recovered if anything later was back near its level before."""
+    level = spike.before + SETTLED * abs(spike.before)
+    back = [one.step for kind in _since(run, spike) for one in kind if one.value <= level]
+    return replace(spike, recovered=min(back)) if back and spike.recovered is None else spike
+
+
+def still_far_above(run: History, spike: Spike) -> bool:
+    """Whether the loss never came back from `spike`, and all that is newest shows it far above."""
+    newest = [kind[-1].value for kind in _since(run, spike) if kind]
+    far = bool(newest) and min(newest) - spike.before > (SETBACK - 1) * abs(spike.before)
+    return far and spike.recovered is None and spike.quantity == "loss"
+
+
+def _since(run: History, spike: Spike) -> list[list[Reading]]:
+    """Its quantity as measured after `spike` began, and its means over windows that began later."""
+    rows = [row for row in run.watched if row["step"] - row.get("steps/count", 1) >= spike.step]
+    if spike.quantity != "loss":  # A measured gradient is not a batch's, and is far shorter.
+        return [readings(rows, "steps/gradient_norm")]
+    records = [record for record in run.records if record["step"] > spike.step]
+    return [readings(records, LOSS), readings(rows, MEAN)]
 
 
 def setback(run: History) -> Reading | None:

@@ -33,11 +33,8 @@ def regime(judged: Judgement) -> Regime:
     if (ratio := judged.lately(RATIO)) is None:
         return Regime(f"Stability was not judged: {judged.findings[SHARPNESS].reason}.", False)
     near, share = ratio.value >= NEAR, _measured(judged, SHARPNESS)
-    if judged.unrecovered or judged.badly_mixed or judged.trend > 0 or judged.setback:
-        under = ", though under the stability limit" * (
-            max(one.value for one in judged.latest(RATIO)) < NEAR
-        )
-        return Regime(f"Not healthy{under}: {share}", near)
+    if reason := _ailment(judged):
+        return Regime(f"Not healthy: {reason}. {share[0].upper()}{share[1:]}", near)
     seen = {edge: step for edge in EDGES if (step := judged.events[edge]) is not None}
     for edge, step in seen.items():
         if (now := judged.lately(CRITERIA[edge][0])) and now.value >= AT:
@@ -63,6 +60,17 @@ def regime(judged: Judgement) -> Regime:
         return Regime(f"Near the edge of stability: {share}", True)
     otherwise = " otherwise" * bool(serious_spike(judged, at_edge=False))
     return Regime(f"Stable{otherwise}: {share}", False)
+
+
+def _ailment(judged: Judgement) -> str | None:
+    """Why the run is not healthy, whatever its sharpness."""
+    reasons = {
+        "the data is badly mixed": judged.badly_mixed,
+        "the loss is still far above its level before the spike": judged.damaged,
+        "the loss ends above its start": judged.trend > 0,
+        "the loss ends well above its lowest level": judged.setback,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def last_at(judged: Judgement, edge: str) -> int:

@@ -13,7 +13,8 @@ BRIEF = 50  # steps
 
 
 def spike_in_brief(judged: Judgement, spike: Spike, name: str) -> str:
-    among = f", the worst of {len(judged.spikes):,}" if len(judged.spikes) > 1 else ""
+    rank = "the worst" if spike == max(judged.spikes, key=_size) else "one"
+    among = f", {rank} of {len(judged.spikes):,}" if len(judged.spikes) > 1 else ""
     return f"{name} at {judged.when(spike.step)}{among}: {_story(judged, spike)}"
 
 
@@ -64,15 +65,15 @@ def spikes_in_full(judged: Judgement) -> Iterator[str]:
         sharpness = f" The ratio of sharpness to its limit was {around}." if around else ""
         yield f"Spike at step {spike.step:,}: {_story(judged, spike)}{sharpness}"
     if len(spikes) > MOST_LISTED:
-        yield f"The run's `spikes` has all {len(spikes):,}, with the smaller ones."
+        yield f"The run's `spikes` has all {len(spikes):,}."
+
+
+def _size(spike: Spike) -> tuple[bool, float]:
+    return spike.quantity == "loss", (spike.peak - spike.before) / (abs(spike.before) or 1)
 
 
 def _by_severity(judged: Judgement) -> list[Spike]:
-    def severity(spike: Spike) -> tuple[bool, bool, float]:
-        size = (spike.peak - spike.before) / (abs(spike.before) or 1)
-        return spike.recovered is None, spike.quantity == "loss", size
-
-    return sorted(judged.spikes, key=severity, reverse=True)
+    return sorted(judged.spikes, key=lambda one: (one.recovered is None, _size(one)), reverse=True)
 
 
 def _story(judged: Judgement, spike: Spike) -> str:

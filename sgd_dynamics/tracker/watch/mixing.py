@@ -98,7 +98,7 @@ class Mixing:
             return None
         return (
             "BADLY MIXED DATA: similar examples arrive together, so the batches pull training off "
-            "course. Shuffle the data, or use a larger shuffle buffer. "
+            "course. Pass shuffle=True to the loader, or use a larger shuffle buffer. "
             "sgd_dynamics.audit_order(model, loss_fn, loader) tells how bad the order is."
         )
 
