@@ -84,6 +84,7 @@ class Design:
     even steps along a list in which it has the place `places`. Its `weights` are m/(π·pool size).
     `effect` multiplies the pool's variance, as for whole batches of like examples. It is NaN if the
     pool is no random sample. `cells` numbers the batches, where only those are independent.
+    With `steps` they count alike, so that a small one's examples have larger terms.
     """
 
     factor: float
@@ -92,6 +93,7 @@ class Design:
     places: Tensor | None = None
     effect: float = 1.0
     cells: Tensor | None = None
+    steps: bool = False
 
     def weighted(self, values: Tensor) -> Tensor:
         return on_host(values) if self.weights is None else on_host(values) * self.weights
@@ -129,6 +131,8 @@ class Design:
 
     def _read_cells(self, parts: Tensor, cells: Tensor) -> Reading:
         _, cells, sizes = cells.unique(return_inverse=True, return_counts=True)
+        if self.steps:
+            sizes = sizes.double().mean().expand(len(sizes))
         mean, means = float(parts.mean()), torch.bincount(cells, parts) / sizes
         spread = scatter(mean, sizes.tolist(), means.tolist())
         if self.weights is None:

@@ -8,7 +8,7 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
-from sgd_dynamics.estimation.sample import Sample, batch_numbers, uniform_design, varies
+from sgd_dynamics.estimation.sample import Sample, batch_numbers, by_steps, uniform_design, varies
 from sgd_dynamics.estimation.scores import Scores, score
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective, untouched
@@ -147,7 +147,9 @@ class Pool:
         ones = torch.ones(len(examples), dtype=torch.float64, device="cpu")
         chances = ones * (0 if self._varies else len(examples) / self.size)
         cells = None if mixed else batch_numbers(examples)
-        design = Design(self.factor, ones, chances, ones.cumsum(0), effect, cells)
+        design = Design(
+            self.factor, ones, chances, ones.cumsum(0), effect, cells, by_steps(objective)
+        )
         draw = _first_draw(generator)
         return Sample(objective.part(examples, draw), design, draw)
 

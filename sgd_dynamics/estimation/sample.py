@@ -35,10 +35,19 @@ def uniform_design(objective: Objective, population: int) -> Design:
     """That of the objective's examples."""
     effect = objective.examples.design_effect
     factor = batch_variance_factor(population, objective.n, replacement=varies(objective))
-    cells = batch_numbers(objective.examples) if factor and objective.interacting else None
+    steps = by_steps(objective)
+    by_batch = factor and (objective.interacting or steps)
+    cells = batch_numbers(objective.examples) if by_batch else None
     enough = cells is not None and cells[-1] >= FEWEST_BATCHES - 1
     effect = effect if math.isfinite(effect) else math.nan
-    return Design(factor, effect=effect, cells=cells if enough else None)
+    return Design(
+        factor, effect=effect, cells=cells if enough else None, steps=steps and bool(enough)
+    )
+
+
+def by_steps(objective: Objective) -> bool:
+    """Whether its batches differ in size and yet count alike."""
+    return not objective.sharded and bool(objective.chunks.steps)
 
 
 def batch_numbers(examples: Examples) -> Tensor:
@@ -127,6 +136,8 @@ class Sample:
         parts = (objective.part(replace(examples, batches=[g]), draw) for draw, g in groups)
         values = objective.shards.total(torch.stack([v @ vector(part) for part in parts])).cpu()
         cells = batch_numbers(examples)
+        if by_steps(objective):
+            values *= objective.n / len(values) / cells.bincount()
         return Terms(values[cells], cells)
 
     def _by_chunk(self, vector: Callable[[Graph], Gradients], v: Tensor) -> Terms:

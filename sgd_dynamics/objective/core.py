@@ -139,4 +139,5 @@ class Objective(Products):
 
     def batch_scale(self, batch: Batch) -> float:
         """What turns loss_fn on one of the examples' batches into a value of the objective."""
-        return self.chunks.step(batch)[0][1]
+        chunks = self.chunks
+        return chunks.n / chunks.steps / batch.size if chunks.steps else chunks.step(batch)[0][1]

@@ -6,6 +6,8 @@ from torch.optim import Optimizer
 
 from sgd_dynamics.callbacks import Context
 from sgd_dynamics.run import Record
+from sgd_dynamics.run.history import SCOPE
+from sgd_dynamics.samplers import Incremental, SingleShuffle
 
 # A last step that lacks this share of an epoch is worth a word.
 SHORT_STEP = 0.05
@@ -37,7 +39,10 @@ def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:
             "your loop's, set batch_size=, accumulate= or steps_per_epoch=."
         )
     elif in_epochs and covered - setting.n > SHORT_STEP * setting.n:
-        yield "An epoch ends on a short step. The values are those of a full step of b examples."
+        if setting.scheme in (Incremental.name, SingleShuffle.name):
+            yield f"{SCOPE}a full step. Each epoch ends on the same few examples, which count more."
+        else:
+            yield "An epoch ends on a short step. The values are those of a full step."
     if objective.noisy:
         yield "The loss is random, as under dropout. Each measurement holds one draw of it fixed."
     if objective.sharded:

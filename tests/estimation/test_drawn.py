@@ -193,6 +193,21 @@ def test_a_rare_branch_that_a_batch_shares_is_drawn():
     assert_honest(found, {"hessian/lambda_1": 2 * 1.8 * float(x.square().mean())}, ())
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("examples", [None, "auto"])
+def test_batches_of_unequal_size_each_count_as_one_step(reduction, examples):
+    x, model = torch.randn(5200, 1), nn.Linear(1, 1, bias=False)
+    x[:200] *= 2
+    batches = [(part, 0 * part) for part in x.split([10] * 20 + [250] * 20)]
+    curvature = 2 * float(sum(getattr(part.square(), reduction)() for part, _ in batches)) / 40
+    truth = {"hessian/lambda_1": curvature, "probe/loss": curvature / 2 * model.weight.item() ** 2}
+    options = {"batch_size": None, "examples": examples, "callbacks": [HessianEigenvalues(1)]}
+    (record,) = records(model, nn.MSELoss(reduction=reduction), batches, 1, **options)
+    for key, value in truth.items():
+        assert abs(record[key] - value) < 1e-3 * value + 2 * record.get(f"{key}_stderr", 0)
+        assert record.get(f"{key}_stderr", 0) < 0.4 * value
+
+
 def test_heavy_tails_widen_the_pool_to_all_the_data():
     torch.manual_seed(0)
     model, x = nn.Linear(1, 1, bias=False), torch.ones(N, 1)

@@ -722,6 +722,16 @@ def test_data_that_changes_under_persistent_workers_is_doubted():
         tracker.measure()
 
 
+def test_a_forward_never_moves_the_loops_iterators_or_engines():
+    model, engine, others = network(), torch.quasirandom.SobolEngine(4), iter(X.split(8))
+    sgd.Objective(
+        model, None, (X, Y), forward=lambda m, _: m(engine.draw(8)).square().mean()
+    ).loss()
+    with pytest.raises(ValueError, match="from an iterator"):
+        sgd.Objective(model, None, (X, Y), forward=lambda m, _: m(next(others)).mean()).loss()
+    assert engine.num_generated == 0 and next(others).equal(X[:8])
+
+
 def also_validates(model, x, y, _):
     loss = plain(model, x, y)
     model(OTHER_X[:16])

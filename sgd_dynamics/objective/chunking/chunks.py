@@ -69,6 +69,8 @@ class Chunks:
         self.rank, self.ranks, self.reduce = ranks.rank, ranks.count, ranks.reduce
         self.n = len(examples)
         self.batch_size = min(examples.batch_size or self.n, examples.population)
+        # Where the loop's batches differ in size, each of so many still makes one step.
+        self.steps = len(examples.batches) if per_batch and examples.given else None
         # Code that leaves autograd may write to the weights.
         theta = snapshot.theta.clone().requires_grad_() if survey.leaves_autograd else None
         self.weights = snapshot.weights(theta)
@@ -216,12 +218,16 @@ class Chunks:
         """None if no shares make these chunks add up to the loss."""
         assert self._scale is not None
         even = weights.new_tensor([part.size for part in self.parts]) / self.n
+        if self.steps:
+            pieces = even.split(self._families)
+            groups = weights.new_tensor([part.groups for part in self.parts])
+            even = torch.cat([own / own.sum() for own in pieces]) * groups / self.steps
         # Each chunk's loss holds the whole of a penalty, and so must count as its examples do.
         constant = self.has_constant
         if weights.isnan().any() or (self._scale.is_sum and constant):
             return None
         if self._scale.is_sum:
-            return (weights * (self.batch_size / self.n if self.per_batch else 1)).tolist()
+            return (weights * self.scale(self.n)).tolist()
         sizes = self._families if self.per_batch else len(self.parts)
         pairs = zip(weights.split(sizes), even.split(sizes), strict=True)
         shares = torch.cat([own / own.sum() * size.sum() for own, size in pairs])
@@ -252,7 +258,8 @@ class Chunks:
 
     def scale(self, size: int) -> float:
         """What turns an additive loss_fn of this many examples into a value of the objective."""
-        return (self.batch_size if self.per_batch else self.n) / size if self.is_sum else 1.0
+        usual = self.n / self.steps if self.steps else self.batch_size
+        return (usual if self.per_batch else self.n) / size if self.is_sum else 1.0
 
     @property
     def adds_up(self) -> bool:

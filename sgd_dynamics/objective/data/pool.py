@@ -21,7 +21,7 @@ from sgd_dynamics.objective.data.sources import Indexed, fitting
 from sgd_dynamics.objective.data.trees import equal, map_tensors, tensors
 from sgd_dynamics.samplers import Incremental
 
-TRIAL_BATCHES = 4
+TRIAL_BATCHES, REREADS = 4, 3
 COMPARED_EXAMPLES = 128  # of data that code has to read. Tensors are compared whole.
 
 
@@ -75,9 +75,13 @@ class Pool:
         source = self.source
         if self._gathers or not isinstance(source, Indexed) or not source.sizes:
             return False
-        first = self._prepared(source.read([0]), [0])
-        second = self._prepared(source.reseeded().read([0]), [1])
-        return not equal(first[0].data, second[0].data)
+        raws, other = [source.read([0])], source
+        for _ in range(REREADS):  # A draw for the whole batch may well come out the same twice.
+            other = other.reseeded()
+            raws.append(other.read([0]))
+        draws = (self._prepared(raw, [turn])[0].data for turn, raw in enumerate(raws * 3))
+        first = next(draws)
+        return not all(equal(first, draw) for draw in draws)
 
     def holds(self, reading: Reading) -> bool:
         """Whether the data, of which this is a new reading, still gives the batches in the pool."""

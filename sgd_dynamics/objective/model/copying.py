@@ -15,10 +15,11 @@ import sysconfig
 import weakref
 from argparse import Namespace
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
+from itertools import count
 from types import (
     BuiltinMethodType,
     CellType,
@@ -34,13 +35,21 @@ import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.quasirandom import SobolEngine
 
 T = TypeVar("T")
 # A longer container holds data, and its items are shared.
 LONGEST = 10_000
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _TABLES, _CONTAINERS = frozenset({dict, OrderedDict, list, set}), (dict, list, set, deque)
-_GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
+_GENERATORS = (
+    torch.Generator,
+    np.random.RandomState,
+    np.random.Generator,
+    random.Random,
+    SobolEngine,
+    count,
+)
 _NEUTRAL = {"abc", "builtins", "collections", "typing"}
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _OURS = __name__.partition(".")[0]
@@ -122,7 +131,10 @@ class Copier:
             return item.copy()
         if isinstance(item, BuiltinMethodType) and isinstance(item.__self__, list | dict):
             return getattr(self(item.__self__), item.__name__)  # such as `losses.append`
-        return self._object(item, _state(item)) if self._is_users(type(item)) else item
+        if self._is_users(type(item)):
+            return self._object(item, _state(item))
+        plain = _package(type(item)) in ("builtins", "itertools", "torch")
+        return _Withheld() if plain and isinstance(item, Iterator) else item
 
     def _container(self, item: Any) -> Any:
         self.memo[id(item)] = result = item.copy() if type(item) in _TABLES else copy.copy(item)
@@ -205,6 +217,19 @@ class Copier:
         return dataclasses.is_dataclass(kind) or all(
             _package(base) in _NEUTRAL | ours or not is_library(base.__module__)
             for base in kind.__mro__
+        )
+
+
+class _Withheld:
+    """Stands in for an iterator, which measuring would use up."""
+
+    def __iter__(self) -> "_Withheld":
+        return self
+
+    def __next__(self) -> Any:
+        raise ValueError(
+            "The model, loss_fn or forward= takes items from an iterator, which measuring would "
+            "take from training. Put those items into the batches."
         )
 
 

@@ -23,7 +23,7 @@ def first_trial(step: Evidence) -> Trial:
     if ours := step.replay.first_calls([group.data for group in compared]):
         require_alike(step, step.calls[0].inputs, [call.inputs for call in ours[:INPUT_BATCHES]])
         firsts = [tensors(call.inputs)[:1] for call in (step.calls[0], *ours)]
-        if all(firsts):
+        if all(firsts) and not _may_scale_batches(step):
             theirs, *known = (tensor for (tensor,) in firsts)
             held, n = step.calls[0].variables, step.loss.data.examples.population
             step.findings.preparation = preparation.find(theirs, known, held, n)
@@ -37,6 +37,12 @@ def first_trial(step: Evidence) -> Trial:
             f"The loop gives the model {', '.join(kinds[0])}, but the data gives it "
             f"{', '.join(kinds[1])}, on which it fails. {PREPARE}"
         ) from error
+
+
+def _may_scale_batches(step: Evidence) -> bool:
+    """Whether the data's own augmentation may draw once for a batch, and we hold few such draws."""
+    examples = step.loss.data.examples
+    return examples.augmented and (examples.design_effect > 1 or len(step.groups) < FEWEST_DRAWS)
 
 
 def look_for_our_examples(step: Evidence, ours: Trial) -> None:
