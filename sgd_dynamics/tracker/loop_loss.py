@@ -10,11 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sgd_dynamics.estimation.pairs import SMALL_WORK
-from sgd_dynamics.objective import Examples, Objective, plain_module, untouched
+from sgd_dynamics.objective import Objective, plain_module, untouched
 from sgd_dynamics.objective.collectives import agreement, gather
 from sgd_dynamics.objective.data.batch import Batch
-from sgd_dynamics.objective.data.outliers import is_concentrated
 from sgd_dynamics.objective.forward_only import ForwardLoss
 from sgd_dynamics.objective.model.calling import Forward, LossFn, Program
 from sgd_dynamics.objective.model.parameters import Selection
@@ -22,6 +20,7 @@ from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.samplers import RandomReshuffle, SingleShuffle, WithReplacement
 from sgd_dynamics.stability import Setting
 from sgd_dynamics.tracker.data import TrainingData
+from sgd_dynamics.tracker.sampling import is_independent
 
 _SHUFFLED = (RandomReshuffle.name, SingleShuffle.name, WithReplacement.name)
 
@@ -52,35 +51,6 @@ def _negated(loss_fn: Callable[[Any, Any], Tensor], output: Any, target: Any) ->
 
 def _negated_return(forward: Forward | None, model: nn.Module, batch: Any) -> Tensor:
     return -Program(model, None, forward).predict(batch)[0]
-
-
-def is_independent(
-    model: nn.Module, loss_fn: LossFn, forward: Forward | None, examples: Examples
-) -> bool:
-    """Whether an example's loss is the same in any batch. It may not be, if it cannot be run."""
-    try:
-        objective = Objective(model, loss_fn, examples, forward=forward, per_batch=True)
-        return objective.separable and not objective.interacting
-    except Exception:  # The check or the first measurement says why, and knows more.
-        return False
-
-
-def has_steep_examples(
-    model: nn.Module,
-    loss_fn: LossFn,
-    forward: Forward | None,
-    sample: Examples,
-    read_all: Callable[[], Examples],
-) -> bool:
-    """Whether a few examples hold much of the gradients, if the model is so small that we see."""
-    try:
-        if sample.population * sum(p.numel() for p in model.parameters()) > SMALL_WORK:
-            return False
-        objective = Objective(model, loss_fn, read_all(), forward=forward, per_batch=True)
-        norms = objective.gradient_norms() if objective.regroupable else None
-        return norms is not None and is_concentrated(norms.sum(1), len(sample))
-    except Exception:  # The check or the first measurement says why, and knows more.
-        return False
 
 
 class LoopLoss:

@@ -33,7 +33,8 @@ from sgd_dynamics.tracker.data import TrainingData
 from sgd_dynamics.tracker.follower import Follower
 from sgd_dynamics.tracker.grid import Every
 from sgd_dynamics.tracker.journal import Journal, Logger
-from sgd_dynamics.tracker.loop_loss import LoopLoss, factor_note, has_steep_examples, is_independent
+from sgd_dynamics.tracker.loop_loss import LoopLoss, factor_note
+from sgd_dynamics.tracker.sampling import has_steep_examples, is_independent
 from sgd_dynamics.tracker.sharded import ShardedLoss, check_sharded
 from sgd_dynamics.tracker.steps import plain_optimizers
 
