@@ -14,6 +14,7 @@ Outcome = Literal["running", "finished", "diverged", "interrupted", "failed"]
 ERROR = "error/"
 ORDER = "order"  # The topic of the alert for badly mixed data.
 SCOPE = "The values are for "  # A note that begins so is shown in the verdict's opening.
+CHANGED = f"{SCOPE}the data as it was at each step"
 SETTLED = 0.2  # A spike has passed once the loss is within this share of its level before.
 _BLOW_UP = 100
 
@@ -89,10 +90,26 @@ class History:
         return min(rates, default=math.nan), max(rates, default=math.nan)
 
     @property
+    def data_changed(self) -> bool:
+        return any(note.startswith(CHANGED) for note in self.notes)
+
+    @property
+    def comparable(self) -> bool:
+        """Whether every measurement is of one loss, which the steps descend."""
+        return not (self.data_changed or any(one.get("loop/differs") for one in self.records))
+
+    def bears_out(self, factor: float) -> bool:
+        """Whether to believe measurements by which the loss ends at `factor` times its start."""
+        means = [] if self.data_changed else self.series("steps/loss")[1]
+        return self.comparable or (len(means) > 1 and means[-1] > factor * means[0])
+
+    @property
     def diverged(self) -> bool:
         """Whether the measured loss has blown up between the first record and the latest."""
-        ends = self.records[:1] + self.records[-1:]
-        return bool(ends) and blew_up(*(record.get("probe/loss", 0) for record in ends))
+        if not self.records:
+            return False
+        first, last = (self.records[end].get("probe/loss", 0) for end in (0, -1))
+        return blew_up(first, last) and (not math.isfinite(last) or self.bears_out(_BLOW_UP))
 
     def note(self, *notes: str) -> None:
         """Add caveats to the verdict, each once."""

@@ -12,6 +12,7 @@ from sgd_dynamics.plotting import BLACK, BLUE, GREY, PALETTE, PURPLE, SKY, VERMI
 from sgd_dynamics.run.curves import SPARSE, curve, curves, limit_curve
 from sgd_dynamics.run.history import History, legible
 from sgd_dynamics.run.verdict.criteria import obstacle
+from sgd_dynamics.run.verdict.details import NO_IMPROVEMENT
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.regime import FAR_PAST, regime
 from sgd_dynamics.run.verdict.spikes import leap_of_rate
@@ -52,6 +53,8 @@ def run_charts(judged: Judgement) -> dict[str, Chart]:
             # Ratios and rates that start near 0 are read against their top, on a linear axis.
             usual = False if name in ("ratios", "rate", "accuracy") else None
             log_y = _has_spike(chart.series, chart.level or 0) or usual
+            if (judged.wrecked or judged.damaged) and name in ("sharpness", "ratios", "traces"):
+                chart = replace(chart, note=f"{NO_IMPROVEMENT} {chart.note}".strip())
             chart = _above_zero(replace(chart, log_y=log_y, **shared))
             charts[name] = _from_zero(chart) if name == "sharpness" else chart
     return charts
@@ -158,11 +161,12 @@ def _ratios(run: History) -> Chart:
     note = "For every curve, reaching 1 is normal while the loss falls. A low value does not mean "
     note += "that a higher learning rate is safe."
     if probes:
-        [grey] = curve(probes, "Step length (near 1 is normal at the edge)", GREY)
+        [grey] = curve(probes, "Step length (not a test of the edge)", GREY)
         series.insert(0, replace(grey, low=np.maximum(np.asarray(grey.low), np.minimum(grey.y, 0))))
         note += " Grey is a step's length over the length that would raise the loss"
         note += " (negative if the loss curves down)" * any(one.value < 0 for one in probes)
-        note += ". It stops where noise hides it. Bands are one standard error."
+        note += ". It can stay low at the edge, and stops where noise hides it."
+        note += " Bands are one standard error."
     return Chart(
         "Criteria (each is met at 1)",
         "Each coloured curve is a published criterion, which the rest of the verdict explains.",
@@ -184,8 +188,8 @@ def _traces(run: History) -> Chart:
         "disagree.",
         curves(run, *traces)
         + curves(run, ("covariance/trace", "noise (gradient covariance)", SKY), dash="--"),
-        note="No level is good or bad in itself. Use these to compare runs: lower curvature is a "
-        "flatter region of the loss.",
+        note="No level is good or bad in itself. Use these to compare runs that reach a similar "
+        "loss.",
     )
 
 

@@ -13,6 +13,9 @@ from sgd_dynamics.run.plot import run_charts
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.stability import Setting
 from sgd_dynamics.stability.readings import plus_minus
+from sgd_dynamics.tracker.recorder import REREAD
+from sgd_dynamics.tracker.watch.rows import Step
+from sgd_dynamics.tracker.watch.spikes import SpikeFinder
 
 SETTING = Setting(1000, 10, 100, 1000, "single-shuffle", False, "SGD", "plain")
 TO_THE_NOISY_EDGE = [4, 8, 12, 17, 17.2, 17, 16.9, 17, 17]
@@ -154,7 +157,7 @@ def test_a_spike_between_measurements_is_told_with_the_true_range_of_rates():
         "measured earlier (3.00 at step 200). The loss was back at its earlier level by step 340. "
         "To prevent another spike, avoid the leap in the learning rate's schedule."
     )
-    assert "probably passed between measurements" in run.summary().verdict.criteria[0]
+    assert "probably crossed when the learning rate leapt" in run.summary().verdict.criteria[0]
     verdict = str(run.summary())
     assert "η between 0.01 and 4." in verdict and "Nothing here needs action" not in verdict
     assert "was 0.150 at step 200 and 0.200 at step 400" in verdict
@@ -232,11 +235,10 @@ def test_a_spike_that_took_long_to_make_up_for_gets_advice():
 
 
 @pytest.mark.parametrize("probe", [0.3, 1.0])
-def test_a_loss_that_stalls_while_steps_overshoot_gets_no_all_clear(probe):
+def test_a_loss_that_stalls_gets_no_all_clear(probe):
     watched = [{"step": 500, "update/ratio": probe, "update/ratio_stderr": 0.05}]
     run = with_losses(run_of([2, 3, 4, 4], watched=watched), [2, 0.5, 0.5, 0.48])
-    assert ("little since step 200" in opening(run)) == (probe == 1)
-    assert ("Nothing here needs action" in opening(run)) == (probe < 1)
+    assert "little since step 200" in opening(run) and "needs action" not in opening(run)
     assert ("lower learning rate" in opening(run)) == (probe == 1)
     assert "still falls" not in opening(run)
 
@@ -353,7 +355,7 @@ def test_the_figure_of_a_wreck_names_what_the_verdict_does(before, end, marks):
 def test_a_run_that_began_far_past_the_edge_is_not_said_to_have_been_at_it(sharpness, words):
     verdict = with_losses(run_of([sharpness, 20, 20, 20]), [2, 1, 9, 1e9]).summary().verdict
     assert verdict.criteria[0].startswith(f"Edge of stability: {words}")
-    assert "a lower sharpness is no sign of improvement" in " ".join(verdict.details)
+    assert "a lower curvature is no sign of improvement" in " ".join(verdict.details)
 
 
 def test_an_unconfirmed_edge_says_how_to_confirm_it():
@@ -528,7 +530,41 @@ def test_a_loss_that_hardly_fell_gets_no_all_clear():
 
 def test_an_edge_that_was_met_before_it_held_says_so():
     edge = run_of([5, 27, 17, 22, 22, 22]).summary().verdict.criteria[0]
-    assert "in passing at step 200, then held from a point between steps 400 and 600" in edge
+    assert "at step 200, then three times in a row from a point between steps 400 and 600" in edge
+
+
+def test_a_dip_below_the_edge_is_told():
+    edge = run_of([5, 20, 20, 20, 10, 20, 20, 20]).summary().verdict.criteria[0]
+    assert "with a dip to 0.500 times the limit at step 800" in edge
+
+
+@pytest.mark.parametrize("spikes", [[], [Spike(50, "loss", 1, 1.5, 0.1, 0.1, 55)]])
+@pytest.mark.parametrize("sharpness", [2, 20])
+@pytest.mark.parametrize(
+    ("later", "clear"), [([1, 1, 1, 0.98], False), ([1, 0.9, 0.8, 0.7], True), ([0.1] * 4, True)]
+)
+def test_an_all_clear_needs_a_falling_or_small_loss(later, clear, sharpness, spikes):
+    lines = opening(with_losses(run_of([sharpness] * 5, spikes=spikes), [2, *later]))
+    assert any(words in lines for words in ("needs action", "no action", "can go on")) == clear
+    assert ("little since step 200" in lines) != clear
+    assert ("try a lower learning rate" in lines) == (sharpness == 20 and not clear)
+
+
+@pytest.mark.parametrize("end", [20, 2000])
+@pytest.mark.parametrize("marked", [False, True])
+def test_losses_that_are_not_comparable_wreck_nothing(marked, end):
+    run = with_losses(run_of([2, 3, 4, 4], notes=[REREAD] * (not marked)), [2, 1, 0.5, end])
+    run.records[-1]["loop/differs"] = float(marked)
+    assert not run.summary().wrecked and "does not show progress or harm." in opening(run)
+    assert "Not healthy" not in opening(run) and "lower" not in opening(run)
+    run.watched = [{"step": 8, "steps/loss": 2}, {"step": 600, "steps/loss": end}]
+    assert run.summary().wrecked == marked
+
+
+def test_a_wreck_warns_that_lower_curvature_is_no_improvement():
+    for end, warned in ((0.5, False), (2000, True)):
+        charts = run_charts(with_losses(run_of([9, 5, 1]), [2, 1, end]).summary())
+        assert ("no sign of improvement" in charts["sharpness"].note) == warned
 
 
 def test_few_measurements_are_drawn_as_points():
@@ -673,3 +709,13 @@ def test_the_figure_says_what_is_normal_at_the_edge():
     assert "bumps are normal" in edge["loss"].note and "somewhat above" in edge["sharpness"].note
     assert "edge" not in stable["loss"].note + stable["sharpness"].note
     assert edge["sharpness"].y_range[0] == 0
+
+
+@pytest.mark.parametrize(("gradient", "found"), [(5.0, [60]), (0.4, [])])
+def test_a_noisy_loss_spikes_if_a_huge_gradient_came_first(gradient, found):
+    finder, spikes = SpikeFinder(), []
+    for step in range(1, 80):
+        loss = {40: 0.55, 60: 1.3}.get(step, 0.15 + 0.05 * (step % 2))
+        norm = {40: 1.0, 59: gradient}.get(step, 0.4)
+        finder.see(Step(step, 0.1, loss, norm, 1.0), spikes)
+    assert [spike.step for spike in spikes] == found

@@ -2,7 +2,7 @@
 
 from sgd_dynamics.run.history import Spike
 from sgd_dynamics.run.verdict.judgement import Judgement
-from sgd_dynamics.run.verdict.losses import of_batches, peak
+from sgd_dynamics.run.verdict.losses import of_batches, peak, stalled
 from sgd_dynamics.run.verdict.regime import FAR_PAST, NEAR, RATIO, share_of_limit
 from sgd_dynamics.run.verdict.spikes import (
     examples,
@@ -33,6 +33,12 @@ def course(judged: Judgement, at_edge: bool) -> tuple[str, str]:
         return "The loss was not measured twice.", _NO_HEADROOM if calm else ""
     first, last = losses[0], losses[-1]
     span = f"from {first} to {last} in {last.step - first.step:,} step{'s' * (last.step > 1)}"
+    if not (judged.run.comparable or judged.collapsed):
+        why = "the data changed" if judged.run.data_changed else "the loop's loss differed from it"
+        return (
+            f"The measured loss went {span}, but {why}, so that does not show progress or harm.",
+            "",
+        )
     cure = _cure(judged, at_edge, calm)
     top = None if judged.spikes and not judged.collapsed else peak(judged.run)
     whose = "a batch's loss" if top and of_batches(judged.run, top) else "it"
@@ -55,20 +61,25 @@ def course(judged: Judgement, at_edge: bool) -> tuple[str, str]:
     ratio = judged.lately(RATIO)
     if at_edge and ratio and ratio.value >= FAR_PAST and not judged.bounded_steps:
         return f"{fell}.", "Few runs stay this far past the limit, so a lower rate is safer."
+    # Every all-clear comes after these two.
+    if last.value > SLOW * first.value > 0:
+        return f"{fell}, so by less than a tenth.", _after_stall(judged, at_edge, calm)
+    if (since := stalled(judged.run)) is not None:
+        return f"{fell}, but little since step {since:,}.", _after_stall(judged, at_edge, calm)
     if serious_spike(judged, at_edge):
         return f"{fell}.", "The spike has passed, so training can go on."
-    if not at_edge and (since := judged.stalled):
-        advice = "Compare a longer run, and one at a lower learning rate."
-        advice = drop_last_first(advice) if judged.setting.short_batch else advice
-        return f"{fell}, but little since step {since:,}.", advice
-    if calm and last.value > SLOW * first.value > 0:
-        advice = f"If you expected more, train for longer or try another rate. {_NO_HEADROOM}"
-        return f"{fell}, so by less than a tenth.", advice
     if at_edge:
         return f"{fell}.", _NORMAL_AT_EDGE
     if judged.spikes:
         return f"{fell}.", "No spike lasted long, so training can go on."
     return f"{fell}.", f"Nothing here needs action. {_NO_HEADROOM}" if calm else ""
+
+
+def _after_stall(judged: Judgement, at_edge: bool, calm: bool) -> str:
+    if not (at_edge or judged.overshooting):
+        return f"If you expected more, train for longer or try another rate. {_NO_HEADROOM * calm}"
+    advice = "If you expected more, try a lower learning rate."
+    return f"{advice} Also {DROP_LAST}." if judged.setting.short_batch else advice
 
 
 def _whose_mean(judged: Judgement, level: Reading) -> str:

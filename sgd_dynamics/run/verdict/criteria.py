@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from sgd_dynamics.run.verdict.judgement import Judgement
-from sgd_dynamics.run.verdict.regime import AT, FAR_PAST, RATIO, SHARPNESS, last_at, regime
+from sgd_dynamics.run.verdict.regime import AT, FAR_PAST, NEAR, RATIO, SHARPNESS, last_at, regime
 from sgd_dynamics.run.verdict.spikes import leap_of_rate, limit_undercut
 from sgd_dynamics.stability import EVENTS
 from sgd_dynamics.stability.events import CONFIRMED, CRITERIA
@@ -74,7 +74,7 @@ def _found(judged: Judgement, event: str) -> str:
         met = [one.step for one in ratios if one and one.value >= level]
         onset = "first met"
         if met and met[0] <= finding.after:
-            onset = f"met in passing at step {met[0]:,}, then held from a point"
+            onset = f"met in passing at step {met[0]:,}, then three times in a row from a point"
         onset += f" between steps {finding.after:,} and {finding.step:,}"
         if not judged.setting.full_batch:
             onset += f" (epochs {judged.epoch(finding.after)} and {judged.epoch(finding.step)})"
@@ -93,19 +93,18 @@ def _edge(judged: Judgement) -> str:
         return f"{EVENTS[SHARPNESS]}: {words}"
     meaning = _MEANINGS[SHARPNESS]
     if finding.status == "not seen" and not finding.touched:
-        found = f"not reached when measured ({finding.reason})"
+        found = "not reached when measured"
         if any(limit_undercut(judged, spike) for spike in judged.spikes):
-            return (
-                f"{EVENTS[SHARPNESS]}: probably passed between measurements, when the learning "
-                f"rate leapt. It was {found}."
-            )
+            found = "probably crossed when the learning rate leapt, but no measurement caught it"
+        found += f" ({finding.reason})"
     elif finding.step is not None and (ratio := judged.lately(RATIO)):
+        last = last_at(judged, SHARPNESS)
+        between = (one for one in readings(judged.sound, RATIO) if finding.step < one.step < last)
+        if (dip := min(between, key=lambda one: one.value, default=None)) and dip.value < NEAR:
+            found += f", with a dip to {dip} times the limit at step {dip.step:,}"
         if ratio.value >= AT and not judged.bounded_steps:
             meaning = _HOW_FAR
-        elif (
-            ratio.value < AT
-            and (last := last_at(judged, SHARPNESS)) < judged.latest(RATIO)[-1].step
-        ):
+        elif ratio.value < AT and last < judged.latest(RATIO)[-1].step:
             found += f", and left after step {last:,}"
     if regime(judged).edge != SHARPNESS:
         meaning = "This line counts sharpness alone, without the batches' noise."

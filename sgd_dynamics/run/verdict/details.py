@@ -11,6 +11,7 @@ from sgd_dynamics.run.verdict.spikes import spikes_in_full
 from sgd_dynamics.run.verdict.troubles import doubts, failures
 from sgd_dynamics.stability.readings import plus_minus, reading, readings, rounded
 
+NO_IMPROVEMENT = "Once the loss has surged, a lower curvature is no sign of improvement."
 _SCHEMES = {
     "incremental": "the stored order, unshuffled",
     "random-reshuffle": "a new shuffle each epoch",
@@ -109,7 +110,7 @@ def _sharpness(judged: Judgement) -> Iterator[str]:
         at_edge = (lately := judged.lately(RATIO)) is not None and lately.value >= NEAR
         yield f"{name} {course}{'' if at_edge else '; no plateau was seen'}."
     if judged.wrecked and len(values) > 1:
-        yield "Once the loss has surged, a lower sharpness is no sign of improvement."
+        yield NO_IMPROVEMENT
     over = any(ratio > 1 for ratio in judged.run.series("stability/ratio")[1])
     if over and judged.bounded_steps:
         yield "Muon's steps have a bounded size, so it can train well far past its limit."

@@ -12,7 +12,7 @@ from sgd_dynamics.stability.readings import Reading, reading, readings
 
 NORM = "probe/gradient_norm"
 CLIMBED, UNLEARNT = 1.5, 0.95  # times the first value
-STALLED, OVERSHOOT = 0.7, 0.8
+OVERSHOOT = 0.8
 LEAP = 1.5  # Learning rates that differ by this factor are not the same rate.
 FLAT = 0.1  # times the limit
 AFTERMATH = 4  # Steps in which a short batch can show, as momentum draws its step out.
@@ -59,7 +59,7 @@ class Judgement:
     @property
     def trend(self) -> int:
         """1 if the loss ends clearly above its start, −1 if clearly below, and else 0."""
-        if len(losses := self.run.readings("probe/loss")) < 2:
+        if len(losses := self.run.readings("probe/loss")) < 2 or not self.run.comparable:
             return 0
         first, last = losses[0], losses[-1]
         margin = 2 * math.hypot(first.stderr, last.stderr) or 0.01 * abs(first.value)
@@ -100,7 +100,7 @@ class Judgement:
         level, means = UNLEARNT * losses[0].value, self.run.series("steps/loss")[1]
         # One last step does not undo what the run had learnt.
         alone = self.thrown_up and not self.unrecovered and means[-1] < level
-        return losses[-1].value > level and not alone
+        return losses[-1].value > level and not alone and self.run.bears_out(UNLEARNT)
 
     @property
     def bounded_steps(self) -> bool:
@@ -146,13 +146,11 @@ class Judgement:
         return any(one.value < FLAT for one in readings(self.sound, "stability/ratio")[-1:])
 
     @property
-    def stalled(self) -> int | None:
-        """A step in the first half since which the loss has hardly fallen, as steps overshot."""
-        losses = self.run.readings("probe/loss")
-        half, last = losses[-1].step / 2, losses[-1].value
-        level = [one for one in losses if one.step <= half and 0 < STALLED * one.value < last]
+    def overshooting(self) -> bool:
+        """Whether steps in the second half were about as long as would raise the loss."""
+        half = max(self.at) / 2
         probes = [one.value for one in self.run.step_probes() if one.step > half and legible(one)]
-        return level[0].step if level and probes and median(probes) >= OVERSHOOT else None
+        return bool(probes) and median(probes) >= OVERSHOOT
 
     def short_batch_before(self, spike: Spike) -> int | None:
         """The size of an epoch's short last batch, if `spike` began right after it."""

@@ -13,6 +13,8 @@ PARTS = 8  # The steps' losses are averaged over each of so many parts of the ru
 # A setback is a loss of this many times the best, and above it by this share of the first.
 SETBACK, NOTICEABLE = 1.4, 0.02
 RELAPSE = 0.25  # So is one that has given back this share of its fall.
+FALLING = 0.15  # A loss that lost this share in the run's second half is still falling.
+SMALL = 0.1  # times the first loss
 SURGE, BATCH_SURGE = 1.5, 3.0  # times the start, for a measurement and for a few steps' mean
 
 
@@ -27,7 +29,7 @@ def still_far_above(run: History, spike: Spike) -> bool:
     """Whether the loss never came back from `spike`, and all that is newest shows it far above."""
     newest = [kind[-1].value for kind in _since(run, spike) if kind]
     far = bool(newest) and min(newest) - spike.before > (SETBACK - 1) * abs(spike.before)
-    return far and spike.recovered is None and spike.quantity == "loss"
+    return far and spike.recovered is None and spike.quantity == "loss" and not run.data_changed
 
 
 def _since(run: History, spike: Spike) -> list[list[Reading]]:
@@ -41,7 +43,7 @@ def _since(run: History, spike: Spike) -> list[list[Reading]]:
 
 def setback(run: History) -> Reading | None:
     """The lowest level that the loss had, if it ends far above that."""
-    if len(losses := run.readings(LOSS)) < 2:
+    if len(losses := run.readings(LOSS)) < 2 or not run.comparable:
         return None
     first, last = losses[0], losses[-1]
     best = min(losses + _levels(run), key=lambda one: one.value + 2 * one.stderr)
@@ -49,6 +51,21 @@ def setback(run: History) -> Reading | None:
     far = best.value > 0 and rise > (SETBACK - 1) * best.value
     far = far or rise > RELAPSE * (first.value - best.value)
     return best if far and rise > NOTICEABLE * abs(first.value) else None
+
+
+def stalled(run: History) -> int | None:
+    """A step up to the run's middle since which the loss has fallen little, unless it is small."""
+    losses, levels = run.readings(LOSS), _levels(run)
+    *earlier, end = losses[:1] + levels if len(levels) > PARTS / 2 else losses
+    end = max(end, losses[-1], key=lambda one: one.value - 2 * one.stderr)
+    if 0 <= end.value < SMALL * losses[0].value:
+        return None
+    middle = min(earlier, key=lambda one: abs(one.step - losses[-1].step / 2))
+    for one in earlier:
+        little = max(FALLING * abs(one.value), math.hypot(one.stderr, end.stderr))
+        if one.step <= middle.step and one.value - end.value < little:
+            return one.step
+    return None
 
 
 def thrown_up(run: History) -> Reading | None:

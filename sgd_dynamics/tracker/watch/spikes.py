@@ -16,6 +16,7 @@ LEVEL, HISTORY, LAG = 9, 64, 8
 FEWEST = 12
 # A spike is this many scatters above the level for two steps, or for one.
 LASTING, SINGLE = 2.0, 12.0
+RECORD = 2.0  # times the highest value among HISTORY
 ALONE = 9.0  # The gradient norm's rise that counts where the loss is known and stays calm.
 LONG_CALM = 24  # The most steps whose mean must confirm a recovery.
 CALM = 4  # Steps in a row at the old level that make a recovery.
@@ -113,7 +114,8 @@ class SpikeFinder:
         # Scatter goes both ways. A fall that no rise comes near is progress.
         scatter = min(max(map(abs, changes)), 2 * max(0, *changes))
         lasting = min(value, before) - level > max(least, LASTING * scatter)
-        if not (lasting or value - level > SINGLE * scatter):
+        thrown = name == "loss" and self._thrown(step)
+        if not (lasting or thrown or value - level > SINGLE * scatter):
             return None
         ceiling, self.scatter = level + max(least / 2, scatter), scatter
         start = step.step
@@ -127,6 +129,15 @@ class SpikeFinder:
         if (low := min(lows, default=level)) < level - scatter:
             level, ceiling = low, low + max(rise * abs(low) / 2, scatter)
         return start, level, max(value, before if lasting else value), ceiling
+
+    def _thrown(self, step: Step) -> bool:
+        """Whether a record loss follows a record gradient, which a hard batch does not explain."""
+
+        def record(one: tuple[float, ...], column: int) -> bool:
+            earlier = filter(math.isfinite, (past[column] for past in self.history[:-LAG]))
+            return one[column] > RECORD * max(earlier, default=math.inf) > 0
+
+        return record(step, 2) and record(self.previous or step, 3)
 
     def _rename(self, step: Step, spike: Spike) -> None:
         """A gradient's spike is the loss's once that has doubled, however much it scatters."""
