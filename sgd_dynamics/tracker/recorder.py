@@ -10,14 +10,14 @@ from typing import Any
 from sgd_dynamics.callbacks import Callback
 from sgd_dynamics.callbacks.values import report_failure
 from sgd_dynamics.objective import Objective
-from sgd_dynamics.run.history import SCOPE
+from sgd_dynamics.run.history import CHANGED
 from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.measurement import Measurement, Moment, distrust, measure
 from sgd_dynamics.tracker.untracked import Untracked
 
 MARKED = "The records of such steps are marked by loop/differs, and no event rests on them."
-REREAD = f"{SCOPE}the data as it was at each step: it changed during the run."
+REREAD = f"{CHANGED}: it changed during the run."
 STALE_WORKERS = (
     "The data set has changed and is measured as it is now, but the loader's persistent workers "
     "may still train on their old copies. Pass persistent_workers=False to the loader."
