@@ -116,7 +116,7 @@ class Follower(Measurer):
 
     def _ready(self, optimizer: Optimizer, first: bool) -> None:
         self.watcher.sensor.read(optimizer)
-        self._rule_check.predict(optimizer)
+        self._rule_check.predict(optimizer, self.step + 1 >= self._schedule.next_step)
         if not first:
             self.check.see_later_optimizer(self.step + 1, optimizer)
             return

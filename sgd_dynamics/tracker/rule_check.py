@@ -1,4 +1,4 @@
-"""Whether the first steps follow the rule from which the optimizer's threshold is derived."""
+"""Whether the steps follow the rule from which the optimizer's threshold is derived."""
 
 import copy
 from collections import Counter
@@ -23,13 +23,16 @@ class RuleCheck:
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers, self._steps = optimizers, 0
-        self._untried = [one for one in optimizers if _overrides_step(one)]
+        self._own_steps = [one for one in optimizers if _overrides_step(one)]
+        self._untried = set(self._own_steps)
         self._expected: dict[Optimizer, tuple[list[Tensor], float]] = {}
         self._states: dict[Optimizer, Tensor] = {}
         self._resets: Counter[Optimizer] = Counter()
 
-    def predict(self, optimizer: Optimizer) -> None:
-        """Call it when the optimizer is about to use its gradient."""
+    def predict(self, optimizer: Optimizer, measured: bool) -> None:
+        """Call it when the optimizer is about to use its gradient, in a step `measured` or not."""
+        if measured and optimizer in self._own_steps:  # It may have a schedule of its own.
+            self._untried.add(optimizer)
         if (left := self._states.pop(optimizer, None)) is not None:
             self._resets[optimizer] += not equal(left, _state(optimizer))
         if optimizer not in self._untried or not (owner := rules.rule_owner(optimizer)):

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import nn
 
 from sgd_dynamics.estimation.pairs import SMALL_WORK
 from sgd_dynamics.objective import Examples, Objective
 from sgd_dynamics.objective.data.outliers import is_concentrated
 from sgd_dynamics.objective.model.calling import Forward, LossFn
+
+ODD_BATCH = 3  # times the usual batch's squared gradients
 
 
 def is_independent(
@@ -34,6 +37,12 @@ def has_steep_examples(
             return False
         objective = Objective(model, loss_fn, read_all(), forward=forward, per_batch=True)
         norms = objective.gradient_norms() if objective.regroupable else None
-        return norms is not None and is_concentrated(norms.sum(1), len(sample))
+        if norms is None:
+            return False
+        terms = norms.sum(1)
+        # A sample of whole batches may miss a few that are unlike the rest.
+        means = torch.stack([part.mean() for part in terms.split(sample.batch_size or 1)])
+        odd = not sample.mixed and means.max() > ODD_BATCH * means.median()
+        return bool(odd) or is_concentrated(terms, len(sample))
     except Exception:  # The check or the first measurement says why, and knows more.
         return False

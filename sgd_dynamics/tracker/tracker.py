@@ -148,7 +148,8 @@ class Tracker:
             averages_batches=averages_batches,
             told_batch_size=uncut and not isinstance(loader, IterableDataset),
         )
-        self._loss.sources = getattr(loader, "dataset", loader), prepare
+        collate = getattr(loader, "collate_fn", None)
+        self._loss.sources = getattr(loader, "dataset", loader), collate, prepare
         self._loss.keeps_workers = getattr(loader, "persistent_workers", False)
         self._loss.batch_sampler = getattr(loader, "batch_sampler", None)
         if steps_per_epoch is not None:

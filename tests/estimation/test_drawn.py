@@ -208,6 +208,14 @@ def test_batches_of_unequal_size_each_count_as_one_step(reduction, examples):
         assert record.get(f"{key}_stderr", 0) < 0.4 * value
 
 
+def test_a_few_odd_batches_of_a_small_model_are_not_missed():
+    x, model = torch.randn(8000, 1), nn.Linear(1, 1, bias=False)
+    x[-400:] *= 1.6
+    options = {"batch_size": None, "callbacks": [HessianEigenvalues(1)]}
+    (record,) = records(model, F.mse_loss, [(a, 0 * a) for a in x.split(200)], 1, **options)
+    assert record["hessian/lambda_1"] == pytest.approx(2 * float(x.square().mean()), rel=2e-3)
+
+
 def test_heavy_tails_widen_the_pool_to_all_the_data():
     torch.manual_seed(0)
     model, x = nn.Linear(1, 1, bias=False), torch.ones(N, 1)

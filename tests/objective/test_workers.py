@@ -1,5 +1,6 @@
 """Streams are read as their workers would read them, or refused with a cure."""
 
+import multiprocessing
 import sqlite3
 
 import pytest
@@ -35,3 +36,15 @@ def test_a_stream_that_holds_a_cursor_is_refused():
     stream.cursor = sqlite3.connect(":memory:").cursor()
     with pytest.raises(ValueError, match="Cursor that cannot be copied"):
         Examples.read(DataLoader(stream, 4))
+
+
+def test_a_counter_that_workers_share_is_not_moved():
+    counter = multiprocessing.Value("i", 0)
+
+    def collate(rows):
+        with counter.get_lock():
+            counter.value += 1
+        return torch.stack(rows)
+
+    assert len(Examples.read(DataLoader(Split(), 4, collate_fn=collate))) == 16
+    assert counter.value == 0

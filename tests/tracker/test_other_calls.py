@@ -732,6 +732,15 @@ def test_a_forward_never_moves_the_loops_iterators_or_engines():
     assert engine.num_generated == 0 and next(others).equal(X[:8])
 
 
+def test_a_loss_that_samples_from_its_outputs_gives_no_converged_value():
+    def reinforce(output, y):
+        policy = torch.distributions.Categorical(logits=output)
+        return -(policy.log_prob(action := policy.sample()) * (action == y)).mean()
+
+    with pytest.warns(match="REINFORCE"):
+        assert not sgd.Hessian(sgd.Objective(network(), reinforce, (X, Y))).top(1).converged
+
+
 def also_validates(model, x, y, _):
     loss = plain(model, x, y)
     model(OTHER_X[:16])

@@ -45,6 +45,26 @@ def test_a_scheduler_in_an_earlier_hook_does_not_change_the_steps_rate():
     assert tracker.records[-1]["stability/ratio"] == pytest.approx(0.025 * SHARPNESS, rel=2e-3)
 
 
+class LaterFaster(torch.optim.SGD):
+    steps = 0
+
+    def step(self):
+        self.steps += 1
+        self.param_groups[0]["params"][0].grad.mul_(5 if self.steps > 4 else 1)
+        super().step()
+
+
+def test_a_subclass_that_later_steps_otherwise_loses_its_threshold():
+    model = torch.nn.Linear(4, 1, bias=False)
+    optimizer = LaterFaster(model.parameters(), 0.01)
+    with sgd.track(model, optimizer, F.mse_loss, (X, X[:, :1]), every=3) as tracker:
+        for _ in range(6):
+            optimizer.zero_grad()
+            F.mse_loss(model(X), X[:, :1]).backward()
+            optimizer.step()
+    assert "stability/ratio" not in tracker.records[-1]
+
+
 def test_momentum_that_is_always_cleared_has_no_threshold():
     records = run(between=lambda optimizer, _: optimizer.state.clear(), momentum=0.9)
     assert not any("stability/ratio" in record for record in records)

@@ -31,6 +31,11 @@ class Derivatives(NamedTuple):
 
 def check_derivatives(snapshot: Snapshot, survey: Survey) -> Derivatives:
     """On the survey's examples. Only code that leaves autograd needs more than one product."""
+    if survey.samples:
+        return Derivatives(
+            "The model or loss samples from its own outputs, as REINFORCE does. The Hessian holds "
+            "those draws fixed, so it is not the change in the mean gradient."
+        )
     if _uses_an_alias(snapshot, survey):
         return Derivatives(
             "The model or loss reads a tensor that shares memory with a weight, as detach() "

@@ -27,7 +27,8 @@ def has_outliers(dataset: Any, sample: int) -> bool:
 
 def is_small(dataset: Any) -> bool:
     """Whether it is tensors in memory, and reading them all costs next to nothing."""
-    return 0 < sum(column.numel() for column in _columns(dataset)) <= SMALL_VALUES
+    parts = dataset if isinstance(dataset, list) and isinstance(dataset[0], Batch) else [dataset]
+    return 0 < sum(column.numel() for part in parts for column in _columns(part)) <= SMALL_VALUES
 
 
 def is_concentrated(terms: Tensor, sample: int) -> bool:

@@ -6,6 +6,7 @@ opened. A copy takes those changes, and the user's object stays as it was.
 
 import contextlib
 import copy
+import ctypes
 import enum
 import io
 import logging
@@ -41,6 +42,7 @@ from sgd_dynamics.objective.model import copying
 SMALL_BYTES, FLAT_BYTES = 2**20, 2**26
 LONG = 64  # items in a container that holds data
 _SHARED = type | ModuleType | enum.Enum | logging.Logger | random.SystemRandom
+_C_VALUES: Any = ctypes.c_int.__base__, ctypes.Array
 _RUNNERS = {"Trainer", "Accelerator", "Fabric"}  # They reach the whole of training.
 _CONSUMED = (
     queue.Queue,
@@ -82,6 +84,8 @@ class Copier(copying.Copier):
         if isinstance(item, Stream):
             self.streams.append(copy.deepcopy(item))
             return self.streams[-1]
+        if isinstance(item, _C_VALUES) and ctypes.sizeof(item) <= SMALL_BYTES:
+            return type(item).from_buffer_copy(item)  # as in a counter that the workers share
         if isinstance(item, MethodType):
             return MethodType(self(item.__func__), self(item.__self__))
         if isinstance(item, BuiltinMethodType) and not isinstance(item.__self__, _SHARED | None):

@@ -38,6 +38,7 @@ class Survey:
     routes: bool  # it makes choices from the data, so that may hold for some batches only
     noisy: bool
     shares_noise: bool  # one draw serves a whole batch, as for noisy weights or a dropped layer
+    samples: bool  # it draws discrete values whose chances depend on the weights
     changes_input: bool
     differentiates: bool  # the model or the loss calls autograd.grad
     loss_differentiates: bool
@@ -151,6 +152,7 @@ def _survey(
         routes=plain.routes,
         noisy=plain.noisy or (snapshot.dropout and plain.mode.has_dropout),
         shares_noise=drops_weights or shares_noise,
+        samples=plain.mode.samples,
         changes_input=plain.changes_input,
         differentiates=plain.mode.gradients > 0,
         loss_differentiates=plain.loss_differentiates,

@@ -28,6 +28,7 @@ _ROUTING = {
     "unique", "where",
 }  # fmt: skip
 _BENDS = {*KINKS, "ge", "gt", "le", "lt", "sign", "where"}
+_SAMPLING = {"bernoulli", "multinomial", "poisson"}
 _LEAVING = {"__float__", "item", "register_hook", "tolist"}
 
 
@@ -58,7 +59,7 @@ class Watching(Rewrites):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.calls: list[tuple[Any, ...]] = []
-        self.cuts = self.routes = False
+        self.cuts = self.routes = self.samples = False
         self.produced: list[int] = []
         self.bent: list[Tensor] = []  # what went into a kink or a comparison
 
@@ -77,6 +78,7 @@ class Watching(Rewrites):
         # A term whose weight is still 0 hides what it will do later.
         self.calls.append((name, carried, *(not x for x in given if isinstance(x, float | bool))))
         self.routes |= name in _ROUTING or (name == "__getitem__" and len(inputs) > 1)
+        self.samples |= carried and name in _SAMPLING
         if name.strip("_") in _BENDS:
             self.bent += [tensor for tensor in inputs if tensor.requires_grad]
         if name == "item" and carried and isinstance(result, float):
