@@ -37,8 +37,11 @@ _SYMBOLS = {
 }
 
 
-def run_charts(judged: Judgement) -> dict[str, Chart]:
-    """For a run's summary, the charts that have something to show, by name."""
+def run_charts(judged: Judgement, extras: bool = False) -> dict[str, Chart]:
+    """For a run's summary, the charts that have something to show, by name.
+
+    `extras` adds those that are drawn only on request.
+    """
     events = [*_events(judged)]
     steps = sorted([*judged.at, *(row["step"] for row in judged.run.watched)])
     first, last = min(steps, default=0), max(steps, default=0)
@@ -48,10 +51,10 @@ def run_charts(judged: Judgement) -> dict[str, Chart]:
     margin = 0.03 * (last - first) or 1
     shared: dict[str, Any] = {"events": events, "x_range": (first - margin, last + margin)}
     charts = {}
-    for name, chart in _contents(judged):
+    for name, chart in _contents(judged, extras):
         if chart.series:
             # Ratios and rates that start near 0 are read against their top, on a linear axis.
-            usual = False if name in ("ratios", "rate", "accuracy") else None
+            usual = False if name in ("ratios", "step", "rate", "accuracy") else None
             log_y = _has_spike(chart.series, chart.level or 0) or usual
             if (judged.wrecked or judged.damaged) and name in ("sharpness", "ratios", "traces"):
                 chart = replace(chart, note=f"{NO_IMPROVEMENT} {chart.note}".strip())
@@ -103,7 +106,7 @@ def _from_zero(chart: Chart) -> Chart:
     return replace(chart, y_range=(0, 1.1 * top))
 
 
-def _contents(judged: Judgement) -> Iterator[tuple[str, Chart]]:
+def _contents(judged: Judgement, extras: bool) -> Iterator[tuple[str, Chart]]:
     run = judged.run
     at_edge = regime(judged).at_edge and not (judged.wrecked or judged.badly_mixed)
     yield "loss", _loss(judged, at_edge)
@@ -112,8 +115,12 @@ def _contents(judged: Judgement) -> Iterator[tuple[str, Chart]]:
     shares = curves(run, ("train/accuracy", "training", BLACK), ("test/accuracy", "test", PURPLE))
     reading = "The share of examples that the model classifies rightly."
     yield "accuracy", Chart("Accuracy", reading, shares)
-    yield "ratios", _ratios(run)
+    ratios = _ratios(run)
+    # Where no criterion applies, a request for the ratios gets the one ratio that there is.
+    yield "ratios", _step(run) if extras and not ratios.series else ratios
     yield "traces", _traces(run)
+    if extras:
+        yield "step", _step(run)
 
 
 def _loss(judged: Judgement, at_edge: bool) -> Chart:
@@ -150,7 +157,6 @@ def _ratios(run: History) -> Chart:
     ratios = [(key, EVENTS[event], EVENT_COLOURS[event]) for event, (key, _) in CRITERIA.items()]
     if run.setting.full_batch:  # Without noise, the others are the edge of stability again.
         ratios = [one for one in ratios if one[0] == CRITERIA["edge_of_stability"][0]]
-    probes = [*filter(legible, run.step_probes())]
     # With little noise these two coincide, and the upper curve must let the lower show through.
     series = curves(run, *ratios)
     for index, one in enumerate(series):
@@ -159,21 +165,24 @@ def _ratios(run: History) -> Chart:
         elif one.label == EVENTS["edge_of_stability"] and one.marker:
             series[index] = replace(one, marker="s")
     note = "For every curve, reaching 1 is normal while the loss falls. A low value does not mean "
-    note += "that a higher learning rate is safe."
-    if probes:
-        [grey] = curve(probes, "Step length (not a test of the edge)", GREY)
-        series.insert(0, replace(grey, low=np.maximum(np.asarray(grey.low), np.minimum(grey.y, 0))))
-        note += " Grey is a step's length over the length that would raise the loss"
-        note += " (negative if the loss curves down)" * any(one.value < 0 for one in probes)
-        note += ". It can stay low at the edge, and stops where noise hides it."
-        note += " Bands are one standard error."
+    note += "that a higher learning rate is safe. Bands are one standard error."
     return Chart(
         "Criteria (each is met at 1)",
-        "Each coloured curve is a published criterion, which the rest of the verdict explains.",
+        "Each curve is a published criterion, which the rest of the verdict explains.",
         series,
         level=1,
         note=note,
     )
+
+
+def _step(run: History) -> Chart:
+    series = [
+        replace(one, low=np.maximum(np.asarray(one.low), np.minimum(one.y, 0)))
+        for one in curve([*filter(legible, run.step_probes())], "step probe", BLACK)
+    ]
+    reading = "A step's length over the length that would raise the loss."
+    note = "It is negative if the loss curves down, and stops where noise hides it."
+    return Chart("Step length", reading, series, level=1, note=f"{reading} {note}")
 
 
 def _traces(run: History) -> Chart:

@@ -26,12 +26,14 @@ class Run(History):
         """The run's curves, with its events and standard errors.
 
         `panels` picks among "loss", "sharpness", "rate", "accuracy", "ratios" and "traces"; the
-        default is all that have something to show. `size` is the width and height in inches, and
-        leaves out the notes under the panels. With neither, the verdict's headline is the title.
+        default is all that have something to show. "step", the step probe, is drawn only if named.
+        `size` is the width and height in inches, and leaves out the notes under the panels. With
+        neither, the verdict's headline is the title.
         """
         summary = self.summary()
         title = summary.verdict.headline if panels is None and size is None else ""
-        return draw(choose(run_charts(summary), panels), size, title=title)
+        charts = run_charts(summary, extras=panels is not None)
+        return draw(choose(charts, panels), size, title=title)
 
     def _repr_html_(self) -> str:
         """In a notebook, a run shows its verdict and its charts."""

@@ -76,4 +76,7 @@ def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:
         yield "Only some of the trained parameters are measured: the true sharpness may be higher."
     if not objective.sharded and objective.kinks and not setting.obstacle("proposition_8"):
         kinks = ", ".join(sorted(objective.kinks))
-        yield f"Proposition 8 assumes a smooth loss, and this one has kinks ({kinks})."
+        yield (
+            f"Proposition 8's proof leaves out models that use {kinks}. "
+            "That is a limit of the theory, not a fault in your model."
+        )

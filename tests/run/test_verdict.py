@@ -71,7 +71,7 @@ def test_a_whole_verdict():
         "limit, at step 800). This line counts sharpness alone, without the batches' noise.",
         "Proposition 8 (research; needs no action): shuffled batches make the weights drift from "
         "the path of full-batch training. Its condition for that drift to outweigh the gradient "
-        "was met by step 400 (epoch 4).",
+        "was met by step 400 (epoch 4). That is neither good nor bad.",
         "",
         "Details:",
         "  n = 1000, b = 10, k = 100, single-shuffle; SGD, η = 0.1.",
@@ -155,7 +155,10 @@ def test_a_spike_between_measurements_is_told_with_the_true_range_of_rates():
         "SPIKE at step 300 (epoch 3): a batch's loss rose from 2.54 to 4.70, as the learning "
         "rate went from 0.1 to 4. That cut the stability limit to 0.500, below the sharpness "
         "measured earlier (3.00 at step 200). The loss was back at its earlier level by step 340. "
-        "To prevent another spike, avoid the leap in the learning rate's schedule."
+        "Nothing needs doing about it now."
+    )
+    assert opening(run).endswith(
+        "to prevent another, avoid the leap in the learning rate's schedule."
     )
     assert "probably crossed when the learning rate leapt" in run.summary().verdict.criteria[0]
     verdict = str(run.summary())
@@ -274,7 +277,14 @@ def test_a_spike_leads_exactly_if_it_is_serious(sharpness, peak, steps, begins):
     run = run_of([sharpness] * 4, spikes=[Spike(320, "loss", 1, peak, 0.1, 0.1, 320 + steps)])
     lines = opening(run).splitlines()[:-1]
     assert [line[: len(start)] for line, start in zip(lines, begins, strict=True)] == begins
-    assert ("To prevent another spike" in lines[0]) == lines[0].startswith("SPIKE")
+    assert ("Optional: to prevent another" in opening(run)) == lines[0].startswith("SPIKE")
+
+
+@pytest.mark.parametrize(("recovered", "end"), [(None, 1.5), (325, 1.5), (325, 0.5)])
+def test_prevention_is_not_optional_without_an_all_clear(recovered, end):
+    run = run_of([4] * 4, spikes=[Spike(320, "loss", 0.5, 9, 0.1, 0.1, recovered)])
+    lines = opening(with_losses(run, [2, 0.5, 0.5, end]))
+    assert "To prevent another spike" in lines and "Nothing needs doing" not in lines
 
 
 @pytest.mark.parametrize(
@@ -390,6 +400,7 @@ def test_the_regime_is_read_from_measurements_that_tell_of_the_present(change):
             "From step 0 to step 400, sharpness was at the limit.",
             "left after step 400.",
         ),
+        ([20, 20, 40, 10, 20, 9, 9], "was between 0.500 and 2.00 times the limit.", "with a dip"),
         ([20, 20, 20, 17.5, 17.5], "Just under the edge now", "left after step 400."),
     ],
 )
@@ -455,7 +466,16 @@ def test_a_probe_lost_in_its_error_is_not_drawn():
         for step, stderr in ((8, 0.1), (16, 18000.0))
     ]
     summary = run_of([2, 3], watched=watched).summary()
-    assert list(run_charts(summary)["ratios"].series[0].x) == [8]
+    assert list(run_charts(summary, extras=True)["step"].series[0].x) == [8]
+
+
+def test_the_step_probe_is_drawn_only_on_request():
+    run = run_of([2, 3], watched=[{"step": 8, "update/ratio": 0.9}])
+    charts = run_charts(run.summary())
+    assert not any(8 in one.x for chart in charts.values() for one in chart.series)
+    assert [ax.get_label() for ax in run.plot(["step"]).axes] == ["Step length"]
+    run.records[:] = [{"step": one["step"], "probe/loss": 1.0} for one in run.records]
+    assert [ax.get_label() for ax in run.plot(["ratios"]).axes] == ["Step length"]
 
 
 def test_the_loss_panel_shows_the_climb_to_an_overflow():
@@ -491,10 +511,9 @@ def test_going_back_needs_all_later_losses_to_be_high(means, end, recovered, go_
     assert ("Go back" in opening(run)) == go_back
 
 
-@pytest.mark.parametrize(("peak", "rank"), [(9, "one"), (0.5, "the worst")])
-def test_only_the_largest_spike_is_called_the_worst(peak, rank):
-    spikes = [Spike(50, "loss", 0.2, peak, 0.1, 0.1, 60), Spike(300, "loss", 0.2, 2, 0.1, 0.1)]
-    assert f"step 300 (epoch 3), {rank} of 2:" in opening(run_of([2] * 4, spikes=spikes))
+def test_a_spike_that_has_not_passed_leads_a_larger_one():
+    spikes = [Spike(50, "loss", 0.2, 9, 0.1, 0.1, 60), Spike(300, "loss", 0.2, 2, 0.1, 0.1)]
+    assert "step 300 (epoch 3), one of 2:" in opening(run_of([2] * 4, spikes=spikes))
 
 
 def test_a_loss_of_constant_value_has_not_collapsed():
@@ -508,10 +527,10 @@ def test_a_run_without_measurements_shows_its_doubts():
 
 def test_the_rate_is_drawn_from_the_start_and_no_band_makes_a_length_negative():
     row = {"step": 8, "steps/lr_max": 0.1, "update/ratio": 0.25, "update/ratio_stderr": 0.75}
-    charts = run_charts(run_of([2, 3], watched=[row]).summary())
+    charts = run_charts(run_of([2, 3], watched=[row]).summary(), extras=True)
     assert list(charts["rate"].series[0].x) == [0, 8]
-    grey = charts["ratios"].series[0]
-    assert (list(grey.low), list(grey.high)) == ([0], [1])
+    step = charts["step"].series[0]
+    assert (list(step.low), list(step.high)) == ([0], [1])
 
 
 def test_a_surge_between_measurements_gives_its_height():

@@ -19,6 +19,7 @@ _NO_HEADROOM = (
 )
 DROP_LAST = "pass drop_last=True to the loader, to leave out an epoch's short last batch"
 AVOID_LEAP = "avoid the leap in the learning rate's schedule"
+PASSED = "The spike has passed, so training can go on."
 _NORMAL_AT_EDGE = (
     "Training at or near the edge is normal, as are bumps in the loss there. It needs no action "
     "while the loss falls overall."
@@ -67,7 +68,7 @@ def course(judged: Judgement, at_edge: bool) -> tuple[str, str]:
     if (since := stalled(judged.run)) is not None:
         return f"{fell}, but little since step {since:,}.", _after_stall(judged, at_edge, calm)
     if serious_spike(judged, at_edge):
-        return f"{fell}.", "The spike has passed, so training can go on."
+        return f"{fell}.", PASSED
     if at_edge:
         return f"{fell}.", _NORMAL_AT_EDGE
     if judged.spikes:

@@ -23,8 +23,9 @@ _DRIFT = (
     "Proposition 8 (research; needs no action): shuffled batches make the weights drift from the "
     "path of full-batch training. Its condition for that drift to outweigh the gradient"
 )
+_NEUTRAL = "That is neither good nor bad."
 _ANSWERS = {
-    "not seen": "was not met. Well-mixed data matters either way.",
+    "not seen": f"was not met. {_NEUTRAL} Well-mixed data matters either way.",
     "undetermined": "could not be judged.",
 }
 # The weights move little in an epoch up to this c‖g‖.
@@ -143,10 +144,10 @@ def _proposition_8(judged: Judgement) -> str:
         return f"Proposition 8 (research on shuffling) does not apply {why}."
     if (step := judged.events["proposition_8"]) is None:
         if judged.findings["proposition_8"].touched:
-            return f"{_DRIFT} was met only in passing."
+            return f"{_DRIFT} was met only in passing. {_NEUTRAL}"
         return f"{_DRIFT} {_ANSWERS[judged.status['proposition_8']]}"
     since = "from the start" if step == min(judged.at) else f"by {judged.when(step)}"
-    return f"{_DRIFT} was met {since}."
+    return f"{_DRIFT} was met {since}. {_NEUTRAL}"
 
 
 def _in_the_paper(judged: Judgement) -> Iterator[str]:

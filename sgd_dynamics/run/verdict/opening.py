@@ -3,7 +3,7 @@
 import re
 
 from sgd_dynamics.run.history import ORDER, SCOPE
-from sgd_dynamics.run.verdict.course import course, prevention
+from sgd_dynamics.run.verdict.course import PASSED, course, prevention
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.regime import RATIO, regime, share_of_limit
 from sgd_dynamics.run.verdict.spikes import (
@@ -41,7 +41,11 @@ def opening(judged: Judgement) -> list[str]:
     elif not judged.badly_mixed:  # Such an order brings many spikes, at any time.
         if spike := serious_spike(judged, at_edge):
             told = spike_in_brief(judged, spike, "SPIKE")
-            told += f" To prevent another spike, {prevention(judged, spike)}."
+            if advice == PASSED:
+                told += " Nothing needs doing about it now."
+                advice += f" Optional: to prevent another, {prevention(judged, spike)}."
+            else:
+                told += f" To prevent another spike, {prevention(judged, spike)}."
             state.insert(int(judged.diverged), told)
         elif spike := worst_spike(judged):
             state.append(spike_in_brief(judged, spike, "A brief spike"))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.spikes import serious_spike
 from sgd_dynamics.stability.events import CRITERIA, EDGES
-from sgd_dynamics.stability.readings import Reading, readings
+from sgd_dynamics.stability.readings import Reading, readings, rounded
 
 SHARPNESS, RATIO = "edge_of_stability", "stability/ratio"
 # A ratio is near the edge from the first of these, and at it between the other two.
@@ -52,10 +52,8 @@ def regime(judged: Judgement) -> Regime:
                 f"Possibly {place} {_name(edge)}: {share} {_how_to_tell(judged)}", True, edge
             )
     for edge, step in seen.items():
-        span = f"From step {step:,} to step {last_at(judged, edge):,}"
-        earlier = f"{span}, {_QUANTITIES[edge]} at the limit."
         place = "Just under the edge" if near else "Stable"
-        return Regime(f"{place} now: {share} {earlier}", near, edge)
+        return Regime(f"{place} now: {share} {_stay(judged, edge, step)}", near, edge)
     if near:
         return Regime(f"Near the edge of stability: {share}", True)
     otherwise = " otherwise" * bool(serious_spike(judged, at_edge=False))
@@ -77,6 +75,17 @@ def last_at(judged: Judgement, edge: str) -> int:
     """The last measured step at an edge whose event was seen."""
     found = readings(judged.sound, CRITERIA[edge][0])
     return max([judged.events[edge] or 0, *(one.step for one in found if one.value >= AT)])
+
+
+def _stay(judged: Judgement, edge: str, first: int) -> str:
+    """A past stay at an edge, with its range if it strayed."""
+    last = last_at(judged, edge)
+    found = readings(judged.sound, CRITERIA[edge][0])
+    values = [one.value for one in found if first <= one.step <= last]
+    place = "at the limit"
+    if not all(NEAR <= value < FAR_PAST for value in values):
+        place = f"between {rounded(min(values))} and {rounded(max(values))} times the limit"
+    return f"From step {first:,} to step {last:,}, {_QUANTITIES[edge]} {place}."
 
 
 def share_of_limit(judged: Judgement, ratio: Reading, event: str = SHARPNESS) -> str:

@@ -13,8 +13,7 @@ BRIEF = 50  # steps
 
 
 def spike_in_brief(judged: Judgement, spike: Spike, name: str) -> str:
-    rank = "the worst" if spike == max(judged.spikes, key=_size) else "one"
-    among = f", {rank} of {len(judged.spikes):,}" if len(judged.spikes) > 1 else ""
+    among = f", one of {len(judged.spikes):,}" if len(judged.spikes) > 1 else ""
     return f"{name} at {judged.when(spike.step)}{among}: {_story(judged, spike)}"
 
 
