@@ -14,6 +14,7 @@ from benchmarks.runs import Trained
 from benchmarks.timing import once, race
 from benchmarks.truth import whole_set_values
 from benchmarks.workloads import BATCH_SIZE
+from sgd_dynamics.tracker import steps
 from sgd_dynamics.tracker.follower import Follower
 
 UNIT_BATCH, SEEDS = 128, 3
@@ -57,6 +58,7 @@ def measurements(run: Trained, seed: int, **options: object) -> list[tuple[float
         mock.patch.object(Follower, "measure", timed),
         # It would take each jump for a projection after the step before, and measure that again.
         mock.patch.object(Follower, "_measure_if_adjusted"),
+        mock.patch.object(steps, "_move"),  # The jump comes before the tracker's own hook.
         sgd.track(
             run.model,
             run.optimizer,

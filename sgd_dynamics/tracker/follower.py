@@ -47,8 +47,9 @@ class Follower(Measurer):
         recorder = Recorder(loss, journal, callbacks, accuracy, seed)
         schedule = Schedule(every, journal.run.setting, loss.model, accuracy)
         super().__init__(loss, journal, recorder, schedule, check_loop)
+        self._check_loop = check_loop
         self._on_refusal, self._probing = on_refusal, Probing(loss, callbacks)
-        self._rule_check = RuleCheck(loss.optimizers)
+        self._rule_check = RuleCheck(loss.optimizers, check_loop)
         self.hooks = StepHooks(loss.model, loss.optimizers, self._before, self._ready, self._after)
 
     def detach(self) -> None:
@@ -101,7 +102,7 @@ class Follower(Measurer):
             self._schedule.fit(self.run.setting)
             self._schedule.plan(self.step)
         self._measure_if_adjusted()
-        if self._last_step.is_stretched():
+        if self._check_loop and self._last_step.is_stretched():
             self._distrust_limit()
         self._last_step.note()
         step = self.step + 1

@@ -21,8 +21,8 @@ STEPS = 4
 class RuleCheck:
     """A subclass must step as its parent does on a copy, and a state must last between steps."""
 
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers, self._steps = optimizers, 0
+    def __init__(self, optimizers: Sequence[Optimizer], check_loop: bool) -> None:
+        self._optimizers, self._steps = optimizers if check_loop else (), 0
         self._own_steps = [one for one in optimizers if _overrides_step(one)]
         self._untried = set(self._own_steps)
         self._expected: dict[Optimizer, tuple[list[Tensor], float]] = {}
