@@ -100,8 +100,8 @@ def read_update(
     for (one, _), group in zip(live, groups or [group for _, group in live], strict=False):
         owner = rule_owner(one)
         for parameter in filter(wanted.__contains__, group["params"]):
-            # No rule covers a weight that is stepped twice.
-            if owner is None or group.get("maximize") or parameter in members:
+            # No rule covers a weight that ascends, or that is stepped twice.
+            if owner is None or group.get("maximize") or group["lr"] < 0 or parameter in members:
                 return None
             limit = RULES[owner](group, one.state.get(parameter, {}))
             members[parameter] = _Member(float(group["lr"]), limit)

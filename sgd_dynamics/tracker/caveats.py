@@ -1,16 +1,25 @@
 """What a verdict should add about the model, the loss and the optimizers of a run."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+import torch
 from torch.optim import Optimizer
 
 from sgd_dynamics.callbacks import Context
+from sgd_dynamics.linalg import random_signs
+from sgd_dynamics.objective import Objective
 from sgd_dynamics.run import Record
 from sgd_dynamics.run.history import SCOPE
 from sgd_dynamics.samplers import Incremental, SingleShuffle
 
 # A last step that lacks this share of an epoch is worth a word.
 SHORT_STEP = 0.05
+NUDGE, NOTICEABLE = 1e-5, 0.05
+ON_A_KINK = (
+    "The model's outputs start at exactly zero, where abs() or max() hides curvature from "
+    "autograd. That record's eigenvalues are marked as not converged, and its traces may be low."
+)
 
 
 def doubts(context: Context, record: Record) -> Iterator[str]:
@@ -27,6 +36,19 @@ def doubts(context: Context, record: Record) -> Iterator[str]:
             f"{flaw} The eigenvalues are marked as not converged, and no event rests on them. "
             "The traces are as doubtful."
         )
+
+
+def sits_on_a_kink(objective: Objective) -> bool:
+    """Whether outputs that are all zero, as from a head of zeros, hide curvature from autograd."""
+    if objective.sharded or objective.by_differences or not objective.kinks:
+        return False
+    outputs = objective.chunks.probe.outputs
+    if not outputs or any(output.any() for output in outputs):
+        return False
+    part = objective.part(replace(objective.examples, batches=objective.examples.groups()[:1]), 0)
+    v = random_signs((part.dim,), part.theta, torch.Generator(part.device).manual_seed(0))
+    here, near = (one.hessian_product(v) for one in (part, part.at(part.theta + NUDGE * v)))
+    return bool((here - near).norm() > NOTICEABLE * near.norm())
 
 
 def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:

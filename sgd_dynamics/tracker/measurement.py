@@ -24,7 +24,7 @@ from sgd_dynamics.run import Record, Run
 from sgd_dynamics.run.history import ERROR
 from sgd_dynamics.seeds import derive_seed
 from sgd_dynamics.stability import Update, read_update
-from sgd_dynamics.tracker.caveats import caveats, doubts
+from sgd_dynamics.tracker.caveats import ON_A_KINK, caveats, doubts, sits_on_a_kink
 
 _FIRST = "Raised in the tracker's first measurement"
 
@@ -83,8 +83,12 @@ class Measurement:
 
 def distrust(record: Record) -> None:
     """Mark a record of another function than the steps descend, so that no event follows."""
-    flags = [key for key in record if key.endswith("converged")]
-    record |= dict.fromkeys(flags, 0.0) | {"loop/differs": 1.0}
+    _mark_unconverged(record)
+    record["loop/differs"] = 1.0
+
+
+def _mark_unconverged(record: Record) -> None:
+    record |= {key: 0.0 for key in record if key.endswith("converged")}
 
 
 def distrust_criteria(record: Record) -> None:
@@ -201,7 +205,11 @@ class _Work:
             advance()
         with self._agreed():
             found = list(caveats(context, optimizers)), list(doubts(context, result.record))
+            hidden = self.strict and sits_on_a_kink(context.objective)
         result.notes, result.doubts = found
+        if hidden:
+            result.doubts.append(ON_A_KINK)
+            _mark_unconverged(result.record)
         if context.objective.by_differences:
             result.record["hessian/by_differences"] = 1.0
         if context.sampled:

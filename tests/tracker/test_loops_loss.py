@@ -236,3 +236,15 @@ def test_loggers_get_every_record_and_cannot_stop_training():
         train(model, optimizer, loader())
     assert logged == tracker.records and [record["step"] for record in logged] == [0, 4, 6]
     assert "ConnectionError: offline" in str(tracker.summary())
+
+
+@pytest.mark.parametrize("kink", [0.0, 5.0])
+def test_curvature_that_a_head_of_zeros_hides_is_not_called_converged(kink):
+    model, x = nn.Linear(4, 1, bias=False), torch.randn(32, 4)
+    nn.init.zeros_(model.weight)
+
+    def loss_fn(output, _):
+        return (output - kink).abs().square().mean()
+
+    record = sgd.track(model, None, loss_fn, (x, x), callbacks=EIGENVALUE).measure()
+    assert record["hessian/converged"] == bool(kink)

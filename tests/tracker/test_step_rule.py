@@ -76,3 +76,10 @@ def test_steps_that_are_made_longer_give_no_ratio_to_rely_on():
 
     with pytest.warns(RuntimeWarning, match="lengthens"):
         assert not any(record["stability/converged"] for record in run(between=lengthen))
+
+
+def test_a_negative_rate_has_no_threshold():
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD([{"params": [model.weight]}, {"params": [model.bias]}], 0.1)
+    optimizer.param_groups[1]["lr"] *= -1
+    assert "stability/ratio" not in sgd.track(model, optimizer, F.mse_loss, (X, X[:, :1])).measure()
