@@ -139,8 +139,9 @@ def _loss(judged: Judgement, at_edge: bool) -> Chart:
     note = "Unmarked blue peaks may be an epoch's short last batch." if short else ""
     note += " At the edge of stability, bumps are normal while the loss falls overall." * at_edge
     if judged.badly_mixed:
-        note = "Badly mixed batches resemble those just learnt, so even the worst can lie below "
-        note += "the training set's loss. Shuffle the data."
+        note = "In badly mixed data, a batch's loss says little of the training set's. Shuffle it."
+    elif worst and len(run.records) <= SPARSE:
+        note += " Black is known only at its points, and the lines just join them."
     reading = "The loss should fall. A leap that lasts a few steps is a spike."
     return Chart("Loss", reading, series, note=note.strip())
 
@@ -167,7 +168,7 @@ def _ratios(run: History) -> Chart:
     note = "For every curve, reaching 1 is normal while the loss falls. A low value does not mean "
     note += "that a higher learning rate is safe. Bands are one standard error."
     return Chart(
-        "Criteria (each is met at 1)",
+        "Criteria (each is met near 1)",
         "Each curve is a published criterion, which the rest of the verdict explains.",
         series,
         level=1,
@@ -234,8 +235,8 @@ def _sharpness(run: History, at_edge: bool) -> Chart:
         series += limit_curve(
             run, "stability/inverse_lr", f"Proposition 8's level for λ₂, {inverse}", SKY
         )
-        note += " The blue curves are for research, and need no action. α is the margin that "
-        note += "Proposition 8 works out from each measurement."
+        note += " Proposition 8's levels are for research, and need no action. α is the margin "
+        note += "that it works out from each measurement."
     return Chart(
         "Sharpness",
         "Sharpness is the loss's steepest curvature. Where it reaches the orange limit, steps "

@@ -213,6 +213,12 @@ def test_one_early_batch_far_above_the_start_is_a_surge():
     assert "lower learning rate" in opening(with_losses(run_of([4, 3, 3, 3]), [2.3, 2.4, 2.4, 2.4]))
 
 
+def test_an_edge_at_which_the_loss_is_stuck_is_not_called_normal():
+    lines = opening(with_losses(run_of([20] * 5), [2.3, 1.6, 1.6, 1.6, 1.6]))
+    assert lines.startswith("Stalled") and "try a lower learning rate" in lines
+    assert opening(with_losses(run_of([20] * 5), [2.3, 1.6, 1.2, 0.8, 0.5])).startswith("At the")
+
+
 def test_a_high_batch_in_a_run_that_hardly_moves_is_no_collapse():
     watched = [{"step": 8 * row, "steps/loss_max": 4.6 if row == 1 else 2.4} for row in range(1, 6)]
     run = with_losses(run_of([4, 4, 4, 4], watched=watched), [2.3, 2.3, 2.3, 2.3])
@@ -491,7 +497,7 @@ def test_a_loss_far_above_what_well_mixed_steps_saw_is_a_setback(alerts):
     watched = [{"step": step, "steps/loss": 0.2} for step in range(8, 600, 8)]
     lines = opening(run_of([2, 3, 4, 4], watched=watched, alerts=alerts))
     reason = "the data is badly mixed" if alerts else "the loss ends well above its lowest level"
-    assert f"Not healthy: {reason}. At step 600, sharpness" in lines
+    assert f": {reason}. At step 600, sharpness" in lines
     assert ("(0.200, a mean over batches)" in lines) == (not alerts)
 
 

@@ -49,7 +49,8 @@ def course(judged: Judgement, at_edge: bool) -> tuple[str, str]:
     if (level := judged.thrown_up) and not (judged.collapsed or judged.damaged):
         rest = examples(judged.setting.short_batch or 0)
         thrown = f"{fell}. The last step, on only {rest}, raised the loss from about {level}"
-        return f"{thrown}{_whose_mean(judged, level)}.", f"To prevent that, {DROP_LAST}."
+        also = " Also try a lower learning rate." * (at_edge and level.value > first.value / 2 > 0)
+        return f"{thrown}{_whose_mean(judged, level)}.", f"To prevent that, {DROP_LAST}.{also}"
     if judged.collapsed or judged.trend >= 0:
         return f"{fell}{f', and {height}' * bool(top)}.", cure
     if best := judged.setback:

@@ -66,8 +66,11 @@ def _applies(judged: Judgement, event: str) -> bool:
 def _found(judged: Judgement, event: str) -> str:
     finding = judged.findings[event]
     if finding.step is None:
-        status = "met, but not three times in a row" if finding.touched else finding.status
-        return f"{status} ({finding.reason})"
+        if not finding.touched:
+            return f"{finding.status} ({finding.reason})"
+        level = CRITERIA[event][1]
+        counts = f"; it counts as met from {level:g}" * (level < 1)
+        return f"met, but not three times in a row ({finding.reason}{counts})"
     onset = "met from the start"
     if finding.after is not None:
         key, level = CRITERIA[event]

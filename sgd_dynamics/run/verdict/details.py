@@ -20,7 +20,7 @@ _SCHEMES = {
 _OUTCOMES = {
     "running": "Still running, or cut off: last measured at",
     "finished": "Finished at",
-    "diverged": "Diverged: last measured at",
+    "diverged": "Last measured, after diverging, at",
     "interrupted": "Interrupted: last measured at",
     "failed": "Stopped by an error: last measured at",
 }

@@ -68,6 +68,13 @@ def stalled(run: History) -> int | None:
     return None
 
 
+def is_stuck(run: History) -> bool:
+    """Whether the loss has stalled before it has halved."""
+    losses = run.readings(LOSS)
+    high = len(losses) > 1 and run.comparable and losses[-1].value > losses[0].value / 2 > 0
+    return high and stalled(run) is not None
+
+
 def thrown_up(run: History) -> Reading | None:
     """The loss before an epoch's short last batch, if the run ended on that at a far higher one."""
     setting, losses, before = run.setting, run.readings(LOSS), _means(run)[-2:]

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from sgd_dynamics.run.verdict.judgement import Judgement
+from sgd_dynamics.run.verdict.losses import is_stuck
 from sgd_dynamics.run.verdict.spikes import serious_spike
 from sgd_dynamics.stability.events import CRITERIA, EDGES
 from sgd_dynamics.stability.readings import Reading, readings, rounded
@@ -33,8 +34,8 @@ def regime(judged: Judgement) -> Regime:
     if (ratio := judged.lately(RATIO)) is None:
         return Regime(f"Stability was not judged: {judged.findings[SHARPNESS].reason}.", False)
     near, share = ratio.value >= NEAR, _measured(judged, SHARPNESS)
-    if reason := _ailment(judged):
-        return Regime(f"Not healthy: {reason}. {share[0].upper()}{share[1:]}", near)
+    if ailment := _ailment(judged, near):
+        return Regime(f"{ailment}. {share[0].upper()}{share[1:]}", near)
     seen = {edge: step for edge in EDGES if (step := judged.events[edge]) is not None}
     for edge, step in seen.items():
         if (now := judged.lately(CRITERIA[edge][0])) and now.value >= AT:
@@ -60,13 +61,15 @@ def regime(judged: Judgement) -> Regime:
     return Regime(f"Stable{otherwise}: {share}", False)
 
 
-def _ailment(judged: Judgement) -> str | None:
-    """Why the run is not healthy, whatever its sharpness."""
+def _ailment(judged: Judgement, near: bool) -> str | None:
+    """What is wrong with the run. That comes before its sharpness, even `near` the edge."""
     reasons = {
-        "the data is badly mixed": judged.badly_mixed,
-        "the loss is still far above its level before the spike": judged.damaged,
-        "the loss ends above its start": judged.trend > 0,
-        "the loss ends well above its lowest level": judged.setback,
+        "Not healthy: the data is badly mixed": judged.badly_mixed,
+        "Not healthy: the loss is still far above its level before the spike": judged.damaged,
+        "Not healthy: the loss ends above its start": judged.trend > 0,
+        "A setback: the loss ends well above its lowest level": judged.setback,
+        "Stalled: the loss has stopped falling, at over half its start": near
+        and is_stuck(judged.run),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
