@@ -54,7 +54,9 @@ class RuleCheck:
             self._states = {one: _state(one) for one in self._optimizers if rules.rule_owner(one)}
         while self._expected:
             optimizer, (expected, length) = self._expected.popitem()
-            if _distance(expected, _weights(optimizer)) > TOLERANCE * length:
+            size = float(torch_private.total_norm(expected))
+            rounding = torch.finfo(expected[0].dtype).eps * size  # A late step may be no longer.
+            if _distance(expected, _weights(optimizer)) > TOLERANCE * length + rounding:
                 lost.append(optimizer)
             if length or optimizer in lost:  # A warm-up may start from a rate of zero.
                 self._untried.remove(optimizer)

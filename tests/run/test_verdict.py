@@ -444,7 +444,7 @@ def test_a_surge_that_the_run_outlived_does_not_date_its_collapse():
 def test_the_charts_end_with_a_blow_up_and_tell_of_bad_mixing():
     run = run_of([30] * 9, alerts={"order": "Badly mixed."})
     charts = run_charts(with_losses(run, [2] + [math.nan] * 8).summary())
-    assert 200 < charts["loss"].x_range[1] < 500 and "Badly mixed" in charts["loss"].note
+    assert 200 < charts["loss"].x_range[1] < 500 and "badly mixed" in charts["loss"].note
 
 
 def test_a_relapse_is_not_called_unexplained_after_a_ratio_beyond_its_edge():

@@ -25,8 +25,7 @@ class Findings:
     of the inputs that may be a fixed one. `rows` and `smallest` are the most and the fewest
     examples that the model got at once. Unless the step was `tried` and then `examined`, only its
     passes and its norm are known. `looks` are the census's. If `unchanged`, the model got our own
-    rows.
-    `distance` is that of the loop's gradient from ours, where only rounding should part them.
+    rows. `distance` is that of the loop's gradient from ours, where only rounding should part them.
     A `fixed_change` parts the loop's batch from ours, though nothing random was drawn. It
     `alters_some` if that leaves other rows as they are.
     Unless `direct`, `forward` itself changes the rows, so the model's inputs identify none.

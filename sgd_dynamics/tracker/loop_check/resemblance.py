@@ -25,7 +25,7 @@ FEWEST_STEPS, KEPT_STEPS = 6, 32
 FALSE_ALARMS = 1e-6  # for each statistic at each step
 HARMLESS = 0.05  # A difference in a statistic, over its spread or over the size of the values.
 # The loop's loss is `easier` if it is under this share of each of so many batches of ours. In so
-# many steps in a row, that happens by chance at most once in 59,000 times.
+# many steps in a row, that happens by chance about once in 59,000 times.
 EASIER, BATCHES, IN_A_ROW = 0.8, 8, 5
 WIDTH = 2 * (1 + SLICES)
 
