@@ -33,6 +33,7 @@ class _Kept(NamedTuple):
 
     tables: list[dict[Any, Any]]
     values: list[Any]
+    lists: list[list[Any]]
     tensors: list[Tensor]
     trained: list[bool]
     next_hook: int
@@ -57,6 +58,7 @@ class LeftState:
             self._kept = _Kept(
                 list(map(dict.copy, found.tables)),
                 [slot.get() for slot in found.slots],
+                list(map(list.copy, found.lists)),
                 [tensor.detach().clone() for tensor in found.tensors],
                 [weight.requires_grad for weight in found.weights],
                 RemovableHandle.next_id,
@@ -85,6 +87,9 @@ class LeftState:
             for table, old in tables:
                 _fill(table, old)
                 _hide_hooks(old, kept.next_hook, stack)
+            for items, former in zip(found.lists, kept.lists, strict=True):
+                stack.callback(items.__setitem__, slice(None), items.copy())
+                items[:] = former
             for tensor, values in zip(found.tensors, kept.tensors, strict=True):
                 _swap(tensor, values, stack)
             for weight, trained in zip(found.weights, kept.trained, strict=True):
@@ -120,6 +125,7 @@ class _Finder(Copier):
         super().__init__(lambda tensor: tensor, {id(weight): weight for weight in loss.weights})
         self.tables: list[dict[Any, Any]] = []
         self.slots: list[Slot] = []
+        self.lists: list[list[Any]] = []
         self.tensors: list[Tensor] = []
         self._kinds = self._kinds_of_weights()
         # By the id of a module's table: the module, its frozen weights and their sketch.
@@ -167,6 +173,8 @@ class _Finder(Copier):
             return item
         if type(item) is dict:
             self.tables.append(item)
+        elif type(item) is list and all(isinstance(one, bool | int | nn.Module) for one in item):
+            self.lists += [item] * (len(item) > 0)  # Switches or layers, and not a growing log.
         return super()._container(item)
 
     def _object(self, item: Any, state: dict[str, Any]) -> Any:

@@ -168,7 +168,7 @@ def test_a_spike_between_measurements_is_told_with_the_true_range_of_rates():
     assert "back at its earlier level by step 400." in opening(run)
     assert "checkpoint" not in opening(run) and "Not healthy" not in opening(run)
     run.records[-1]["probe/loss"], spikes[0].before = 0.7, 0.45
-    assert "The loss had not recovered by step 600." in opening(run)
+    assert "The loss was still above its earlier level at step 600." in opening(run)
     assert "Go back to a checkpoint" in opening(run) and "lower" not in opening(run)
 
 

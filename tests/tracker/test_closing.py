@@ -22,6 +22,7 @@ class Model(nn.Module):
         super().__init__()
         self.body, self.head, self.config = network(), nn.Softsign(), SimpleNamespace(flip=False)
         self.offset, self.merged = nn.Parameter(torch.ones(100), False), False
+        self.signs = [1, -1]
         self.register_buffer("temperature", torch.ones(()))
 
     def train(self, mode=True):
@@ -32,7 +33,7 @@ class Model(nn.Module):
         return super().train(mode)
 
     def forward(self, x):
-        shift = self.offset[:3]
+        shift = self.signs[-1] * self.offset[:3] * torch.arange(3)
         return GAIN * self.head(self.body(-x if self.config.flip else x) + shift) / self.temperature
 
 
@@ -62,6 +63,7 @@ def closed_after(change):
         lambda model, criterion, data: model.body[0].requires_grad_(False),
         lambda model, criterion, data: model.eval(),
         lambda model, criterion, data: model.body.register_forward_hook(lambda *args: 3 * args[2]),
+        lambda model, criterion, data: model.signs.pop(),
         lambda model, criterion, data: globals().update(GAIN=2 * GAIN),
     ],
 )

@@ -20,6 +20,7 @@ _NO_HEADROOM = (
 DROP_LAST = "pass drop_last=True to the loader, to leave out an epoch's short last batch"
 AVOID_LEAP = "avoid the leap in the learning rate's schedule"
 PASSED = "The spike has passed, so training can go on."
+_TRAIN_ON = "If the loss is falling again, training for longer may also make up for the spike."
 _NORMAL_AT_EDGE = (
     "Training at or near the edge is normal, as are bumps in the loss there. It needs no action "
     "while the loss falls overall."
@@ -67,6 +68,10 @@ def course(judged: Judgement, at_edge: bool) -> tuple[str, str]:
     if last.value > SLOW * first.value > 0:
         return f"{fell}, so by less than a tenth.", _after_stall(judged, at_edge, calm)
     if (since := stalled(judged.run)) is not None:
+        spike = serious_spike(judged, at_edge)
+        if spike and spike.step > since and not at_edge:
+            lost = f"{fell}, but little since step {since:,}, and the spike came in between."
+            return lost, "If you expected more, train for longer."
         return f"{fell}, but little since step {since:,}.", _after_stall(judged, at_edge, calm)
     if serious_spike(judged, at_edge):
         return f"{fell}.", PASSED
@@ -91,7 +96,7 @@ def _whose_mean(judged: Judgement, level: Reading) -> str:
 def _cure(judged: Judgement, at_edge: bool, calm: bool) -> str:
     """Advice for a loss that did not simply fall."""
     if judged.damaged:
-        return "Go back to a checkpoint before the spike, or start again."
+        return "Go back to a checkpoint before the spike, or start again. " + _TRAIN_ON
     if judged.unrecovered:
         return "Train for longer to see whether the spike passes."
     if serious_spike(judged, at_edge):

@@ -69,7 +69,7 @@ def _found(judged: Judgement, event: str) -> str:
         if not finding.touched:
             return f"{finding.status} ({finding.reason})"
         level = CRITERIA[event][1]
-        counts = f"; it counts as met from {level:g}" * (level < 1)
+        counts = f"; any value from {level:g} up counts, even far past the edge" * (level < 1)
         return f"met, but not three times in a row ({finding.reason}{counts})"
     onset = "met from the start"
     if finding.after is not None:

@@ -41,7 +41,10 @@ def regime(judged: Judgement) -> Regime:
         if (now := judged.lately(CRITERIA[edge][0])) and now.value >= AT:
             place = f"{'Past' if ratio.value >= FAR_PAST else 'At'} {_name(edge)}"
             since = "at the start" if step == min(judged.at) else f"by {judged.when(step)}"
-            return Regime(f"{place}, reached {since}: {_measured(judged, edge)}", True, edge)
+            line = f"{place}, reached {since}: {_measured(judged, edge)}"
+            if now.value < CRITERIA[edge][1]:
+                line += f" Once reached, the edge counts as held down to {AT:g}."
+            return Regime(line, True, edge)
     for edge in EDGES:
         key, level = CRITERIA[edge]
         last = readings(judged.sound, key)[-1:]

@@ -77,8 +77,8 @@ def _by_severity(judged: Judgement) -> list[Spike]:
 
 def _story(judged: Judgement, spike: Spike) -> str:
     why = cause(judged, spike) or "with no leap in the learning rate"
-    last = max(row["step"] for row in [*judged.run.records, *judged.run.watched[-1:]])
-    end = f"The {spike.quantity} had not recovered by step {max(last, spike.step):,}."
+    last = max(spike.step, *(row["step"] for row in judged.run.records + judged.run.watched[-1:]))
+    end = f"The {spike.quantity} was still above its earlier level at step {last:,}."
     if spike.recovered is not None:
         end = f"The {spike.quantity} was back at its earlier level by step {spike.recovered:,}."
     size = f"from {rounded(spike.before)} to {rounded(spike.peak)}"
