@@ -35,8 +35,7 @@ def frames(thread: int | None = None) -> Iterator[FrameType]:
 
 def running_loss(thread: int) -> Tensor | None:
     """The tensor whose `backward()` is under way. Checkpointing starts others inside it."""
-    passes = (frame for frame in frames() if frame.f_code is _BACKWARD or frame.f_code is _GRAD)
-    calls = list(passes)
+    calls = [frame for frame in frames() if frame.f_code is _BACKWARD or frame.f_code is _GRAD]
     if calls and calls[0].f_code is _GRAD:  # A custom backward may ask for gradients on the side.
         return None
     if thread != threading.get_ident():

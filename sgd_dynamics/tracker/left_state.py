@@ -118,7 +118,7 @@ def _fill(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
 
 
 class _Finder(Copier):
-    """Goes where a copy would, and lists the `tables`, `slots` and small `tensors` on its way."""
+    """Goes where a copy would, and lists the places on its way that may hold state."""
 
     def __init__(self, loss: LoopLoss) -> None:
         self.weights = [weight for weight in loss.weights if not nn.parameter.is_lazy(weight)]
@@ -173,8 +173,8 @@ class _Finder(Copier):
             return item
         if type(item) is dict:
             self.tables.append(item)
-        elif type(item) is list and all(isinstance(one, bool | int | nn.Module) for one in item):
-            self.lists += [item] * (len(item) > 0)  # Switches or layers, and not a growing log.
+        elif type(item) is list and item and all(isinstance(one, int | nn.Module) for one in item):
+            self.lists.append(item)  # Switches or layers. Lists of other things are mostly logs.
         return super()._container(item)
 
     def _object(self, item: Any, state: dict[str, Any]) -> Any:
