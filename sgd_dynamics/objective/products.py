@@ -10,7 +10,11 @@ from torch import Tensor
 from sgd_dynamics.linalg import Eigenpairs
 from sgd_dynamics.linalg.differences import DIFFERENCE_TOL, Differences
 from sgd_dynamics.objective.autograd import Gradients, NoDerivative
-from sgd_dynamics.objective.chunking.derivative_check import Derivatives, check_derivatives
+from sgd_dynamics.objective.chunking.derivative_check import (
+    Derivatives,
+    check_derivatives,
+    check_rounding,
+)
 from sgd_dynamics.objective.chunking.graph import NOT_ATTRIBUTABLE, Graph
 from sgd_dynamics.objective.chunking.regrouping import divisor_spread, may_regroup
 from sgd_dynamics.objective.definition import Definition, isolated
@@ -31,8 +35,13 @@ class Products(Definition):
     @isolated
     def flaw(self) -> str | None:
         """Why the Hessian's products are not the derivative of the gradient, or None."""
-        if self._derivatives.flaw or not self.by_differences:
+        if self._derivatives.flaw:
             return self._derivatives.flaw
+        if not self.by_differences:
+            findings = self.chunks.findings
+            if "rounding" not in findings:
+                findings["rounding"] = check_rounding(self._snapshot, self._survey)
+            return findings["rounding"]
         if (error := self._differences.error) > DIFFERENCE_TOL:
             return f"Hessian products are differences of gradients, uncertain by {error:.1%}."
         return None

@@ -161,3 +161,18 @@ def test_a_model_that_stays_in_autograd_is_not_checked_in_double_precision():
     data = torch.randn(8, 3), torch.randint(2, (8,))
     assert sgd.Objective(Seeing(3, 2), F.cross_entropy, data).flaw is None
     assert seen == {torch.float32}
+
+
+@pytest.mark.parametrize(("size", "spoiled"), [(1e-3, True), (1.0, False)])
+def test_products_that_rounding_spoils_are_marked(data, size, spoiled):
+    def forward(m, x):
+        angle = m.turn.norm()
+        return m.b(m.a(x).tanh()) * (1 - angle.cos()) / angle**2
+
+    model = two_layers(forward, turn=size * torch.tensor([0.3, -0.5, 0.4]))
+    objective, precise = sgd.Objective(model, F.cross_entropy, data), copy.deepcopy(model).double()
+    truth = dense_hessian(precise, F.cross_entropy(precise(data[0].double()), data[1]))
+    ours = sgd.Hessian(objective) @ torch.eye(objective.dim)
+    assert ((ours - truth).norm() > 0.05 * truth.norm()) == spoiled
+    assert ("Rounding" in (objective.flaw or "")) == spoiled
+    assert objective.double().flaw is None

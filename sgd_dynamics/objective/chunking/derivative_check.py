@@ -1,15 +1,17 @@
 """Checks that autograd's Hessian product is the derivative of the gradient.
 
 It is not where the code stops gradients, as spectral norm, DoRA and bootstrapped targets do, and it
-fails or is silently zero where an operation has no second derivative.
+fails or is silently zero where an operation has no second derivative. Rounding can spoil it too.
 """
 
+import math
 from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sgd_dynamics.linalg import random_signs
 from sgd_dynamics.objective.autograd import NoDerivative
 from sgd_dynamics.objective.chunking.graph import Graph
 from sgd_dynamics.objective.model.snapshot import Snapshot
@@ -18,7 +20,7 @@ from sgd_dynamics.objective.model.trial import revealing_weights
 
 # Relative steps. A small one crosses no kink, and a large one outlasts rounding to float32.
 STEPS = {torch.float64: (1e-6, 1e-8, 1e-3), torch.float32: (1e-3, 1e-2)}
-AGREED = 1e-3
+AGREED, ROUNDED = 1e-3, 0.03
 CONSISTENT = 1e-2  # how far the forward and the backward difference may part
 
 
@@ -49,6 +51,30 @@ def check_derivatives(snapshot: Snapshot, survey: Survey) -> Derivatives:
         with suppress(RuntimeError, TypeError):  # some code runs only in its own precision
             return _compared(snapshot.double(), survey)
     return _compared(snapshot, survey)
+
+
+def check_rounding(snapshot: Snapshot, survey: Survey) -> str | None:
+    """Why float32 cannot give the products at these very weights, or None."""
+    if not survey.poles or snapshot.dtype == torch.float64 or snapshot.device.type == "mps":
+        return None
+    generator = torch.Generator(snapshot.device).manual_seed(0)
+    vector, found = random_signs(snapshot.theta.shape, snapshot.theta, generator), []
+    for one in (snapshot, snapshot.double()):
+        try:
+            graph = Graph(one, survey, one.weights(), survey.probe, 0)
+            product = one.flatten(graph.hessian_product(one.unflatten(vector.to(one.dtype))))
+        except (RuntimeError, TypeError, NoDerivative):  # some code runs only in its own precision
+            return None
+        found.append((float(graph.loss.detach()), product))
+    (loss, product), (true_loss, truth) = found
+    error = float((product - truth).norm() / truth.norm())
+    # Another loss means other noise, which each precision draws in its own way.
+    if not error > ROUNDED or (survey.noisy and not math.isclose(loss, true_loss, rel_tol=AGREED)):
+        return None
+    return (
+        "Rounding to float32 spoils the Hessian's products at these weights, as where code divides "
+        "by a small value or a matrix is nearly singular. Use model.double(), or a stable formula."
+    )
 
 
 def _uses_an_alias(snapshot: Snapshot, survey: Survey) -> bool:

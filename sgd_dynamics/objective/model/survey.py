@@ -44,6 +44,7 @@ class Survey:
     loss_differentiates: bool
     penalty_sees_data: bool  # the loss reaches the weights and the examples past the outputs
     loss_bends: bool  # in a statistic of the batch, so that it is a mean only in places
+    poles: bool  # it divides by what the weights decide, or decomposes such a matrix
     kinks: frozenset[str]
     custom_functions: frozenset[str]
     leaves_autograd: bool  # some value or gradient may take a way that autograd does not see
@@ -158,6 +159,7 @@ def _survey(
         loss_differentiates=plain.loss_differentiates,
         penalty_sees_data=_penalties_differ(plain, third),
         loss_bends=_bends_in_a_statistic(calm, plain, smaller),
+        poles=plain.mode.poles,
         kinks=frozenset(plain.mode.kinks),
         custom_functions=frozenset(plain.custom_functions),
         leaves_autograd=plain.mode.cuts or bool(plain.custom_functions) or unseen,

@@ -29,6 +29,12 @@ _ROUTING = {
 }  # fmt: skip
 _BENDS = {*KINKS, "ge", "gt", "le", "lt", "sign", "where"}
 _SAMPLING = {"bernoulli", "multinomial", "poisson"}
+# Their derivatives have poles, near which rounding grows without bound.
+_DIVISIONS = {"div", "divide", "true_divide", "truediv", "itruediv"}
+_POLES = {
+    "acos", "acosh", "asin", "atanh", "cholesky", "det", "inverse", "logdet", "pinverse", "rdiv",
+    "reciprocal", "rtruediv", "sinc", "slogdet", "svd",
+}  # fmt: skip
 _LEAVING = {"__float__", "item", "register_hook", "tolist"}
 
 
@@ -59,7 +65,7 @@ class Watching(Rewrites):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.calls: list[tuple[Any, ...]] = []
-        self.cuts = self.routes = self.samples = False
+        self.cuts = self.routes = self.samples = self.poles = False
         self.produced: list[int] = []
         self.bent: list[Tensor] = []  # what went into a kink or a comparison
 
@@ -79,6 +85,7 @@ class Watching(Rewrites):
         self.calls.append((name, carried, *(not x for x in given if isinstance(x, float | bool))))
         self.routes |= name in _ROUTING or (name == "__getitem__" and len(inputs) > 1)
         self.samples |= carried and name in _SAMPLING
+        self.poles |= carried and _has_poles(name.strip("_"), inputs)
         if name.strip("_") in _BENDS:
             self.bent += [tensor for tensor in inputs if tensor.requires_grad]
         if name == "item" and carried and isinstance(result, float):
@@ -89,6 +96,12 @@ class Watching(Rewrites):
             self.cuts |= name in _LEAVING or not all(followed)
             self.produced += [tensor.numel() * tensor.itemsize for tensor in outputs]
         return result
+
+
+def _has_poles(name: str, inputs: list[Tensor]) -> bool:
+    if name in _DIVISIONS:
+        return any(divisor.requires_grad for divisor in inputs[1:])
+    return name in _POLES or (name.startswith("linalg_") and not name.endswith("norm"))
 
 
 class Trial:
