@@ -5,7 +5,8 @@ Names are looked up when they are used. Without one, the result comes by a plain
 
 import gc
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
@@ -174,6 +175,12 @@ def forget_sharding(module: torch.nn.Module) -> list[str]:
     for name in methods:
         del state[name]
     return methods
+
+
+def hook_tables(state: Mapping[Any, Any]) -> list[Any]:
+    """Among a module's attributes, those that hold hooks by their ids."""
+    hooks = (name for name in state if str(name).startswith(("_forward", "_backward")))
+    return [state[name] for name in hooks if type(state[name]) is OrderedDict]
 
 
 def hook_count(tensor: Tensor) -> int:

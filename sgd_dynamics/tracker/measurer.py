@@ -70,13 +70,15 @@ class Measurer:
         return self._journal.run
 
     def measure_at_the_end(self) -> None:
-        with self._left.restored() as intact:
-            if self.run.records and self.run.records[-1]["step"] == self.step:
-                self._measure_if_adjusted()
-                return
-            if self._on_any_rank(self._last_step.has_moved() or not intact):
-                self.check.doubt = self.check.doubt or MOVED
-            self.measure()
+        self._left.within(self._measure_last_step)
+
+    def _measure_last_step(self, intact: bool) -> None:
+        if self.run.records and self.run.records[-1]["step"] == self.step:
+            self._measure_if_adjusted()
+            return
+        if self._on_any_rank(self._last_step.has_moved() or not intact):
+            self.check.doubt = self.check.doubt or MOVED
+        self.measure()
 
     def measure(
         self, moment: Moment | None = None, final: bool = True, criteria: bool = True

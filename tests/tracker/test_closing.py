@@ -1,7 +1,12 @@
 """The closing record is of what the last step descended, whatever an evaluation has set since."""
 
+import contextvars
+import os
+import threading
+from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +20,12 @@ from tests.tracker.training import dataset, network
 
 X, Y = dataset(64).tensors
 GAIN = 1.0
+LOCAL, SCALE = threading.local(), contextvars.ContextVar("scale", default=1)
+
+
+@dataclass(slots=True)
+class Options:
+    gain: float = 1.0
 
 
 class Model(nn.Module):
@@ -22,7 +33,7 @@ class Model(nn.Module):
         super().__init__()
         self.body, self.head, self.config = network(), nn.Softsign(), SimpleNamespace(flip=False)
         self.offset, self.merged = nn.Parameter(torch.ones(100), False), False
-        self.signs = [1, -1]
+        self.signs, self.gains, self.array, self.options = [1, -1], [1.0], np.ones(2), Options()
         self.register_buffer("temperature", torch.ones(()))
 
     def train(self, mode=True):
@@ -34,7 +45,9 @@ class Model(nn.Module):
 
     def forward(self, x):
         shift = self.signs[-1] * self.offset[:3] * torch.arange(3)
-        return GAIN * self.head(self.body(-x if self.config.flip else x) + shift) / self.temperature
+        gain = GAIN * self.gains[0] * self.array[0] * self.options.gain * SCALE.get()
+        gain *= getattr(LOCAL, "gain", 1) * float(os.environ.get("TEST_GAIN", 1))
+        return gain * self.head(self.body(-x if self.config.flip else x) + shift) / self.temperature
 
 
 def closed_after(change):
@@ -65,6 +78,12 @@ def closed_after(change):
         lambda model, criterion, data: model.body.register_forward_hook(lambda *args: 3 * args[2]),
         lambda model, criterion, data: model.signs.pop(),
         lambda model, criterion, data: globals().update(GAIN=2 * GAIN),
+        lambda model, criterion, data: model.gains.__setitem__(0, 2.0),
+        lambda model, criterion, data: model.array.fill(2),
+        lambda model, criterion, data: setattr(model.options, "gain", 2),
+        lambda model, criterion, data: setattr(LOCAL, "gain", 0.5),
+        lambda model, criterion, data: SCALE.set(2),
+        lambda model, criterion, data: os.environ.update(TEST_GAIN="0.5"),
     ],
 )
 def test_what_is_set_after_the_last_step_does_not_count_and_stays_set(change):

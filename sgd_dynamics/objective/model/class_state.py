@@ -8,16 +8,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum
 from inspect import unwrap
-from types import CellType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from sgd_dynamics.objective.model.copying import Copier, code_names, is_library
 
 
 class Slot(NamedTuple):
-    """An attribute of a class, a Python module or a closure's cell, or a global of a method."""
+    """An attribute, as of a class, a Python module or a closure's cell, or a function's global."""
 
-    owner: type | ModuleType | CellType | FunctionType
+    owner: object
     name: str
 
     def get(self) -> Any:

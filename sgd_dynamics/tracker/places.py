@@ -1,0 +1,166 @@
+"""The places in which a model, its loss and its data set keep state, apart from the weights."""
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from itertools import takewhile
+from operator import attrgetter, methodcaller
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from sgd_dynamics.objective import plain_module
+from sgd_dynamics.objective.model.class_state import Slot, copy_class_state
+from sgd_dynamics.objective.model.copying import Copier, code_names, is_library
+from sgd_dynamics.tracker.loop_loss import LoopLoss
+from sgd_dynamics.tracker.sketches import sketch
+
+# A longer container holds data. So does a larger tensor, or it is too costly to copy at each step.
+LONGEST, MOST_TENSORS = 64, 8
+ROUNDING = 1e-4
+_SWITCH = int, float, str, nn.Module
+
+
+class Kind(NamedTuple):
+    """How to copy what lies in a place, and to put a copy there. `hold` copies it exactly."""
+
+    read: Callable[[Any], Any]
+    write: Callable[[Any, Any], Any]
+    hold: Callable[[Any], Any] | None = None
+
+
+def stand_in(kind: Kind, place: Any, contents: Any, stack: ExitStack) -> None:
+    """Until the stack closes."""
+    stack.callback(kind.write, place, (kind.hold or kind.read)(place))
+    kind.write(place, contents)
+
+
+def _fill(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
+    """The order of a model's modules counts."""
+    pairs = zip(table, contents, strict=False)
+    shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    for key in list(table)[shared:]:
+        del table[key]
+    table.update(contents)
+
+
+def _short_copy(items: Any) -> Any:
+    """A list that has outgrown the limit is a log."""
+    return items.copy() if len(items) <= LONGEST else None
+
+
+def _overwrite(items: Any, contents: Any) -> None:
+    if contents is not None:
+        items[:] = contents
+
+
+def _set_data(tensor: Tensor, values: Tensor) -> None:
+    tensor.data = values
+
+
+TABLES = Kind(methodcaller("copy"), _fill)
+_SEQUENCES = Kind(_short_copy, _overwrite, methodcaller("copy"))
+_SLOTS = Kind(Slot.get, Slot.set)
+_TENSORS = Kind(lambda tensor: tensor.detach().clone(), _set_data, attrgetter("data"))
+_TRAINED = Kind(attrgetter("requires_grad"), Tensor.requires_grad_)
+
+
+class Places(Copier):
+    """Goes where a copy would, and lists the places on its way that may hold state."""
+
+    def __init__(self, loss: LoopLoss) -> None:
+        self.weights = [weight for weight in loss.weights if not nn.parameter.is_lazy(weight)]
+        super().__init__(lambda tensor: tensor, {id(weight): weight for weight in loss.weights})
+        self.found: dict[Kind, list[Any]] = defaultdict(list, {TABLES: [], _TRAINED: self.weights})
+        self._kinds = self._kinds_of_weights()
+        # By the id of a module's table: the module, its frozen weights and their sketch.
+        self._frozen: dict[int, tuple[nn.Module, Mapping[str, Tensor], Tensor]] = {}
+        self((plain_module(loss.model), *loss.given, *loss.sources))
+        slots = copy_class_state(self)[0]
+        self.found[_SLOTS] += slots
+        if self.attributes & {"environ", "getenv"}:
+            self.found[TABLES].append(os.environ)
+
+    @property
+    def was_moved(self) -> bool:
+        return self._kinds_of_weights() != self._kinds
+
+    def unmerge(self, now: dict[Any, Any], old: dict[Any, Any], stack: ExitStack) -> None:
+        """An adapter that `eval()` has merged is taken out again by `train()`, here on copies."""
+        if id(now) in self._frozen and old["training"] and self.is_rebuilt(now, old):
+            module, weights, _ = self._frozen[id(now)]
+            for weight in weights.values():
+                stand_in(_TENSORS, weight, _TENSORS.read(weight), stack)
+            module.train()
+
+    def is_rebuilt(self, now: dict[Any, Any], old: dict[Any, Any]) -> bool:
+        """Pruning renames weights. Merging an adapter sets a flag and changes a frozen weight."""
+        if any(isinstance(value, nn.Parameter) for value in old.values()):
+            return now.keys() != old.keys()
+        flags = (key for key in old if key != "training")
+        if id(now) not in self._frozen or all(now.get(key) is old[key] for key in flags):
+            return False
+        _, weights, before = self._frozen[id(now)]
+        return bool((sketch(weights) - before).norm() > ROUNDING * before.norm())
+
+    def _kinds_of_weights(self) -> list[tuple[torch.device, torch.dtype]]:
+        return [(weight.device, weight.dtype) for weight in self.weights[:1]]
+
+    def _copy(self, item: Any) -> Any:
+        small = type(item) is Tensor and not item.is_nested and item.numel() <= LONGEST
+        tensors = self.found[_TENSORS]
+        if small and item.is_leaf and not item.is_inference() and len(tensors) < MOST_TENSORS:
+            tensors.append(item)
+        elif type(item) is np.ndarray and item.ndim and item.size <= LONGEST:
+            self.found[_SEQUENCES] += [item] * item.flags.writeable
+        elif isinstance(item, threading.local):
+            self.found[TABLES].append(vars(item))
+        opaque = isinstance(item, np.ndarray | torch.jit.ScriptModule)
+        opaque = opaque or (isinstance(item, tuple) and len(item) > LONGEST)
+        return item if opaque else super()._copy(item)
+
+    def _container(self, item: Any) -> Any:
+        values = item.values() if isinstance(item, dict) else item
+        if len(item) > LONGEST and not isinstance(next(iter(values)), nn.Module):
+            return item
+        if type(item) is dict:
+            self.found[TABLES].append(item)
+        elif type(item) is list and item and all(isinstance(one, _SWITCH) for one in item):
+            self.found[_SEQUENCES].append(item)
+        return super()._container(item)
+
+    def _object(self, item: Any, state: dict[str, Any]) -> Any:
+        if type(own := getattr(item, "__dict__", None)) is dict:
+            self.found[TABLES].append(own)
+        self.found[_SLOTS] += [Slot(item, name) for name in state.keys() - (own or ())]
+        if isinstance(item, nn.Module) and not type(item).__module__.startswith("torch."):
+            self._note_frozen(item)
+        if "track_running_stats" in state:  # Its buffers change at each step.
+            return item
+        return super()._object(item, state)
+
+    def _note_frozen(self, module: nn.Module) -> None:
+        """An adapter holds the weight that it adapts, or the layer that does."""
+        near = (module, *module.children())
+        weights = (weight for one in near for weight in one.parameters(recurse=False))
+        frozen = [w for w in weights if not (w.requires_grad or nn.parameter.is_lazy(w))]
+        if named := {str(place): weight for place, weight in enumerate(frozen)}:
+            self._frozen[id(vars(module))] = module, named, sketch(named)
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        scope = function.__globals__
+        if not is_library(scope.get("__name__") or ""):
+            named = code_names(function.__code__)[1] & scope.keys()
+            self.found[_SLOTS] += [Slot(function, name) for name in named]
+            cells = function.__closure__ or ()
+            self.found[_SLOTS] += [Slot(cell, "cell_contents") for cell in cells]
+        return super()._function(function)
+
+    def _is_users(self, kind: type) -> bool:
+        return issubclass(kind, Dataset) or super()._is_users(kind)
