@@ -72,7 +72,8 @@ class DrawnSamples:
             wanted = 1 if found else k
             tol = self.accuracy * (VALUE_TOL if wanted == 1 else SPECTRUM_TOL)
             matrix = subject.matrix(objective)
-            return matrix.top(wanted, first, tol=tol, search=False, min_products=fewest)
+            # Without the search, two eigenvalues that lie close together would count as one.
+            return matrix.top(wanted, first, tol=tol, search=wanted > 1, min_products=fewest)
 
         def measure(own: Sample, other: Sample) -> list[Reading]:
             if found:
