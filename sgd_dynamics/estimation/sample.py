@@ -26,6 +26,8 @@ def varies(objective: Objective) -> bool:
     """Whether it is one draw even on all the data: of its noise, or of the batches that it sees."""
     if objective.noisy or objective.sharded or not objective.examples.mixed:
         return objective.noisy
+    if objective.feels_collation:
+        return True
     if objective.interacting or not objective.separable:
         return objective.interacting or not objective.by_differences
     return objective.divisor_spread > GROUPING_ERROR**2 * objective.examples.population
@@ -36,7 +38,7 @@ def uniform_design(objective: Objective, population: int) -> Design:
     effect = objective.examples.design_effect
     factor = batch_variance_factor(population, objective.n, replacement=varies(objective))
     steps = by_steps(objective)
-    by_batch = factor and (objective.interacting or steps)
+    by_batch = factor and (objective.interacting or steps or objective.feels_collation)
     cells = batch_numbers(objective.examples) if by_batch else None
     enough = cells is not None and cells[-1] >= FEWEST_BATCHES - 1
     effect = effect if math.isfinite(effect) else math.nan

@@ -1,7 +1,8 @@
 """The training loss as a function of the parameters."""
 
 from collections.abc import Iterable
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -117,6 +118,19 @@ class Objective(Products):
         weights = self._snapshot.weights()
         loss = self._loss_of(weights, map_tensors(Tensor.clone, data), draw)
         return self._snapshot.flatten(pull([loss], [torch.ones_like(loss)], weights))
+
+    @property
+    def feels_collation(self) -> bool:
+        """Whether an example counts otherwise in another batch, as unmasked padding makes it."""
+
+        def differs(pair: tuple[Batch, Batch]) -> bool:
+            with suppress(RuntimeError, IndexError, AssertionError, ValueError):
+                cut, alone = (self.batch_gradient(batch.data) for batch in pair)
+                return bool((cut - alone).norm() > 1e-3 * cut.norm())
+            return False
+
+        pair = self.examples.recollated
+        return pair is not None and self._survey.once("collation", partial(differs, pair))
 
     def _loss_of(self, weights: list[Tensor], data: Any, draw: int) -> Tensor:
         return pass_loss(self._snapshot, weights, data, draw if self.noisy else None)

@@ -19,7 +19,7 @@ def is_independent(
     """Whether an example's loss is the same in any batch. It may not be, if it cannot be run."""
     try:
         objective = Objective(model, loss_fn, examples, forward=forward, per_batch=True)
-        return objective.separable and not objective.interacting
+        return objective.separable and not (objective.interacting or objective.feels_collation)
     except Exception:  # The check or the first measurement says why, and knows more.
         return False
 

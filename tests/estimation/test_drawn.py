@@ -132,6 +132,41 @@ def test_a_mean_over_a_few_tokens_is_a_mean_over_groupings():
     assert_honest(found, {"hessian/lambda_1": float(torch.linalg.eigvalsh(hessian)[-1])}, ())
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_padding_that_is_not_masked_is_a_mean_over_groupings(masked):
+    model, x, y = problem()
+    x, y, lengths = x[:64], y[:64], torch.arange(64) % 4 * 3 + 1
+    data = [(row.repeat(n, 1), label) for row, label, n in zip(x, y, lengths, strict=True)]
+
+    def collate(examples):
+        rows, labels = zip(*examples, strict=True)
+        return nn.utils.rnn.pad_sequence(rows, batch_first=True), torch.stack(labels)
+
+    def forward(model, batch):
+        count = batch[0].any(2).sum(1, keepdim=True) if masked else batch[0].shape[1]
+        return model(batch[0].sum(1) / count), batch[1]
+
+    options = {"batch_size": None, "callbacks": [HessianEigenvalues(1)], "forward": forward}
+    loader = DataLoader(data, 2, shuffle=True, collate_fn=collate)
+    found = records(model, F.cross_entropy, loader, 1 if masked else 3, **options)
+    own, other = (torch.eye(64) == 0).nonzero().T
+    share = 1 if masked else (lengths[own] / lengths[own].maximum(lengths[other]))[:, None]
+    truth = float(closed_forms(model, share * x[own], y[own])[1]["hessian/lambda_1"])
+    if masked:
+        assert found[0]["hessian/lambda_1"] == pytest.approx(truth, rel=2e-3)
+    else:
+        assert_honest(found, {"hessian/lambda_1": truth}, ())
+
+
+def test_a_repeated_eigenvalue_counts_as_often_as_it_occurs():
+    x, model = problem()[1], nn.Linear(FEATURES, 3, bias=False)
+    options = {"callbacks": [HessianEigenvalues(4)]}
+    (found,) = records(model, F.mse_loss, (x.repeat(8, 1), x[:, :3].repeat(8, 1)), 1, **options)
+    values = torch.linalg.eigvalsh(2 / 3 * x.double().T @ x.double() / N)[[-1, -1, -1, -2]]
+    for key, value in zip((f"hessian/lambda_{i}" for i in "1234"), values, strict=True):
+        assert abs(found[key] - value) < 3 * found[f"{key}_stderr"] < 0.4 * value
+
+
 def test_a_rank_has_the_error_of_any_value_that_may_hold_it():
     # Two errors above the second value lies 1.1, which would be the largest.
     assert by_rank([1.0, 0.9, 0.1], [0.01, 0.1, 0.02]) == pytest.approx([0.05, 0.1, 0.02])

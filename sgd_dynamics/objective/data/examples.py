@@ -26,6 +26,7 @@ class Examples:
     times that over a uniform draw: above 1 for whole batches of like examples, and infinite for the
     beginning of a stream that drifts. If `mixed`, the loop groups them into batches at random.
     If `augmented`, they are one draw of examples that are others at each reading.
+    `recollated` are the same few as they lie in a batch and as they come alone, if that differs.
     """
 
     batches: Sequence[Batch]
@@ -35,6 +36,7 @@ class Examples:
     design_effect: float = 1.0
     mixed: bool = False
     augmented: bool = False
+    recollated: tuple[Batch, Batch] | None = None
 
     def __len__(self) -> int:
         return sum(batch.size for batch in self.batches)

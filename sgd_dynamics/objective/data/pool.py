@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -65,7 +66,10 @@ class Pool:
                 self._consider_single_examples(limit)
             examples = self._gathered(limit) if self._gathers else self._own(limit)
             self._samples[limit] = replace(
-                examples, mixed=self.source.mixed, augmented=self.augments
+                examples,
+                mixed=self.source.mixed,
+                augmented=self.augments,
+                recollated=self._recollated,
             )
         return self._samples[limit]
 
@@ -82,6 +86,19 @@ class Pool:
         draws = (self._prepared(raw, [turn])[0].data for turn, raw in enumerate(raws * 3))
         first = next(draws)
         return not all(equal(first, draw) for draw in draws)
+
+    @cached_property
+    def _recollated(self) -> tuple[Batch, Batch] | None:
+        """A collator may pad to the longest example, or standardize over the batch."""
+        source = self.source
+        if self._gathers or not isinstance(source, Indexed) or self.reading.items == "batches":
+            return None
+        if len(source.sizes) < 2 or source.sizes[0] < 2 or self.augments:
+            return None
+        with suppress(Exception):  # It may take only batches of the loop's size.
+            pairs = zip(*(self._prepared(h, range(len(h))) for h in source.halves()), strict=True)
+            return next((pair for pair in pairs if not equal(pair[0].data, pair[1].data)), None)
+        return None
 
     def holds(self, reading: Reading) -> bool:
         """Whether the data, of which this is a new reading, still gives the batches in the pool."""
@@ -113,7 +130,8 @@ class Pool:
         padded = len({tuple(batch.example_shapes()) for batch in trial}) > 1
         if not trial or (padded and not reading.streams and reading.scheme != Incremental.name):
             return
-        if self._independent(Examples.of(trial, source.population, self.batch_size)):
+        examples = Examples.of(trial, source.population, self.batch_size)
+        if self._independent(replace(examples, recollated=self._recollated)):
             self.source = source_of(reading, self._seed, True, self._device)
             self.regrouped = design_effect(trial) > 1
 

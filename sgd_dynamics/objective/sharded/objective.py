@@ -25,7 +25,7 @@ class ShardedObjective(Objective):
     """
 
     sharded = by_differences = True
-    separable = regroupable = False
+    separable = regroupable = feels_collation = False
     reduction = "mean"
     examples: Rounds
 
