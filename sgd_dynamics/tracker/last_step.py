@@ -52,7 +52,7 @@ class LastStep:
         """
         if len(self._stretches) == STRETCHES or not (moves := self._moves()):
             return False
-        step, later, _ = moves[0]
+        step, later, _ = next(iter(moves.values()))
         self._stretches.append(float(later @ step / (step @ step)))
         first, *others = self._stretches
         alike = all(math.isclose(first, other, rel_tol=HARMLESS) for other in others)
@@ -60,18 +60,24 @@ class LastStep:
 
     def has_moved(self, steps: float = STEPS) -> bool:
         """Since the last step, by over so many times its length and a change of precision."""
-        moves = self._moves()
-        return any(later.norm() > steps * step.norm() + rounding for step, later, rounding in moves)
+        return bool(self.moved(steps))
 
-    def _moves(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+    def moved(self, steps: float = STEPS) -> list[Tensor]:
+        """The matrices that have."""
+        moves = self._moves().items()
+        return [
+            w for w, (step, later, error) in moves if later.norm() > steps * step.norm() + error
+        ]
+
+    def _moves(self) -> dict[Tensor, tuple[Tensor, Tensor, Tensor]]:
         """Each column's change in the last step, its change since, and its rounding error."""
-        moves = []
+        moves = {}
         histories = zip(self._watched, *self._columns, strict=True)
         for weight, *kept in histories if len(self._columns) == 2 else ():
             before, after, now = (c.cpu().double().flatten() for c in (*kept, _column(weight)))
             if before.shape == after.shape == now.shape:
                 rounding = torch.finfo(weight.dtype).eps * after.norm()
-                moves.append((after - before, now - after, rounding))
+                moves[weight] = after - before, now - after, rounding
         return moves
 
 

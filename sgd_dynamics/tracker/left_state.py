@@ -9,11 +9,17 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
+from torch import Tensor
+from torch.nn import Parameter
 from torch.utils.hooks import RemovableHandle
 
 from sgd_dynamics import torch_private
+from sgd_dynamics.objective import untouched
+from sgd_dynamics.tracker.last_step import LastStep
+from sgd_dynamics.tracker.loop_check.replay import Replay
 from sgd_dynamics.tracker.loop_loss import LoopLoss
-from sgd_dynamics.tracker.places import TABLES, Places, stand_in
+from sgd_dynamics.tracker.places import ROUNDING, TABLES, Places, stand_in
+from sgd_dynamics.tracker.sketches import folded
 
 _DELETED = LookupError, AttributeError, ValueError  # Reading a deleted variable raises these.
 
@@ -33,6 +39,7 @@ class LeftState:
         self._loss, self._enabled = loss, enabled
         self._places: Places | None = None
         self._kept: _Kept | None = None
+        self._others: list[LastStep] = []
 
     def note(self, search: bool) -> None:
         """Call it after each step. With `search`, it first finds anew where the state lies."""
@@ -40,6 +47,10 @@ class LeftState:
             return
         if search or self._places is None:
             self._places = Places(self._loss)
+            kinds = ([t for t in self._places.others if type(t) is k] for k in (Parameter, Tensor))
+            self._others = [LastStep(tensors) for tensors in kinds if tensors]
+        for others in self._others:
+            others.note()
         self._kept = None
         with suppress(*_DELETED):
             found = self._places.found.items()
@@ -68,4 +79,21 @@ class LeftState:
             for hooks in (h for _, old in tables for h in torch_private.hook_tables(old)):
                 earlier = {key: hook for key, hook in hooks.items() if key < kept.next_hook}
                 stand_in(TABLES, hooks, earlier, stack)
-            return kept.context.run(measure, True)
+            return kept.context.run(lambda: measure(not self._reads_what_has_moved(places)))
+
+    def _reads_what_has_moved(self, places: Places) -> bool:
+        """Larger tensors cannot be put back. A teacher that moves at every step has not `moved`."""
+        loss, moved = self._loss, [tensor for others in self._others for tensor in others.moved()]
+
+        def gradient() -> Tensor:
+            return folded(Replay(loss, loss.trained, [], 1.0).seeded_gradient(batch))
+
+        if not moved:
+            return False
+        with ExitStack() as stack, suppress(Exception), untouched(moved[0].device):
+            batch = loss.groups[0].data
+            before = gradient()
+            for tensor in moved:
+                places.stretch(tensor, stack)
+            return not (gradient() - before).norm() <= ROUNDING * before.norm()
+        return True

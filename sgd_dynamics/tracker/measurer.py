@@ -17,7 +17,8 @@ from sgd_dynamics.stability.events import AFTER_SPIKE
 from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.last_step import LastStep
 from sgd_dynamics.tracker.left_state import LeftState
-from sgd_dynamics.tracker.loop_check import LoopCheck
+from sgd_dynamics.tracker.loop_check import LoopCheck, words
+from sgd_dynamics.tracker.loop_check.memory import Memory
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.measurement import Moment, distrust_criteria
 from sgd_dynamics.tracker.recorder import Recorder
@@ -28,7 +29,7 @@ from sgd_dynamics.tracker.watch import Watcher
 
 MOVED = (
     "The weights changed after the last step, as when a checkpoint is restored, an adapter is "
-    "merged or another optimizer takes over. Do that after the tracker has closed."
+    "merged or a target network is renewed. Do that after the tracker has closed."
 )
 ADJUSTED = (
     f"{SCOPE}the weights after the loop has adjusted them, as a projection does. The stability "
@@ -63,6 +64,7 @@ class Measurer:
         self._left = LeftState(loss, enabled=not self._sharded)
         self._weights_before: dict[Tensor, Tensor] | None = None
         self.check = (ShardedCheck if self._sharded else LoopCheck)(loss, check_loop)
+        self._memory = Memory(loss, check_loop and not self._sharded)
         self.watcher = Watcher(loss)
 
     @property
@@ -88,11 +90,12 @@ class Measurer:
         self.watcher.catch_up(self.run)
         with self._recorder.timed():
             self._recorder.refresh()
+            carried = words.REMEMBERS if self._on_any_rank(self._memory.matters()) else None
         now = replace(moment or self._moment(), clip=self.watcher.clip)
         measurement = self._recorder.measure(
             partial(self._objective, self.hooks.present_modes()),
             now if criteria else replace(now, optimizers=(), groups=None),
-            self.check.doubt,
+            self.check.doubt or carried,
         )
         if moment:
             self.watcher.mixing.measured(

@@ -81,7 +81,12 @@ class Places(Copier):
         self._kinds = self._kinds_of_weights()
         # By the id of a module's table: the module, its frozen weights and their sketch.
         self._frozen: dict[int, tuple[nn.Module, Mapping[str, Tensor], Tensor]] = {}
-        self((plain_module(loss.model), *loss.given, *loss.sources))
+        self._others: list[Tensor] = []
+        self((plain_module(loss.model), *loss.given))
+        copy_class_state(self)
+        # The larger tensors that no step trains, such as a target network's. The data's are apart.
+        self.others = [t for t in self._others if t.layout == torch.strided and t.dim() > 1]
+        self(loss.sources)
         slots = copy_class_state(self)[0]
         self.found[_SLOTS] += slots
         if self.attributes & {"environ", "getenv"}:
@@ -109,6 +114,10 @@ class Places(Copier):
         _, weights, before = self._frozen[id(now)]
         return bool((sketch(weights) - before).norm() > ROUNDING * before.norm())
 
+    def stretch(self, tensor: Tensor, stack: ExitStack) -> None:
+        """Until the stack closes, it has other values."""
+        stand_in(_TENSORS, tensor, 1.5 * tensor.detach() + 0.1, stack)
+
     def _kinds_of_weights(self) -> list[tuple[torch.device, torch.dtype]]:
         return [(weight.device, weight.dtype) for weight in self.weights[:1]]
 
@@ -119,6 +128,8 @@ class Places(Copier):
             tensors.append(item)
         elif type(item) is np.ndarray and item.ndim and item.size <= LONGEST:
             self.found[_SEQUENCES] += [item] * item.flags.writeable
+        elif type(item) in (Tensor, nn.Parameter) and item.is_floating_point():
+            self._others += [item] * (item.is_leaf and not (item.is_nested or item.is_meta))
         elif isinstance(item, threading.local):
             self.found[TABLES].append(vars(item))
         opaque = isinstance(item, np.ndarray | torch.jit.ScriptModule)

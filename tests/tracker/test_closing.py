@@ -3,6 +3,7 @@
 import contextvars
 import os
 import threading
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -108,3 +109,26 @@ def merge(model, *_):
 def test_a_model_that_is_rebuilt_after_the_last_step_is_marked(change):
     with pytest.warns(RuntimeWarning, match="after the last step"):
         assert closed_after(change)[0]["loop/differs"]
+
+
+@pytest.mark.parametrize(("use", "every", "marked"), [(1, 4, True), (1, 1, False), (0, 4, False)])
+def test_a_target_network_that_is_renewed_after_the_last_step_is_marked(use, every, marked):
+    model, target = network(), network().requires_grad_(False)
+    optimizer, batches = torch.optim.SGD(model.parameters(), 0.1), DataLoader(dataset(64), 16)
+
+    def forward(model, batch):
+        return model(batch[0]) + use * target(batch[0]), batch[1]
+
+    options = {"forward": forward, "callbacks": [], "every": []}
+    with (
+        pytest.warns(RuntimeWarning, match="target network") if marked else nullcontext(),
+        sgd.track(model, optimizer, F.cross_entropy, batches, **options) as tracker,
+    ):
+        for step, batch in enumerate([*batches] * 2, 1):
+            optimizer.zero_grad()
+            F.cross_entropy(*forward(model, batch)).backward()
+            optimizer.step()
+            if step % every == 0:
+                target.load_state_dict(model.state_dict())
+    assert [bool(record.get("loop/differs")) for record in tracker.records] == [False, marked]
+    assert all(map(torch.equal, model.parameters(), target.parameters()))

@@ -5,6 +5,7 @@ import math
 import random
 import re
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -759,3 +760,37 @@ def test_an_unusual_first_batch_of_the_datas_own_rows_is_not_refused():
     x = torch.cat([X[:128], 4 * X[128:]])
     tracker = run(lambda m, *_: plain(m, x[:16], Y[:16]).backward(), 1, data=TensorDataset(x, Y))
     assert tracker.step == 1
+
+
+def test_a_pull_towards_the_start_is_found_at_a_low_rate():
+    model, batches = network(), DataLoader(TensorDataset(X, Y), 16, shuffle=True)
+    start = [weight.detach().clone() for weight in model.parameters()]
+
+    def loss(output, y):
+        pairs = zip(model.parameters(), start, strict=True)
+        return F.cross_entropy(output, y) + sum((a - b).square().sum() for a, b in pairs) / 4
+
+    optimizer = torch.optim.SGD(model.parameters(), 1e-5)
+    with (
+        pytest.warns(RuntimeWarning, match="starts from zero"),
+        sgd.track(model, optimizer, F.cross_entropy, batches, callbacks=[], every=16) as tracker,
+    ):
+        train(model, optimizer, batches, 3, loss)
+    assert all(marked(tracker))
+
+
+@pytest.mark.parametrize(("share", "shuffle"), [(1, False), (0.01, False), (1, True)])
+def test_a_state_that_each_batch_leaves_to_the_next_is_marked(share, shuffle):
+    def forward(m, x):
+        hidden = m.body(x) + share * getattr(m, "state", 0)
+        m.state = 0.8 * hidden.detach()
+        return hidden
+
+    model, batches = Net(forward, body=network()), DataLoader(TensorDataset(X, Y), 16, shuffle)
+    optimizer, carried = torch.optim.SGD(model.parameters(), 0.05), share == 1 and not shuffle
+    with (
+        pytest.warns(RuntimeWarning, match="carries a state") if carried else nullcontext(),
+        sgd.track(model, optimizer, F.cross_entropy, batches, callbacks=[], every=8) as tracker,
+    ):
+        train(model, optimizer, batches)
+    assert marked(tracker) == [carried] * 3

@@ -242,6 +242,8 @@ class LaterCheck(FirstCheck):
 
     def _since(self, step: int, doubt: str) -> int:
         """Back to the first such step. What comes now and then was there an epoch before that."""
+        if doubt == words.GROWING:
+            return max(self._from_all(self._pattern.exact_at)) or -1
         kind = self._kind if self._waiting or doubt == words.SKIPS else None
         recurs = doubt == words.SKIPS or (kind and kind.comes_and_goes)
         step -= (IN_A_ROW - 1) * (doubt == words.LATER_CHANGE)

@@ -18,6 +18,9 @@ GROWTH = 30
 class Pattern:
     """`distances` from our gradient and `fixed_changes` are of the steps in a row at the start.
 
+    `parted` counts the latest checks whose gradient was clearly not ours, though nearly so. At step
+    `exact_at` it last was ours but for rounding.
+
     `unlike` counts the latest checks at which inputs that once were ours had a fixed change. At
     step `differed_at` the loss differed, just after one that agreed. `always` is a doubt that holds
     for the whole run. `inexact` and `altered` say that some step could not be repeated, and that
@@ -27,6 +30,8 @@ class Pattern:
 
     distances: list[float] = field(default_factory=list)
     fixed_changes: int = 0
+    parted: int = 0
+    exact_at: int = 0
     unlike: int = 0
     differed_at: int | None = None
     always: str | None = None
@@ -53,6 +58,7 @@ class Pattern:
         if len(self.distances) < IN_A_ROW:
             self.distances.append(latest.distance or 0.0)
             self.fixed_changes += latest.fixed_change
+        self._see_distance(step, first, latest)
         held = any(len(Look(*look).places) >= 4 for look in latest.looks)
         self.unlike = self.unlike + 1 if latest.fixed_change and held and census.inputs[0] else 0
         doubt = doubt or self._lasting(first, latest, census)
@@ -71,13 +77,24 @@ class Pattern:
         if targets.is_no_chance(*self.retargeted, examples):
             self.always = self.always or f"{words.TARGETS} Pass that change as prepare=."
 
+    def _see_distance(self, step: int, first: Findings, latest: Findings) -> None:
+        """At a low rate, a term that starts from zero takes many steps to show."""
+        if first.distance is None or latest.distance is None or not first.norm:
+            return
+        # Rounding does not shrink with the gradient.
+        distance = latest.distance * min(1, latest.norm / first.norm)
+        rounding = max(NOTICEABLE / 10, first.distance)
+        self.parted = self.parted + 1 if distance > GROWTH * rounding else 0
+        self.exact_at = step if distance < 3 * rounding else self.exact_at
+
     def _lasting(self, first: Findings, latest: Findings, census: Census) -> str | None:
         if self.unlike >= IN_A_ROW:
             return words.LATER_CHANGE
         # A pull towards the first weights has no slope there, but it has its full curvature.
         complete = len(self.distances) == IN_A_ROW and first.distance is not None
         least = NOTICEABLE * (1 if self.distances[-1] > 1.2 * self.distances[0] else 10)
-        if complete and min(self.distances) > max(least, GROWTH * (first.distance or 0)):
+        at_once = complete and min(self.distances) > max(least, GROWTH * (first.distance or 0))
+        if at_once or self.parted >= IN_A_ROW:
             return words.GROWING
         given, due = census.inputs
         unexplained = not (latest.factor or due) or (census.scarce and not given)

@@ -91,10 +91,10 @@ class Replay:
                 loss = self.scale * program.loss(*program.predict(self._placed(batch)))
         return Trial(float(loss.detach()), _gradient([loss], weights), calls)
 
-    def seeded_gradient(self, batch: Any, passes: int) -> Layers:
-        """That of the last of so many passes on one copy, which all take the same noise."""
+    def seeded_gradient(self, *batches: Any) -> Layers:
+        """That of the last of these batches on one copy. All take the same noise."""
         with self._running() as (program, weights):
-            for _ in range(passes):
+            for batch in batches:
                 seed_streams(0, self._snapshot.device)
                 loss = program.loss(*program.predict(self._placed(batch)))
         return _gradient([loss], weights)

@@ -60,4 +60,4 @@ class Switches:
         with untouched(trained[0].device):
             replay = Replay(self._loss, trained, [], 1.0)
             self._theta = replay.theta = replay.theta if self._theta is None else self._theta
-            return folded(replay.seeded_gradient(self._loss.groups[0].data, 1 + again))
+            return folded(replay.seeded_gradient(*[self._loss.groups[0].data] * (1 + again)))

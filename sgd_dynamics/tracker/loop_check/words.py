@@ -19,6 +19,10 @@ SWITCHED = (
     "or a batch's indices, and only its latest value is measured. Draw it in forward=, or put it "
     "into the batch."
 )
+REMEMBERS = (
+    "The model carries a state from each batch to the next, but every batch is measured from its "
+    "present state. To measure such training, put each batch's starting state into the data."
+)
 UNFOLLOWED = "The measurements cannot follow that."
 OTHER_DATA = "Its examples are not in the data that is measured. Start a tracker for the new data."
 OTHER_LOSS = "On the data's own inputs, loss_fn no longer gives the loop's gradient."
@@ -44,7 +48,7 @@ EASIER = (
 )
 TARGETS = "The loop gives the data's inputs other targets than the data has."
 GROWING = (
-    "The loop's gradient is that of loss_fn only at the first step. So it has a term that starts "
+    "The loop's gradient has slowly parted from that of loss_fn. So it has a term that starts "
     "from zero, such as a pull towards the first model. Put that into loss_fn."
 )
 FIXED_CHANGE = (

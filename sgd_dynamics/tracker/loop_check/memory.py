@@ -1,0 +1,42 @@
+"""Finds a model that carries a state from one batch to the next, as truncated BPTT does.
+
+A measurement runs every batch from the state that the model has now. That is right for a queue or a
+running mean under shuffling, where any batch may come next. In a fixed order each has its own.
+"""
+
+from contextlib import suppress
+
+import torch
+
+from sgd_dynamics.objective import untouched
+from sgd_dynamics.tracker.loop_check.replay import Replay
+from sgd_dynamics.tracker.loop_loss import LoopLoss
+from sgd_dynamics.tracker.sketches import folded
+
+PAIRS, HARMLESS = 4, 0.05  # of batches, and the change in their gradients
+LOOKS = 2  # that find no state. At the first, weights that start at zero may hide it.
+
+
+class Memory:
+    """Unless `enabled`, nothing is looked at. Nor is a model that was seen to remember nothing."""
+
+    def __init__(self, loss: LoopLoss, enabled: bool) -> None:
+        self._loss, self._looks = loss, LOOKS * enabled
+
+    def matters(self) -> bool:
+        """Whether a batch's gradient clearly depends on the batch before it."""
+        loss = self._loss
+        if not (self._looks and loss.trained) or loss.shuffled or len(loss.groups) < 2:
+            return False
+        # The first measurement says why a pass fails.
+        with suppress(Exception), untouched(loss.trained[0].device):
+            replay, pairs = Replay(loss, loss.trained, [], 1.0), []
+            for before, batch in zip(loss.groups[:PAIRS], loss.groups[1:], strict=False):
+                runs = [batch.data], [before.data, batch.data]
+                pairs.append(torch.stack([folded(replay.seeded_gradient(*run)) for run in runs]))
+                if torch.allclose(*pairs[0]):
+                    self._looks -= 1
+                    return False
+            alone, after = torch.stack(pairs, dim=1)
+            return bool((alone - after).norm() > HARMLESS * after.norm())
+        return False
