@@ -794,3 +794,23 @@ def test_a_state_that_each_batch_leaves_to_the_next_is_marked(share, shuffle):
     ):
         train(model, optimizer, batches)
     assert marked(tracker) == [carried] * 3
+
+
+def test_a_loss_on_derivatives_with_a_boundary_term_keeps_its_batch_size():
+    model, batch = network(), (X[:40], X[:40].cos())
+
+    def forward(model, batch):
+        x = batch[0].clone().requires_grad_()
+        return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0], batch[1]
+
+    def loss(slopes, target):
+        return F.mse_loss(slopes, target) + model(torch.zeros(1, 4)).square().sum()
+
+    optimizer, options = torch.optim.SGD(model.parameters(), 0.01), {"batch_size": 40}
+    with sgd.track(model, optimizer, loss, batch, forward=forward, **options) as tracker:
+        for _ in range(8):
+            optimizer.zero_grad()
+            loss(*forward(model, batch)).backward()
+            optimizer.step()
+    assert tracker.run.setting.full_batch and not any(marked(tracker))
+    assert not [note for note in tracker.run.notes if "checked" in note]

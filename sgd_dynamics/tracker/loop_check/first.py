@@ -186,6 +186,7 @@ class FirstCheck:
             findings.refusal = str(mismatch)
         except Exception as error:  # If the set-up is at fault, the first measurement says how.
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            findings.batch_size = None
             findings.notes.append(f"The loss could not be checked against the loop's ({cause}).")
 
     def _adopt(self, findings: Findings, passes: int) -> list[str]:

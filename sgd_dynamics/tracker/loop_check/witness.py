@@ -106,6 +106,7 @@ class Witness:
         self.left: dict[Tensor, Tensor] = {}
         self.tap, self._thread = Tap(model), threading.get_ident()
         self._calls: deque[Call] = deque(maxlen=MOST_CALLS)
+        self._derived: deque[Call] = deque(maxlen=KEPT_CALLS)
         self._ways: set[tuple[int, int | None]] = set()
         self._open: list[Call | None] = []
         self._detailed, self._called = True, False
@@ -168,6 +169,7 @@ class Witness:
         """Let go of what was taken down, and see nothing more."""
         self._detailed, self.portions, self.left, self.carried = False, [], {}, False
         self._calls.clear()
+        self._derived.clear()
         self._told = None
         self.tap.close()
         while self._on_weights:
@@ -230,11 +232,16 @@ class Witness:
             self.left[weight] = sketch({"": weight.grad})
 
     def _on_cotangent(self, call: Call, index: int, cotangent: Tensor | None) -> None:
-        if cotangent is None or not self._detailed or (portion := self._portion()) is None:
+        if cotangent is None or not self._detailed:
             return
-        if call not in portion.calls:
-            portion.calls = sorted([*portion.calls, call], key=lambda one: one.number)
-            call.cotangents, call.reached = {}, True
+        if (portion := self._portion()) is None:
+            # A loss on the outputs' derivatives may never pass the outputs again.
+            self._derived += [call] * torch.is_grad_enabled()
+            return
+        for one in {call, *self._derived}.difference(portion.calls):
+            portion.calls = sorted([*portion.calls, one], key=lambda one: one.number)
+            one.cotangents, one.reached = {}, True
+        self._derived.clear()
         if call.outputs:
             call.cotangents[index] = host_copy(cotangent) + call.cotangents.get(index, 0)
 
