@@ -15,6 +15,7 @@ ERROR = "error/"
 ORDER = "order"  # The topic of the alert for badly mixed data.
 SCOPE = "The values are for "  # A note that begins so is shown in the verdict's opening.
 CHANGED = f"{SCOPE}the data as it was at each step"
+REDEFINED = f"{SCOPE}the loss as it was at each step"
 SETTLED = 0.2  # A spike has passed once the loss is within this share of its level before.
 _BLOW_UP = 100
 
@@ -90,17 +91,21 @@ class History:
         return min(rates, default=math.nan), max(rates, default=math.nan)
 
     @property
-    def data_changed(self) -> bool:
-        return any(note.startswith(CHANGED) for note in self.notes)
+    def changed(self) -> str | None:
+        """What has changed during the run, so that its losses cannot be compared."""
+        kinds = {"the data": CHANGED, "the loss's definition": REDEFINED}.items()
+        return next(
+            (what for what, cue in kinds for note in self.notes if note.startswith(cue)), None
+        )
 
     @property
     def comparable(self) -> bool:
         """Whether every measurement is of one loss, which the steps descend."""
-        return not (self.data_changed or any(one.get("loop/differs") for one in self.records))
+        return not (self.changed or any(one.get("loop/differs") for one in self.records))
 
     def bears_out(self, factor: float) -> bool:
         """Whether to believe measurements by which the loss ends at `factor` times its start."""
-        means = [] if self.data_changed else self.series("steps/loss")[1]
+        means = [] if self.changed else self.series("steps/loss")[1]
         return self.comparable or (len(means) > 1 and means[-1] > factor * means[0])
 
     @property

@@ -15,6 +15,7 @@ from sgd_dynamics.tracker.loop_check import Mismatch, words
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.measurement import drop_criteria
 from sgd_dynamics.tracker.measurer import ADJUSTED, Measurer
+from sgd_dynamics.tracker.places import buffers_set
 from sgd_dynamics.tracker.probing import Probing
 from sgd_dynamics.tracker.recorder import MARKED, Recorder
 from sgd_dynamics.tracker.rule_check import RuleCheck
@@ -175,12 +176,13 @@ class Follower(Measurer):
         else:
             self.check.remove()
         if self._take_over(notes or []) or self.step == 0 or not self.run.records:
-            self.measure(self._moment(), final=not self.check.may_reach_back)
+            with buffers_set(self._loss.model, self.check.first_buffers):
+                self.measure(self._moment(), final=not self.check.may_reach_back)
             if not self.check.settled:
                 self._checked(self._require_finite, optimizer)
         else:
             self._journal.write()
-        self._started = True
+        self._started, self.check.first_buffers = True, {}
 
     def _require_finite(self, _: Optimizer) -> None:
         ours = self.run.records[-1].get("probe/loss", 0)

@@ -20,6 +20,7 @@ from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.samplers import RandomReshuffle, SingleShuffle, WithReplacement
 from sgd_dynamics.stability import Setting
 from sgd_dynamics.tracker.data import TrainingData
+from sgd_dynamics.tracker.redefinition import Redefinition
 from sgd_dynamics.tracker.sampling import is_independent
 
 _SHUFFLED = (RandomReshuffle.name, SingleShuffle.name, WithReplacement.name)
@@ -94,6 +95,7 @@ class LoopLoss:
         self._first_habits = self.habits
         self._differentiates: bool | None = None
         self._like: Objective | None = None
+        self.redefinition = Redefinition()
         self._is_sum: bool | None = None
         self._groups: tuple[object, list[Batch]] = None, []
 
@@ -219,6 +221,8 @@ class LoopLoss:
         """On the measured subset, or on up to `limit` examples that contain it."""
         objective = self._objective(modes, limit)
         if limit is None:
+            if self._like:
+                self.redefinition.see(self._like, objective, self.groups[0])
             self._like = objective.rescaled(1)  # This copy holds no graphs.
         return objective if self.factor == 1 else objective.rescaled(self.factor)
 

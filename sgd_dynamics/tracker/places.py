@@ -3,8 +3,8 @@
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from itertools import takewhile
 from operator import attrgetter, methodcaller
 from types import FunctionType
@@ -69,6 +69,16 @@ _SEQUENCES = Kind(_short_copy, _overwrite, methodcaller("copy"))
 _SLOTS = Kind(Slot.get, Slot.set)
 _TENSORS = Kind(lambda tensor: tensor.detach().clone(), _set_data, attrgetter("data"))
 _TRAINED = Kind(attrgetter("requires_grad"), Tensor.requires_grad_)
+
+
+@contextmanager
+def buffers_set(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
+    """For the length of the block, the buffers of these names have these values."""
+    with ExitStack() as stack:
+        for name, buffer in plain_module(model).named_buffers():
+            if name in values and buffer.layout == torch.strided and not buffer.requires_grad:
+                stand_in(_TENSORS, buffer, values[name].to(buffer), stack)
+        yield
 
 
 class Places(Copier):

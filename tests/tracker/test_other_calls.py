@@ -814,3 +814,33 @@ def test_a_loss_on_derivatives_with_a_boundary_term_keeps_its_batch_size():
             optimizer.step()
     assert tracker.run.setting.full_batch and not any(marked(tracker))
     assert not [note for note in tracker.run.notes if "checked" in note]
+
+
+def test_the_first_record_has_the_running_statistics_that_the_first_step_found():
+    def forward(m, x):
+        m.variance.lerp_(x.var(0), 0.1)
+        return m.body(x / m.variance.sqrt())
+
+    model, batch = Net(forward, body=network()), (5 * X[:64], Y[:64])
+    model.register_buffer("variance", torch.ones(4))
+    expected = top_eigenvalue(model, lambda m, b: plain(m, *b), [batch])
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with sgd.track(model, optimizer, F.cross_entropy, [batch], callbacks=EIGENVALUE) as tracker:
+        train(model, optimizer, [batch])
+    assert tracker.records[0]["hessian/lambda_1"] == pytest.approx(expected, rel=2e-3)
+    assert torch.allclose(model.variance, 0.9 + 0.1 * batch[0].var(0))
+
+
+@pytest.mark.parametrize("growth", [0, 0.05])
+def test_a_loss_that_a_schedule_raises_is_no_collapse(growth):
+    def loss(output, y):
+        return F.cross_entropy(output, y) + loss.weight * (output - 3).abs().mean()
+
+    def body(model, x, y, index):
+        loss.weight = growth * index
+        loss(model(x), y).backward()
+
+    loss.weight = 0
+    verdict = str(run(body, 48, loss_fn=loss).summary())
+    assert ("the loss as it was at each step" in " ".join(verdict.split())) == bool(growth)
+    assert "COLLAPSED" not in verdict and "To prevent" not in verdict

@@ -36,7 +36,11 @@ def course(judged: Judgement, at_edge: bool) -> tuple[str, str]:
     first, last = losses[0], losses[-1]
     span = f"from {first} to {last} in {last.step - first.step:,} step{'s' * (last.step > 1)}"
     if not (judged.run.comparable or judged.collapsed):
-        why = "the data changed" if judged.run.data_changed else "the loop's loss differed from it"
+        why = (
+            f"{what} changed"
+            if (what := judged.run.changed)
+            else "the loop's loss differed from it"
+        )
         return (
             f"The measured loss went {span}, but {why}, so that does not show progress or harm.",
             "",

@@ -29,7 +29,7 @@ def still_far_above(run: History, spike: Spike) -> bool:
     """Whether the loss never came back from `spike`, and all that is newest shows it far above."""
     newest = [kind[-1].value for kind in _since(run, spike) if kind]
     far = bool(newest) and min(newest) - spike.before > (SETBACK - 1) * abs(spike.before)
-    return far and spike.recovered is None and spike.quantity == "loss" and not run.data_changed
+    return far and spike.recovered is None and spike.quantity == "loss" and not run.changed
 
 
 def _since(run: History, spike: Spike) -> list[list[Reading]]:

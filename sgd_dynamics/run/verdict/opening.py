@@ -44,6 +44,8 @@ def opening(judged: Judgement) -> list[str]:
             if advice == PASSED:
                 told += " Nothing needs doing about it now."
                 advice += f" Optional: to prevent another, {prevention(judged, spike)}."
+            elif what := judged.run.changed:
+                told += f" If that is not because {what} changed, {prevention(judged, spike)}."
             else:
                 told += f" To prevent another spike, {prevention(judged, spike)}."
             state.insert(int(judged.diverged), told)

@@ -41,6 +41,7 @@ class FirstCheck:
         self.settled = self._witness is None
         self.doubt: str | None = None
         self.doubted_since: int | None = None
+        self.first_buffers: dict[str, Tensor] = {}  # as the first forward pass found them
         self._first: Findings | None = None
         self._counts: list[int] = []
         self._turn = 0  # the step under examination
@@ -69,6 +70,8 @@ class FirstCheck:
         """Call it when the first step has its gradient. It returns notes, or raises `Mismatch`."""
         if self._witness is None:
             return []
+        calls = (call for portion in self._witness.portions for call in portion.calls)
+        self.first_buffers = next(filter(None, (call.buffers for call in calls)), {})
         findings = self._first = self._examine(self._witness, optimizer)
         if findings.refusal:
             raise Mismatch(findings.refusal)

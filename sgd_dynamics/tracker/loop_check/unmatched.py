@@ -1,11 +1,13 @@
 """What can still be told of a step whose gradient no guess at its batch has given."""
 
 from contextlib import suppress
+from itertools import cycle
 from typing import Any
 
 from sgd_dynamics import torch_private
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import tensors, with_tensors
+from sgd_dynamics.objective.model.trial import seed_noise
 from sgd_dynamics.tracker.frames import holds_a_generator, tensors_in
 from sgd_dynamics.tracker.loop_check import inputs, sizes
 from sgd_dynamics.tracker.loop_check.census import DUE_ROWS, Look
@@ -152,7 +154,10 @@ def _sums_agree(theirs: Call, ours: Call, factor: float, tolerance: float) -> bo
 
 
 def _compare_sizes(step: Evidence, batches: int) -> None:
-    ours = [step.replay.trial(group.data) for group in step.groups[:GRADIENT_BATCHES]]
+    ours = []
+    for draw, group in zip(range(GRADIENT_BATCHES), cycle(step.groups)):
+        seed_noise(draw, step.weights[0].device)  # The last trial left the streams at the loop's.
+        ours.append(step.replay.trial(group.data))
     *others, targets = tensors(step.groups[0].data)
     with suppress(Exception):  # Mixed or noisy targets take the loss towards wrong ones'.
         wrong = with_tensors(step.groups[0].data, [*others, targets.roll(1, 0)])

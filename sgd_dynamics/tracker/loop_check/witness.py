@@ -4,7 +4,7 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from sgd_dynamics import torch_private
+from sgd_dynamics.objective import plain_module
 from sgd_dynamics.objective.data.trees import map_tensors, tensors
 from sgd_dynamics.objective.random_streams import stream_states, torch_states
 from sgd_dynamics.tracker.frames import running_loss, site, variables
@@ -30,7 +31,7 @@ class Call:
 
     Calls with the same `batch` seem to work on the same examples. `digest` tells inputs apart.
     It is `probing` if an input asks for a gradient. `site` stands for the place in the loop's code,
-    and for the model's mode.
+    and for the model's mode. In a run's first step, `buffers` are the model's as it found them.
     """
 
     inputs: tuple[tuple[Any, ...], dict[str, Any]]
@@ -46,6 +47,7 @@ class Call:
     variables: list[Any] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
     cotangents: dict[int, Tensor] = field(default_factory=dict)
+    buffers: dict[str, Tensor] = field(default_factory=dict)
 
     @classmethod
     def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
@@ -64,6 +66,7 @@ class Call:
 
     def forget(self) -> None:
         self.inputs, self.variables, self.outputs, self.cotangents = ((), {}), [], [], {}
+        self.buffers = {}
 
 
 @dataclass
@@ -117,6 +120,7 @@ class Witness:
         self._loss: Any = lambda: None
         self._on_weights: list[RemovableHandle] = []
         self.watch(trained, detailed=True)
+        self._first_step = True
 
     @property
     def passes(self) -> int:
@@ -170,7 +174,7 @@ class Witness:
         self._detailed, self.portions, self.left, self.carried = False, [], {}, False
         self._calls.clear()
         self._derived.clear()
-        self._told = None
+        self._told, self._first_step = None, False
         self.tap.close()
         while self._on_weights:
             self._on_weights.pop().remove()
@@ -200,6 +204,8 @@ class Witness:
         except (RuntimeError, TypeError):  # Such as sparse inputs, or those of torch.func.
             return
         call.streams, call.variables = torch_states(device), variables()
+        if self._first_step:
+            call.buffers = {name: host_copy(b) for name, b in running_buffers(self.tap.model)}
         self._note_draws()
         call.site = hash((site(), self.tap.model.training))
         if torch.is_autocast_enabled(device.type):
@@ -298,6 +304,14 @@ class _WeightHook:
 
     def __call__(self, gradient: Tensor | None) -> None:
         self.witness.on_gradient(self.weight, gradient)
+
+
+def running_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Those that a forward pass may both change and read, as a running normalizer does."""
+    for path, module in plain_module(model).named_modules():
+        if not hasattr(module, "track_running_stats"):
+            named = module.named_buffers(path, recurse=False)
+            yield from ((name, b) for name, b in named if not nn.parameter.is_lazy(b))
 
 
 def host_copy(tensor: Tensor) -> Tensor:

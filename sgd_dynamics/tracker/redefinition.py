@@ -1,0 +1,31 @@
+"""Whether the loss becomes another function during a run, as under a curriculum or a warm-up."""
+
+import math
+from contextlib import suppress
+
+from sgd_dynamics.objective import Objective
+from sgd_dynamics.objective.data.batch import Batch
+
+NOTICEABLE = 0.1  # of the largest loss so far
+
+
+class Redefinition:
+    """Adds up what the changes between measurements do to one batch's loss, at fixed weights."""
+
+    def __init__(self) -> None:
+        self._change = self._largest = 0.0
+
+    @property
+    def found(self) -> bool:
+        return abs(self._change) > NOTICEABLE * self._largest
+
+    def see(self, earlier: Objective, now: Objective, batch: Batch) -> None:
+        if self.found or earlier.slices != now.slices:
+            return
+        with suppress(Exception):  # The earlier model may not take the data as it is now.
+            theta = earlier.theta
+            losses = (one.forward_only() for one in (earlier, now.at(theta)))
+            before, after = (float(loss.along(theta, [0.0], [batch])) for loss in losses)
+            if math.isfinite(after - before):
+                self._change += after - before
+                self._largest = max(self._largest, abs(before))
