@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -144,7 +144,7 @@ class LoopLoss:
                 self._is_sum = objective.chunks.is_sum
         return self._is_sum
 
-    @property
+    @cached_property
     def is_divisible(self) -> bool:
         """Whether a batch's pieces together have the loss of the whole."""
         return is_independent(self.model, self.loss_fn, self.options["forward"], self.data.examples)

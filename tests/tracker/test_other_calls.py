@@ -844,3 +844,28 @@ def test_a_loss_that_a_schedule_raises_is_no_collapse(growth):
     verdict = str(run(body, 48, loss_fn=loss).summary())
     assert ("the loss as it was at each step" in " ".join(verdict.split())) == bool(growth)
     assert "COLLAPSED" not in verdict and "To prevent" not in verdict
+
+
+def cut_by_hand(rows, steps, model, x=X):
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    options = {"batch_size": 16, "callbacks": [], "every": 16}
+    with sgd.track(model, optimizer, F.cross_entropy, (x, Y), **options) as tracker:
+        train(model, optimizer, ((x[i], Y[i]) for i in map(rows, range(steps))))
+    return marked(tracker)
+
+
+@pytest.mark.parametrize("power", [0, 2])
+def test_draws_by_hand_that_favour_large_inputs_are_marked(power):
+    chances = 1 + X.norm(dim=1) ** power
+    with pytest.warns(RuntimeWarning, match="more often") if power else nullcontext():
+        found = cut_by_hand(lambda _: chances.multinomial(16, True), 64, network())
+    assert found == [bool(power)] * 5
+
+
+@pytest.mark.parametrize(("shift", "norm"), [(3, True), (0, True), (3, False)])
+def test_slices_of_like_examples_are_marked_if_the_loss_can_tell(shift, norm):
+    x = X + shift * X[:16].repeat_interleave(16, 0)
+    model, matters = network(*[torch.nn.BatchNorm1d(5)] * norm), bool(shift and norm)
+    with pytest.warns(RuntimeWarning, match="belong together") if matters else nullcontext():
+        found = cut_by_hand(lambda step: torch.arange(16) + step % 16 * 16, 160, model, x)
+    assert set(found) == {matters}

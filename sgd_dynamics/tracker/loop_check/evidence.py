@@ -25,7 +25,7 @@ class Evidence:
     def __init__(
         self, witness: Witness, loss: LoopLoss, scale: float, findings: Findings, first: bool
     ) -> None:
-        self.first = first
+        self.first, self.witness = first, witness
         self.portions, self.probed = witness.portions, witness.probed
         self.drew = witness.drew is not False
         self.loss, self.findings, self.last = loss, findings, witness.portions[-1]

@@ -17,6 +17,7 @@ from sgd_dynamics.tracker.loop_check import (
     accumulation,
     candidates,
     given,
+    handmade,
     inputs,
     resemblance,
     targets,
@@ -73,6 +74,7 @@ class Examination(Evidence):
         if fit:
             self._require_our_targets()
             self._settle(fit)
+            self.findings.regrouped = handmade.regrouped(self)
         elif not (self.findings.factor or self.last.by_hand):
             unmatched.examine(self, len(ours.calls), batches)
         if not (self.first or self.drew or self.loss.data.examples.augmented):

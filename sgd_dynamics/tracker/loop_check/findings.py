@@ -32,7 +32,7 @@ class Findings:
     A step is `unrepeated` if none of ours gave its gradient, as none can if the loss is `random`.
     It seems `altered` if that is not merely because its batch was not found.
     So many of our rows were `retargeted`: given other targets.
-    `differences` and `easier` are for `Resemblance`.
+    `differences` and `easier` are for `Resemblance`, and `regrouped` is for `Grouping`.
     `refusal` says why nothing should be measured, and `doubt` why the criteria do not hold.
     """
 
@@ -64,6 +64,7 @@ class Findings:
     random: bool = False
     differences: list[float] = field(default_factory=list)
     easier: bool = False
+    regrouped: list[float] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def count_batches(self, theirs: Sequence[Call], ours: Sequence[Call]) -> list[int]:

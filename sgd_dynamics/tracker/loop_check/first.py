@@ -70,8 +70,6 @@ class FirstCheck:
         """Call it when the first step has its gradient. It returns notes, or raises `Mismatch`."""
         if self._witness is None:
             return []
-        calls = (call for portion in self._witness.portions for call in portion.calls)
-        self.first_buffers = next(filter(None, (call.buffers for call in calls)), {})
         findings = self._first = self._examine(self._witness, optimizer)
         if findings.refusal:
             raise Mismatch(findings.refusal)
@@ -180,6 +178,9 @@ class FirstCheck:
 
     def _fill_in(self, findings: Findings, witness: Witness, scale: float, first: bool) -> None:
         findings.tried = True
+        if self._first is None:
+            calls = (call for portion in witness.portions for call in portion.calls)
+            self.first_buffers = next(filter(None, (call.buffers for call in calls)), {})
         try:
             # A wrong guess at the batch may make the loss warn.
             with untouched(witness.trained[0].device), warnings.catch_warnings(action="ignore"):

@@ -1,6 +1,6 @@
 """Judges a step after the first ones: the loop is as before, has changed, or is in doubt."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, fields
 from functools import partial
 from typing import Any
@@ -9,11 +9,12 @@ from torch.optim import Optimizer
 
 from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.tracker.loop_check import changes, words
-from sgd_dynamics.tracker.loop_check.census import Census, Look
+from sgd_dynamics.tracker.loop_check.census import Census, Look, index_of
 from sgd_dynamics.tracker.loop_check.changes import Shape
 from sgd_dynamics.tracker.loop_check.coverage import Coverage
 from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.first import COUNTED_STEPS, SAME_AS_TOLD, FirstCheck
+from sgd_dynamics.tracker.loop_check.handmade import Favour, Grouping, matters
 from sgd_dynamics.tracker.loop_check.loaders import Loaders
 from sgd_dynamics.tracker.loop_check.pattern import IN_A_ROW, Pattern
 from sgd_dynamics.tracker.loop_check.resemblance import Resemblance
@@ -49,6 +50,7 @@ class LaterCheck(FirstCheck):
         self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
         self._agreeing = 0  # Steps in a row that were, since the latest doubt.
         self._pattern, self._resemblance, self._loaders = Pattern(), Resemblance(), Loaders(loss)
+        self._favour, self._grouping = Favour(), Grouping()
         self._turns: list[changes.Turn] = []
         self._followed = self._drifts = False  # Whether steps have changed once, and again.
         self._rhythm, self._counted = Rhythm(), loss.data
@@ -66,6 +68,8 @@ class LaterCheck(FirstCheck):
             "pattern": self._pattern,
             "resemblance": self._resemblance,
             "rhythm": self._rhythm,
+            "favour": self._favour,
+            "grouping": self._grouping,
         }
         return state | {name: asdict(part) for name, part in parts.items()}
 
@@ -85,6 +89,8 @@ class LaterCheck(FirstCheck):
         self._switches.found = state.get("switched", False)
         self._pattern = Pattern(**state.get("pattern", {}))
         self._resemblance = Resemblance(**state.get("resemblance", {}))
+        self._favour = Favour(**state.get("favour", {}))
+        self._grouping = Grouping(**state.get("grouping", {}))
         self._rhythm = Rhythm.restored(state.get("rhythm", {}))
         if (habits := Habits(**state["habits"])) != self._loss.habits:
             self._loss.follow(habits)
@@ -162,6 +168,8 @@ class LaterCheck(FirstCheck):
         examples = self._loss.data.examples
         self._pattern.see_targets(findings, Shape.measured(self._loss).size, examples)
         self._resemblance.see(findings, len(examples) / examples.design_effect)
+        if self._grouping.shows_in_the_loss(findings.regrouped):
+            self.doubt_all(words.GROUPED)
         doubt = self._lasting_doubt() or doubt or self._resemblance.doubt
         if self._kind:
             self._kind.examined, self._kind.doubt = True, doubt
@@ -174,6 +182,16 @@ class LaterCheck(FirstCheck):
         elif findings.examined:
             change = self._compare_shape(step, Shape.seen(findings, self._first, self._loss), odd)
         return change
+
+    def _take_looks(self, step: int, seen: Sequence[Sequence[Any]]) -> None:
+        super()._take_looks(step, seen)
+        loss, looks = self._loss, list(map(Look._make, seen))
+        if looks and loss.ranks == 1 and not loss.shuffled:
+            index, k = index_of(loss.data.examples), loss.setting().steps_per_epoch
+            if self._favour.see(looks, index, first_epoch=step - self._origin < k):
+                self.doubt_all(words.FAVOURS)
+            elif matters(loss) and self._grouping.are_alike(looks, index):
+                self.doubt_all(words.GROUPED)
 
     def _is_usual(self, findings: Findings, first: Findings) -> bool:
         looks = map(Look._make, findings.looks)

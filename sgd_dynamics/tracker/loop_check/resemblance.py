@@ -9,20 +9,19 @@ import math
 from dataclasses import dataclass, field
 
 import torch
-from scipy.special import stdtrit
 from torch import Tensor
 
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.evenness import SLICES, row_statistics
 from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.tracker.loop_check import words
+from sgd_dynamics.tracker.loop_check.chance import departs
 from sgd_dynamics.tracker.loop_check.evidence import FEWEST_DRAWS, Evidence
 from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.witness import Call
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 FEWEST_STEPS, KEPT_STEPS = 6, 32
-FALSE_ALARMS = 1e-6  # for each statistic at each step
 HARMLESS = 0.05  # A difference in a statistic, over its spread or over the size of the values.
 # The loop's loss is `easier` if it is under this share of each of so many batches of ours. In so
 # many steps in a row, that happens by chance about once in 59,000 times.
@@ -114,8 +113,5 @@ class Resemblance:
             return
         self.easier = self.easier + 1 if findings.easier else 0
         self.differences = [*self.differences, findings.differences][-KEPT_STEPS:]
-        if (count := len(self.differences)) >= FEWEST_STEPS:
-            table = torch.tensor(self.differences, device="cpu")
-            chance = stdtrit(count - 1, 1 - FALSE_ALARMS) * table.std(0) / math.sqrt(count)
-            allowed = (chance.square() + 16 / max(examples, 1)).sqrt().clamp(min=HARMLESS)
-            self.unlike |= bool((table.mean(0).abs() > allowed).any())
+        if len(self.differences) >= FEWEST_STEPS:
+            self.unlike |= departs(self.differences, HARMLESS, 4 / math.sqrt(max(examples, 1)))

@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from sgd_dynamics import torch_private
 from sgd_dynamics.objective import plain_module
+from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import map_tensors, tensors
 from sgd_dynamics.objective.random_streams import stream_states, torch_states
 from sgd_dynamics.tracker.frames import running_loss, site, variables
@@ -121,6 +122,7 @@ class Witness:
         self._on_weights: list[RemovableHandle] = []
         self.watch(trained, detailed=True)
         self._first_step = True
+        self.matched: Batch | None = None  # the latest batch that gave a step's gradient
 
     @property
     def passes(self) -> int:

@@ -30,6 +30,14 @@ PART = (
     "The loop keeps coming back to a part of the data, but all of it is measured. Pass only the "
     "data that the loop trains on, with its sampler."
 )
+FAVOURS = (
+    "The loop draws some examples more often than others, but all count alike in what is measured. "
+    "Pass a function that draws a batch as the loop does, or a loader with its sampler."
+)
+GROUPED = (
+    "The loop's batches hold examples that belong together, and the loss depends on that, but "
+    "random batches are measured. Pass the loop's own batches, as a list."
+)
 AS_PASSED = (
     f"{SCOPE}the data as you passed it. The loop seems to change its batches, as mixup or "
     "augmentation does, and that is left out. To include it, pass that function as prepare=."

@@ -1,0 +1,17 @@
+"""Whether differences that were seen at several steps are more than chance."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from scipy.special import stdtrit
+
+FALSE_ALARMS = 1e-6  # for each statistic at each step
+
+
+def departs(steps: Sequence[Sequence[float]], harmless: float, shared: float = 0.0) -> bool:
+    """Whether a statistic's mean is far from zero. All steps may have an error `shared`."""
+    table = torch.tensor(steps, device="cpu")
+    chance = stdtrit(len(table) - 1, 1 - FALSE_ALARMS) * table.std(0) / math.sqrt(len(table))
+    allowed = (chance.square() + shared**2).sqrt().clamp(min=harmless)
+    return bool((table.mean(0).abs() > allowed).any())
