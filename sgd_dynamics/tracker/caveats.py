@@ -16,6 +16,7 @@ from sgd_dynamics.samplers import Incremental, SingleShuffle
 # A last step that lacks this share of an epoch is worth a word.
 SHORT_STEP = 0.05
 NUDGE, NOTICEABLE = 1e-5, 0.05
+ENDS_SHORT = "An epoch ends on a short step. The values are those of a full step."
 ON_A_KINK = (
     "The model's outputs start at exactly zero, where abs() or max() hides curvature from "
     "autograd. That record's eigenvalues are marked as not converged, and its traces may be low."
@@ -64,7 +65,7 @@ def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:
         if setting.scheme in (Incremental.name, SingleShuffle.name):
             yield f"{SCOPE}a full step. Each epoch ends on the same few examples, which count more."
         else:
-            yield "An epoch ends on a short step. The values are those of a full step."
+            yield ENDS_SHORT
     if objective.noisy:
         yield "The loss is random, as under dropout. Each measurement holds one draw of it fixed."
     if objective.sharded:

@@ -40,6 +40,7 @@ class TrainingData:
     `accumulate` is None where the user gave none. `together` is whether all ranks measure.
     `steep` tells, from a sample and a way to read all, whether only all the examples will do.
     `resized` is the size of the loop's batches, where that is not the one we were given.
+    `rows` is how many of the tensors' first rows it trains on, where that is not all.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class TrainingData:
         independent: Callable[[Examples], bool],
         together: bool,
         resized: int | None = None,
+        rows: int | None = None,
         steep: Callable[[Examples, Callable[[], Examples]], bool] | None = None,
     ) -> None:
         if batch_size is not None:
@@ -67,7 +69,7 @@ class TrainingData:
             limit = whole_number(
                 'The number of examples ("auto", or None for all)', count, minimum=1
             )
-        self._read = partial(_reading_of, source, batch_size, resized, sampler)
+        self._read = partial(_reading_of, source, batch_size, resized, sampler, rows)
         reading = self._read()
         # On several ranks, epochs that differ are the shards of a sampler of the user's own.
         if ranks == 1 or reading.scheme == WEIGHTED:
@@ -121,6 +123,12 @@ class TrainingData:
         if self._reading.items != "examples":
             return None
         return data.size if isinstance(data, Batch) else len(data)
+
+    @property
+    def tensors(self) -> Batch | None:
+        """All the examples, if they were given as tensors."""
+        data = self._reading.dataset
+        return data if isinstance(data, Batch) and data.divisible else None
 
     @property
     def streams(self) -> bool:
@@ -232,7 +240,9 @@ class TrainingData:
             self.examples = self._pool.sample(None)
 
 
-def _reading_of(source: Any, batch_size: int | None, resized: int | None, sampler: Any) -> Reading:
+def _reading_of(
+    source: Any, batch_size: int | None, resized: int | None, sampler: Any, rows: int | None
+) -> Reading:
     if isinstance(source, Examples):
         batch_size = resized or batch_size or source.batch_size
         source = read_batches(list(source.batches), None if source.given else batch_size)
@@ -240,4 +250,7 @@ def _reading_of(source: Any, batch_size: int | None, resized: int | None, sample
         own = read_loader(source)
         if own.length and own.batch_size:
             source = replace(own, length=math.ceil(own.length * own.batch_size / resized))
-    return read_loader(source, resized or batch_size, sampler)
+    reading = read_loader(source, resized or batch_size, sampler)
+    if rows and isinstance(stored := reading.dataset, Batch):
+        return replace(reading, dataset=stored.take(slice(rows)), length=None)
+    return reading

@@ -32,6 +32,7 @@ class Habits:
 
     A step takes `passes` backward passes, and descends `factor` times the loss of a batch. Of
     that, `later` is applied after backward. If `uniform`, nothing else but clipping is.
+    It trains on so many `rows` of the tensors.
     """
 
     passes: int | None = None
@@ -40,6 +41,7 @@ class Habits:
     factor: float | None = None
     later: float = 1.0
     uniform: bool = True
+    rows: int | None = None
 
 
 def factor_note(factor: float) -> str:
@@ -189,7 +191,7 @@ class LoopLoss:
         if all(gather(current)) if self.together else current:
             return False
         with agreement(device) if self.together else nullcontext():
-            data = self._read_again(self.habits.batch_size)
+            data = self._read_again(self.habits)
         if data.is_rest_of(self.data):
             return False
         if data.examples.batch_size != self.data.examples.batch_size:
@@ -204,18 +206,19 @@ class LoopLoss:
         return {name: now[name] for name in names if name in now}
 
     def _take(self, habits: Habits) -> None:
-        if habits.batch_size != self.habits.batch_size:
-            self.data, self._like = self._read_again(habits.batch_size), None
+        if (habits.batch_size, habits.rows) != (self.habits.batch_size, self.habits.rows):
+            self.data, self._like = self._read_again(habits), None
         if habits.accumulate and habits.accumulate != self.data.accumulate:
             self.data = self.data.with_accumulation(habits.accumulate)
         self.habits = habits
 
-    def _read_again(self, batch_size: int | None) -> TrainingData:
+    def _read_again(self, habits: Habits) -> TrainingData:
         mixed = self.data.mixed
         known: dict[str, Any] = {"steep": None if self.setting().fresh else lambda *_: True}
-        if batch_size == self.habits.batch_size:
+        if habits.batch_size == self.habits.batch_size:
             known["independent"] = lambda _: mixed
-        return self._read(resized=batch_size, **known).with_accumulation(self.data.accumulate)
+        data = self._read(resized=habits.batch_size, rows=habits.rows, **known)
+        return data.with_accumulation(self.data.accumulate)
 
     def objective(self, modes: tuple[bool, ...] | None, limit: int | None = None) -> Objective:
         """On the measured subset, or on up to `limit` examples that contain it."""

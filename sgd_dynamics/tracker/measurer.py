@@ -107,6 +107,7 @@ class Measurer:
         if UNDONE in self.run.doubts:
             distrust_criteria(measurement.record)
         self._journal.add(measurement, final)
+        self.check.compare_levels(self.run)
         self.check.spoil_count()
         return measurement.record
 

@@ -11,6 +11,7 @@ from sgd_dynamics.callbacks import Callback
 from sgd_dynamics.callbacks.values import report_failure
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.run.history import CHANGED, REDEFINED
+from sgd_dynamics.tracker.caveats import ENDS_SHORT
 from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.measurement import Measurement, Moment, distrust, measure
@@ -63,6 +64,8 @@ class Recorder:
         if measurement.failed:
             self._loss.forget()
         run.note(*self._loss.data.notes)
+        if self._loss.habits.rows and ENDS_SHORT in run.notes:
+            run.notes.remove(ENDS_SHORT)
         if self._loss.redefinition.found:
             run.note(f"{REDEFINED}: it changed during the run, as under a schedule or a teacher.")
         self.look_for_untracked_weights()

@@ -869,3 +869,40 @@ def test_slices_of_like_examples_are_marked_if_the_loss_can_tell(shift, norm):
     with pytest.warns(RuntimeWarning, match="belong together") if matters else nullcontext():
         found = cut_by_hand(lambda step: torch.arange(16) + step % 16 * 16, 160, model, x)
     assert set(found) == {matters}
+
+
+@pytest.mark.parametrize(("end", "size"), [(240, 16), (250, 16), (248, 2)])
+def test_rows_that_the_loop_never_takes_are_left_out(end, size):
+    x, y, model = torch.cat([X[:240], 9 * X[240:250]]), Y[:250], network()
+    batches = [(x[i : i + size], y[i : i + size]) for i in range(0, end, size)]
+    optimizer, options = torch.optim.SGD(model.parameters(), 0.01), {"batch_size": size}
+    with sgd.track(model, optimizer, F.cross_entropy, (x, y), callbacks=[], **options) as tracker:
+        train(model, optimizer, batches, 2)
+    expected = plain(model, x[:end], y[:end]).item()
+    assert tracker.records[-1]["probe/loss"] == pytest.approx(
+        expected, rel=1e-4 if end < 250 else 0.02
+    )
+    assert ("never takes" in str(tracker.run.notes)) == (end < 250) and not any(marked(tracker))
+
+
+def test_targets_that_prepare_whitens_in_each_batch_are_no_mismatch():
+    def prepare(batch):
+        return batch[0], batch[1] - batch[1].mean(0)
+
+    def body(model, x, y, index):
+        F.mse_loss(model(x), prepare((x, y))[1]).backward()
+
+    tracker = run(body, data=TensorDataset(X, X[:, 1:]), loss_fn=F.mse_loss, prepare=prepare)
+    assert not any(marked(tracker)) and tracker.records[-1]["probe/loss_stderr"] > 0
+
+
+@pytest.mark.parametrize("limit", [5, math.inf])
+def test_rare_targets_that_only_the_loop_clamps_show_in_its_mean_loss(limit):
+    def body(model, x, y, index):
+        F.mse_loss(model(x), y.clamp(max=limit)).backward()
+
+    x = torch.randn(4096, 4, generator=torch.Generator().manual_seed(0))
+    y = x[:, :3].tanh().index_fill(0, torch.tensor([7]), 40)
+    with pytest.warns(RuntimeWarning, match="under half") if limit == 5 else nullcontext():
+        tracker = run(body, 512, data=TensorDataset(x, y), loss_fn=F.mse_loss, every=256)
+    assert set(marked(tracker)) == {limit == 5}

@@ -96,7 +96,8 @@ class Pool:
         if len(source.sizes) < 2 or source.sizes[0] < 2 or self.augments:
             return None
         with suppress(Exception):  # It may take only batches of the loop's size.
-            pairs = zip(*(self._prepared(h, range(len(h))) for h in source.halves()), strict=True)
+            whole, *apart = self._prepared(source.halves(), range(3))
+            pairs = zip(whole.split(apart[0].size), apart, strict=True) if whole.divisible else ()
             return next((pair for pair in pairs if not equal(pair[0].data, pair[1].data)), None)
         return None
 

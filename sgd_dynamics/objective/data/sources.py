@@ -137,14 +137,13 @@ class Indexed:
         other._seed += 1
         return other
 
-    def halves(self) -> tuple[list[Batch], list[Batch]]:
-        """Examples of the first batch and of the last: cut from a joint batch, and read apart."""
+    def halves(self) -> list[Batch]:
+        """A batch of examples from the first batch and the last, and then each half alone."""
         other, half = copy.copy(self), math.ceil(self.sizes[0] / 2)
         parts = [self._parts[0][:half], self._parts[-1][:half]]
         other._parts = [torch.cat(parts), *parts]
         other.sizes = list(map(len, other._parts))
-        whole, *apart = other.read(range(3))
-        return (list(whole.split(half)), apart) if whole.divisible else ([], [])
+        return other.read(range(3))
 
     def trial(self, count: int) -> list[Batch]:
         return self.read(self.choose(count * max(self.sizes, default=1))[:count])

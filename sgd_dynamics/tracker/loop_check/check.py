@@ -52,6 +52,7 @@ class LoopCheck(LaterCheck):
         if not self.settled:
             return
         gap, census = step - self._checked_at, self._census
+        turning = self._tail.wants(step - self._origin, self._loss)
         young = step - self._origin <= FIRST_LOOKS
         changed = self._glanced[:1] != self._glanced[-1:] and gap >= step // 32
         wanted = (measured or gap >= min(LONGEST_GAP, step // 4)) and gap >= SHORTEST_GAP
@@ -72,7 +73,7 @@ class LoopCheck(LaterCheck):
         self._waiting = awaited and not self._due
         if self._due or self._waiting:
             self._witness.watch(self._loss.trained, detailed=True)
-        elif _glances_at(step) or (census.recognizes and (census.undecided or young)):
+        elif _glances_at(step) or (census.recognizes and (census.undecided or young or turning)):
             direct = bool(self._first and self._first.direct)
             tap = self._witness.tap if census.recognizes else None
             self._glance = Glance(self._loss, Shape.measured(self._loss).size, tap, direct)

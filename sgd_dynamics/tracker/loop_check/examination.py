@@ -140,6 +140,8 @@ class Examination(Evidence):
         return fit
 
     def _our_copy(self, guesses: Sequence[Any]) -> Any:
+        if targets.depend_on_the_batch(self.loss.data.examples):
+            return None
         reach = 1 if self.loss.together else LOOKUP  # Reading more may need all ranks.
         batch = candidates.among(self.loss.data, self.last, reach)
         return (

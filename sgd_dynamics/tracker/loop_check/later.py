@@ -1,14 +1,15 @@
 """Judges a step after the first ones: the loop is as before, has changed, or is in doubt."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
 
 from sgd_dynamics.objective.collectives import gather
-from sgd_dynamics.tracker.loop_check import changes, words
+from sgd_dynamics.run import Run
+from sgd_dynamics.tracker.loop_check import changes, level, words
 from sgd_dynamics.tracker.loop_check.census import Census, Look, index_of
 from sgd_dynamics.tracker.loop_check.changes import Shape
 from sgd_dynamics.tracker.loop_check.coverage import Coverage
@@ -20,6 +21,7 @@ from sgd_dynamics.tracker.loop_check.pattern import IN_A_ROW, Pattern
 from sgd_dynamics.tracker.loop_check.resemblance import Resemblance
 from sgd_dynamics.tracker.loop_check.rhythm import Kind, Rhythm
 from sgd_dynamics.tracker.loop_check.switches import Switches
+from sgd_dynamics.tracker.loop_check.tail import Tail
 from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss
 
 MOST_LOOKS = 3  # An odd step is followed by more looks, to see whether it lasts.
@@ -50,7 +52,7 @@ class LaterCheck(FirstCheck):
         self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
         self._agreeing = 0  # Steps in a row that were, since the latest doubt.
         self._pattern, self._resemblance, self._loaders = Pattern(), Resemblance(), Loaders(loss)
-        self._favour, self._grouping = Favour(), Grouping()
+        self._favour, self._grouping, self._tail = Favour(), Grouping(), Tail()
         self._turns: list[changes.Turn] = []
         self._followed = self._drifts = False  # Whether steps have changed once, and again.
         self._rhythm, self._counted = Rhythm(), loss.data
@@ -68,6 +70,7 @@ class LaterCheck(FirstCheck):
             "pattern": self._pattern,
             "resemblance": self._resemblance,
             "rhythm": self._rhythm,
+            "tail": self._tail,
             "favour": self._favour,
             "grouping": self._grouping,
         }
@@ -89,6 +92,7 @@ class LaterCheck(FirstCheck):
         self._switches.found = state.get("switched", False)
         self._pattern = Pattern(**state.get("pattern", {}))
         self._resemblance = Resemblance(**state.get("resemblance", {}))
+        self._tail = Tail(**state.get("tail", {}))
         self._favour = Favour(**state.get("favour", {}))
         self._grouping = Grouping(**state.get("grouping", {}))
         self._rhythm = Rhythm.restored(state.get("rhythm", {}))
@@ -120,7 +124,20 @@ class LaterCheck(FirstCheck):
         scarce = self._census.scarce and self._counted is data and not data.examples.augmented
         unrepeated = self._pattern.unrepeated + 2 * (first.altered and not first.random) > 1
         changed = (scarce or unrepeated or self._resemblance.unlike) and not self.doubt
-        return [words.AS_PASSED] * changed + [words.ON_AVERAGE] * (first.unrepeated and not changed)
+        notes = [words.AS_PASSED] * changed + [words.ON_AVERAGE] * (
+            first.unrepeated and not changed
+        )
+        if rows := self._loss.habits.rows:
+            notes.append(words.TAIL.format(rows=rows, step=self._origin + self._tail.starts[-1]))
+        return notes
+
+    def compare_levels(self, run: Run) -> None:
+        """Call it after a measurement. Only a plain loop's losses are on the scale of ours."""
+        loss = self._loss
+        plain = self.verbatim and loss.shuffled and loss.passes == loss.ranks == loss.factor == 1
+        plain = plain and not (loss.setting().replacement or self._origin or self.doubt)
+        if plain and run.comparable and words.OFFSET not in run.notes and level.is_too_low(run):
+            self.doubt_all(words.LOWER)
 
     def doubt_all(self, doubt: str) -> None:
         """For what shows elsewhere than in a checked step."""
@@ -192,6 +209,9 @@ class LaterCheck(FirstCheck):
                 self.doubt_all(words.FAVOURS)
             elif matters(loss) and self._grouping.are_alike(looks, index):
                 self.doubt_all(words.GROUPED)
+            if rows := self._tail.see(step - self._origin, looks, loss):
+                loss.follow(replace(loss.habits, rows=rows))
+                self._coverage.restart(step)
 
     def _is_usual(self, findings: Findings, first: Findings) -> bool:
         looks = map(Look._make, findings.looks)

@@ -22,7 +22,7 @@ _FIXED = Incremental.name, GIVEN_BATCHES, "full-batch"  # The loop takes our ver
 def compare(step: Evidence) -> None:
     """Put our tensors into the `matched` batch, and fill in the findings if that matters."""
     examples, theirs = step.loss.data.examples, tensors(step.matched)
-    if examples.augmented:
+    if examples.augmented or depend_on_the_batch(examples):
         return
     if index_of(examples).column is not None:
         ours, rows = _with_our_rows(theirs, examples)
@@ -49,6 +49,14 @@ def compare(step: Evidence) -> None:
         step.findings.altered = True
     else:
         step.findings.retargeted = rows
+
+
+def depend_on_the_batch(examples: Examples) -> bool:
+    """As targets do that `prepare` or the collator whitens."""
+    if not (examples.mixed and examples.recollated):
+        return False
+    pairs = zip(*(tensors(batch.data) for batch in examples.recollated), strict=False)
+    return any(a.shape == b.shape and not equal(a, b) for a, b in pairs)
 
 
 def is_no_chance(changed: int, rows: int, examples: Examples) -> bool:

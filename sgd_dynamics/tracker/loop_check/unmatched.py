@@ -15,6 +15,7 @@ from sgd_dynamics.tracker.loop_check.evidence import TOLERANCE, Evidence
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import norm, worst_layer
 from sgd_dynamics.tracker.loop_check.replay import Trial, same_outputs
+from sgd_dynamics.tracker.loop_check.targets import depend_on_the_batch
 from sgd_dynamics.tracker.loop_check.witness import Call, as_bytes
 
 SUM_TOLERANCE = 1e-3
@@ -26,7 +27,7 @@ def examine(step: Evidence, our_calls: int, batches: int) -> None:
     _require_no_other_calls(step, our_calls)
     _require_no_other_term(step)
     _doubt_arguments(step)
-    if not step.findings.doubt:
+    if not (step.findings.doubt or depend_on_the_batch(step.loss.data.examples)):
         _doubt_loss(step, batches)
     step.findings.unrepeated, step.findings.random = True, not step.is_deterministic()
     due = sum(Look(*look).due for look in step.findings.looks)

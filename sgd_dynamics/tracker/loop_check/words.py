@@ -42,6 +42,14 @@ AS_PASSED = (
     f"{SCOPE}the data as you passed it. The loop seems to change its batches, as mixup or "
     "augmentation does, and that is left out. To include it, pass that function as prepare=."
 )
+TAIL = (
+    f"{SCOPE}the first {{rows:,}} rows from step {{step:,}} on, as the loop never takes the rest. "
+    "Earlier records are for all rows. To avoid that, pass only the rows that it takes."
+)
+LOWER = (
+    "Over whole epochs the loop's loss is under half of loss_fn's. If it clamps, fills in or "
+    "leaves out rare values, pass that as prepare=."
+)
 OFFSET = (
     f"{SCOPE}loss_fn, which differs from the loop's loss by a constant. Only the loss itself shows "
     "that: the gradients and the curvature are the same."

@@ -1,0 +1,29 @@
+"""Whether the loop's losses stay far below the measured one, as when it clamps rare values.
+
+A shuffled epoch takes every example once, so its mean loss is about the measured one, or above it.
+"""
+
+from statistics import fmean
+
+from sgd_dynamics.run import Run
+
+FACTOR, IN_A_ROW, STEADY = 2.0, 2, 1.5
+
+
+def is_too_low(run: Run) -> bool:
+    """Over the epoch before each of the latest records, between which the loss has not risen."""
+    losses = run.readings("probe/loss")[-IN_A_ROW - 1 :]
+    if len(losses) <= IN_A_ROW or max(one.value for one in losses) > STEADY * losses[0].value:
+        return False
+    rows, k = run.readings("steps/loss"), run.setting.steps_per_epoch
+    for loss in losses[1:]:
+        # Any two epochs' length of steps holds a whole one.
+        start = max((row.step for row in rows if row.step <= loss.step - 2 * k), default=0)
+        own = [row for row in rows if start < row.step <= loss.step]
+        if not own or own[-1].step - start < (2 * k if start else k):
+            return False
+        lengths = [b.step - a for a, b in zip([start, *(r.step for r in own)], own, strict=False)]
+        mean = fmean([row.value for row in own], lengths)
+        if not 0 < FACTOR * mean < loss.value - 2 * loss.stderr:
+            return False
+    return True
