@@ -1,12 +1,12 @@
 """Whether the loss becomes another function during a run, as under a curriculum or a warm-up."""
 
-import math
 from contextlib import suppress
 
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.objective.data.batch import Batch
 
 NOTICEABLE = 0.1  # of the largest loss so far
+DRAWS, DEVIATIONS = 6, 4
 
 
 class Redefinition:
@@ -24,8 +24,13 @@ class Redefinition:
             return
         with suppress(Exception):  # The earlier model may not take the data as it is now.
             theta = earlier.theta
-            losses = (one.forward_only() for one in (earlier, now.at(theta)))
-            before, after = (float(loss.along(theta, [0.0], [batch])) for loss in losses)
-            if math.isfinite(after - before):
-                self._change += after - before
-                self._largest = max(self._largest, abs(before))
+            losses = [one.forward_only() for one in (earlier, now.at(theta))]
+            before, after = (loss.along(theta, [0.0], [batch]) for loss in losses)
+            self._largest = max(self._largest, abs(float(before)))
+            if before.allclose(after):
+                return
+            # A generator of the model's own has moved on, and so gives the two other noise.
+            before, after = (loss.along(theta, [0.0], [batch] * DRAWS) for loss in losses)
+            change = float((after - before).mean())
+            if abs(change) > DEVIATIONS * float((after - before).std()):
+                self._change += change

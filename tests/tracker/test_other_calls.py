@@ -906,3 +906,13 @@ def test_rare_targets_that_only_the_loop_clamps_show_in_its_mean_loss(limit):
     with pytest.warns(RuntimeWarning, match="under half") if limit == 5 else nullcontext():
         tracker = run(body, 512, data=TensorDataset(x, y), loss_fn=F.mse_loss, every=256)
     assert set(marked(tracker)) == {limit == 5}
+
+
+def test_noise_from_a_generator_of_the_models_own_is_no_change_of_the_loss():
+    def forward(m, x):
+        return m.body(x) + 3 * torch.randn(len(x), 3, generator=m.generator)
+
+    model = Net(forward, body=network())
+    model.generator = torch.Generator().manual_seed(0)
+    tracker = run(lambda m, x, y, _: plain(m, x, y).backward(), 48, model, every=4)
+    assert tracker.run.changed is None

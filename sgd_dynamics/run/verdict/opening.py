@@ -2,7 +2,7 @@
 
 import re
 
-from sgd_dynamics.run.history import ORDER, SCOPE
+from sgd_dynamics.run.history import ORDER, REDEFINED, SCOPE
 from sgd_dynamics.run.verdict.course import PASSED, course, prevention
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.regime import RATIO, regime, share_of_limit
@@ -27,7 +27,8 @@ def opening(judged: Judgement) -> list[str]:
     if max(judged.at) == 0:
         return [*lines, f"Only the start was measured. {_start(judged)}".rstrip()]
     if not (lines or judged.diverged):
-        lines = [note for note in judged.run.notes if note.startswith(SCOPE)][:1]
+        scopes = (note for note in judged.run.notes if note.startswith(SCOPE))
+        lines = sorted(scopes, key=lambda note: note.startswith(REDEFINED))[:1]
     line, at_edge, _ = regime(judged)
     at_edge = at_edge and not judged.diverged
     # A reader who stops at the first line must learn what needs help, and its cause comes first.
