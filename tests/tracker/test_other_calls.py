@@ -916,3 +916,28 @@ def test_noise_from_a_generator_of_the_models_own_is_no_change_of_the_loss():
     model.generator = torch.Generator().manual_seed(0)
     tracker = run(lambda m, x, y, _: plain(m, x, y).backward(), 48, model, every=4)
     assert tracker.run.changed is None
+
+
+@pytest.mark.parametrize("by_size", [False, True])
+def test_a_full_batch_in_unequal_pieces_that_count_alike_is_marked(by_size):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    with (
+        nullcontext() if by_size else pytest.warns(RuntimeWarning, match="unequal size"),
+        sgd.track(model, optimizer, F.cross_entropy, (X, Y), batch_size=256, every=8) as tracker,
+    ):
+        for _ in range(8):
+            optimizer.zero_grad()
+            for x, y in zip(X.split(80), Y.split(80), strict=True):
+                (plain(model, x, y) * (len(x) / 256 if by_size else 1 / 4)).backward()
+            optimizer.step()
+    assert marked(tracker) == [not by_size] * 2
+
+
+def test_given_batches_of_very_unequal_size_are_all_seen():
+    sizes, model = [4] * 5 + [36] * 5, network()
+    batches = list(zip(X[:200].split(sizes), Y[:200].split(sizes), strict=True))
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    with sgd.track(model, optimizer, F.cross_entropy, batches, callbacks=[]) as tracker:
+        train(model, optimizer, batches, 6)
+    assert not any(marked(tracker))

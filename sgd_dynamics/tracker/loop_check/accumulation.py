@@ -10,6 +10,8 @@ from sgd_dynamics.tracker.loop_check.findings import WHOLE_LOSS, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import Fit
 from sgd_dynamics.tracker.loop_check.witness import Portion
 
+HARMLESS = 0.05  # of a step's weight
+
 
 def doubt_earlier_outputs(step: Evidence) -> None:
     """The loop may set something on the model for each batch, and we see only the last."""
@@ -18,6 +20,19 @@ def doubt_earlier_outputs(step: Evidence) -> None:
     if kept and step.replay.through_outputs() is None and step.replay.is_repeatable():
         step.findings.doubt = words.SWITCHED
     step.replay.calls = step.calls
+
+
+def doubt_unequal_pieces(step: Evidence, fit: Fit) -> None:
+    """A full batch is measured as a mean over examples, but the loop's may be one over pieces."""
+    examples = step.loss.data.examples
+    rows = [portion.calls[0].rows or 0 for portion in step.portions if portion.calls]
+    if examples.given or not step.by_rows or sum(rows) != examples.population:
+        return
+    misplaced = sum(abs(1 / len(rows) - one / sum(rows)) for one in rows) / 2
+    if misplaced > HARMLESS and not step.loss.is_sum:
+        counted, own = fit.factor * len(rows), rows[-1] * len(rows) != sum(rows)
+        if own and any(math.isclose(counted, whole, rel_tol=1e-3) for whole in (1, len(rows))):
+            step.findings.doubt = words.UNEQUAL
 
 
 def allow_for_earlier(step: Evidence, fit: Fit, factor: float) -> float:

@@ -217,6 +217,7 @@ class Examination(Evidence):
         factor = rounded(fit.factor * self.times, max(1e-4, 2 * fit.distance))
         if len(self.portions) > 1:
             accumulation.doubt_earlier_outputs(self)
+            accumulation.doubt_unequal_pieces(self, fit)
             factor = accumulation.allow_for_earlier(self, fit, factor)
         self.findings.factor = factor
         if abs(fit.loss_factor / fit.factor - 1) > 2 * self.tolerance:

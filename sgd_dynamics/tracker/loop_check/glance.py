@@ -55,6 +55,8 @@ class Glance:
             self.sized |= any(len(t) == self._size for t in held)
             whole = any(len(t) == self._size for t in self._given) and self._calls > 1
             rows = self._size if whole or not self._given else min(len(self._given[0]), self._size)
+            if self._given and self._loss.data.examples.given:  # Its batches differ in size.
+                rows = len(self._given[0])
             self._batches += [
                 (rows, [t for t in held if len(t) == rows], self._given * self._direct)
             ]

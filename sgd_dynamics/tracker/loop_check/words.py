@@ -34,6 +34,10 @@ FAVOURS = (
     "The loop draws some examples more often than others, but all count alike in what is measured. "
     "Pass a function that draws a batch as the loop does, or a loader with its sampler."
 )
+UNEQUAL = (
+    "A step adds up pieces of unequal size with equal weights, but all examples count alike in "
+    "what is measured. Weigh each piece by its size, or pass the pieces as a list."
+)
 GROUPED = (
     "The loop's batches hold examples that belong together, and the loss depends on that, but "
     "random batches are measured. Pass the loop's own batches, as a list."
