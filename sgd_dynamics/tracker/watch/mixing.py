@@ -35,6 +35,8 @@ ALIKE = 8.0  # The most by which neighbours that hardly differ can shrink the di
 # The ratios' product is a finding above level^count · exp(MARGIN + NARROW · λ₁(C)/tr C). Noise
 # that lies along a single direction is more often large by chance.
 LEVEL, VERBATIM_LEVEL, MARGIN, NARROW = 1.5, 1.25, 1.0, 1.5
+# A fixed subset's own error is one draw for all the ratios. It may be so many times its usual size.
+UNLUCKY = 4.0
 
 
 @dataclass
@@ -43,7 +45,8 @@ class Mixing:
 
     `noise` is what a uniform shuffle would give the first batch, or 0 if that is not known, and
     `loss` is the measured one. `total` sums the logarithms of `count` ratios. `hidden` is what they
-    gain if the loop is `verbatim`: known to take the data's examples as they are.
+    gain if the loop is `verbatim`: known to take the data's examples as they are. `leeway` is
+    what an unlucky subset would multiply them all by.
     """
 
     names: list[str] = field(default_factory=list)
@@ -52,6 +55,7 @@ class Mixing:
     loss: float = 0.0
     harder: bool = False
     allowance: float = 1.0
+    leeway: float = 1.0
     narrowness: float = 1.0
     next_step: int = 0
     verbatim: bool = False
@@ -72,6 +76,8 @@ class Mixing:
         size = _batch_size(step + 1, record, setting)
         # The measured g has the noise of its own examples.
         self.allowance = 1 + size / examples
+        if not setting.fresh and examples < setting.n:
+            self.leeway = (1 + UNLUCKY * size / examples) / self.allowance
         trace, self.noise = record.get("covariance/trace", 0.0), 0.0
         if 0 < trace < math.inf and not record.get("loop/differs"):
             self.noise = trace / size
@@ -92,7 +98,7 @@ class Mixing:
         return self._tally() if len(self.sketches) > STEPS else {}
 
     def alert(self) -> str | None:
-        level = VERBATIM_LEVEL if self.verbatim else LEVEL
+        level = self.leeway * (VERBATIM_LEVEL if self.verbatim else LEVEL)
         chance = MARGIN + NARROW * self.narrowness
         if not self.count or self.count * math.log(self._ratio / level) < chance:
             return None
