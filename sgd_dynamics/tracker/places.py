@@ -76,7 +76,8 @@ def buffers_set(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None
     """For the length of the block, the buffers of these names have these values."""
     with ExitStack() as stack:
         for name, buffer in plain_module(model).named_buffers():
-            if name in values and buffer.layout == torch.strided and not buffer.requires_grad:
+            fits = name in values and values[name].shape == buffer.shape  # A cache may have grown.
+            if fits and buffer.layout == torch.strided and not buffer.requires_grad:
                 stand_in(_TENSORS, buffer, values[name].to(buffer), stack)
         yield
 

@@ -903,8 +903,8 @@ def test_rare_targets_that_only_the_loop_clamps_show_in_its_mean_loss(limit):
 
     x = torch.randn(4096, 4, generator=torch.Generator().manual_seed(0))
     y = x[:, :3].tanh().index_fill(0, torch.tensor([7]), 40)
-    with pytest.warns(RuntimeWarning, match="under half") if limit == 5 else nullcontext():
-        tracker = run(body, 512, data=TensorDataset(x, y), loss_fn=F.mse_loss, every=256)
+    with pytest.warns(RuntimeWarning, match="under a third") if limit == 5 else nullcontext():
+        tracker = run(body, 512, data=TensorDataset(x, y), loss_fn=F.mse_loss, every=128)
     assert set(marked(tracker)) == {limit == 5}
 
 

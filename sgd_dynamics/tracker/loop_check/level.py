@@ -6,16 +6,21 @@ A shuffled epoch takes every example once, so its mean loss is about the measure
 from statistics import fmean
 
 from sgd_dynamics.run import Run
+from sgd_dynamics.stability.events import AFTER_SPIKE
+from sgd_dynamics.stability.readings import readings
 
-FACTOR, IN_A_ROW, STEADY = 2.0, 2, 1.5
+FACTOR, IN_A_ROW, STEADY = 3.0, 2, 1.25
 
 
 def is_too_low(run: Run) -> bool:
-    """Over the epoch before each of the latest records, between which the loss has not risen."""
-    losses = run.readings("probe/loss")[-IN_A_ROW - 1 :]
-    if len(losses) <= IN_A_ROW or max(one.value for one in losses) > STEADY * losses[0].value:
+    """Over the epoch before each of the latest records, whose loss is steady, as no spike's is."""
+    calm = [record for record in run.records if not record.get(AFTER_SPIKE)]
+    losses, k = readings(calm, "probe/loss")[-IN_A_ROW - 1 :], run.setting.steps_per_epoch
+    if len(losses) <= IN_A_ROW or losses[-1].step - losses[0].step < k:
         return False
-    rows, k = run.readings("steps/loss"), run.setting.steps_per_epoch
+    if max(one.value for one in losses) > STEADY * min(one.value for one in losses):
+        return False
+    rows = run.readings("steps/loss")
     for loss in losses[1:]:
         # Any two epochs' length of steps holds a whole one.
         start = max((row.step for row in rows if row.step <= loss.step - 2 * k), default=0)

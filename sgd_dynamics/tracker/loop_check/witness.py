@@ -313,7 +313,9 @@ def running_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for path, module in plain_module(model).named_modules():
         if not hasattr(module, "track_running_stats"):
             named = module.named_buffers(path, recurse=False)
-            yield from ((name, b) for name, b in named if not nn.parameter.is_lazy(b))
+            yield from (
+                (name, b) for name, b in named if not (nn.parameter.is_lazy(b) or b.is_meta)
+            )
 
 
 def host_copy(tensor: Tensor) -> Tensor:

@@ -51,8 +51,8 @@ TAIL = (
     "Earlier records are for all rows. To avoid that, pass only the rows that it takes."
 )
 LOWER = (
-    "Over whole epochs the loop's loss is under half of loss_fn's. If it clamps, fills in or "
-    "leaves out rare values, pass that as prepare=."
+    "Over whole epochs the loop's loss is under a third of loss_fn's. If it clamps, fills in "
+    "or leaves out rare values, pass that as prepare=."
 )
 OFFSET = (
     f"{SCOPE}loss_fn, which differs from the loop's loss by a constant. Only the loss itself shows "
