@@ -62,8 +62,10 @@ def check_rounding(snapshot: Snapshot, survey: Survey) -> str | None:
     for one in (snapshot, snapshot.double()):
         try:
             graph = Graph(one, survey, one.weights(), survey.probe, 0)
-            product = one.flatten(graph.hessian_product(one.unflatten(vector.to(one.dtype))))
-        except (RuntimeError, TypeError, NoDerivative):  # some code runs only in its own precision
+            product = _product(graph, one, vector.to(one.dtype))
+        except (RuntimeError, TypeError):  # some code runs only in its own precision
+            return None
+        if isinstance(product, str):
             return None
         found.append((float(graph.loss.detach()), product))
     (loss, product), (true_loss, truth) = found

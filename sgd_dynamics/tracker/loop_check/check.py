@@ -52,7 +52,7 @@ class LoopCheck(LaterCheck):
         if not self.settled:
             return
         gap, census = step - self._checked_at, self._census
-        turning = self._tail.wants(step - self._origin, self._loss)
+        turning = self._tail.wants(step - self._origin)
         young = step - self._origin <= FIRST_LOOKS
         changed = self._glanced[:1] != self._glanced[-1:] and gap >= step // 32
         wanted = (measured or gap >= min(LONGEST_GAP, step // 4)) and gap >= SHORTEST_GAP

@@ -36,9 +36,9 @@ class Favour:
     def see(self, looks: list[Look], index: Index, first_epoch: bool) -> bool:
         for places in (look.places for look in looks if look.places):
             if first_epoch and self.repeats < REPEATS and len(self.early) < KEPT:
-                new = set(places).difference(*self.early[-1:])
-                self.repeats += len(new - new.difference(*self.early)) * (not index.twins)
-                self.early = [*self.early, places] * (self.repeats < REPEATS)
+                returned = set(places).difference(*self.early[-1:]) & set().union(*self.early)
+                self.repeats += 0 if index.twins else len(returned)
+                self.early = [*self.early, places] if self.repeats < REPEATS else []
             if self.repeats >= REPEATS:
                 means = index.scores[places].mean(0).chunk(2)[0].tolist()
                 earlier = [one for one in self.means if len(one) == len(means)]

@@ -13,17 +13,22 @@ from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 @dataclass
 class Tail:
-    """`starts` are the steps of the first epoch that took the first stored rows."""
+    """`starts` are the steps of the first epoch that took the first stored rows.
+
+    A loop that leaves out the last batch takes them again at step `turn`.
+    """
 
     starts: list[int] = field(default_factory=list)
+    turn: int = 0
 
-    def wants(self, step: int, loss: LoopLoss) -> bool:
-        return self.starts == [1] and step == loss.setting().steps_per_epoch
+    def wants(self, step: int) -> bool:
+        return step == self.turn and self.starts == [1]
 
     def see(self, step: int, looks: list[Look], loss: LoopLoss) -> int | None:
         """How many rows the loop trains on, once that has shown."""
         setting, stored, index = loss.setting(), loss.data.tensors, index_of(loss.data.examples)
         k, size = setting.steps_per_epoch, setting.batch_size
+        self.turn = k
         plain = setting.scheme == UNKNOWN_ORDER and len(looks) == 1 and not loss.habits.rows
         if stored is None or not (plain and k > 2 and step <= k and looks[0].places):
             return None
