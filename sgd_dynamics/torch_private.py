@@ -27,12 +27,31 @@ def _attribute(owner: object, name: str) -> Any:
     return getattr(owner, name, None)
 
 
-# Without it, products are not replayed on a GPU, and PyTorch's random stream is borrowed whole.
-DispatchMode: Any = _find("torch.utils._python_dispatch", "TorchDispatchMode") or object
+# Without it, a GPU replays no products and checks no indices, and streams are borrowed whole.
+_Mode: Any = _find("torch.utils._python_dispatch", "TorchDispatchMode") or object
+
+
+class DispatchMode(_Mode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # else PyTorch imports its compiler, and slows down every operation
 
 
 def has_dispatch_mode() -> bool:
     return _find("torch.utils._python_dispatch", "TorchDispatchMode") is not None
+
+
+def unrecorded() -> AbstractContextManager[Any]:
+    """Hides operations from the dispatch modes. If they see them, a product is not replayed."""
+    hide = _find("torch.utils._python_dispatch", "_disable_current_modes")
+    return hide() if hide else nullcontext()
+
+
+@cache
+def argument_names(operation: Any) -> list[str]:
+    return [
+        argument.name for argument in getattr(_attribute(operation, "_schema"), "arguments", ())
+    ]
 
 
 def fused_weight_norm() -> Callable[..., Tensor] | None:

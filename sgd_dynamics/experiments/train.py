@@ -31,7 +31,7 @@ from sgd_dynamics.experiments.loop import Loop, backpropagate
 from sgd_dynamics.experiments.recipe import loss_function
 from sgd_dynamics.experiments.tracking import attach, expected_cost, milestones
 from sgd_dynamics.objective import untouched
-from sgd_dynamics.objective.isolation import seed_streams
+from sgd_dynamics.objective.random_streams import seed_training
 from sgd_dynamics.progress import training_bar
 from sgd_dynamics.run import Summary, blew_up, hold_folder, holds_run, load_run
 from sgd_dynamics.samplers import check_scheme_name
@@ -195,7 +195,7 @@ class _Training:
     def _reseed(self) -> None:
         """Seeding anew at each checkpoint lets dropout resume with no random state to save."""
         seed = derive_seed(self.config.seed, distributed.rank(), self.loop.step)
-        seed_streams(seed, self.data.train[0].device)
+        seed_training(seed, self.data.train[0].device)
 
     def _stability_ratio(self) -> float | None:
         return self.tracker.records[-1].get("stability/ratio") if self.tracker else None

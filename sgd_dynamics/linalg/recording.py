@@ -64,10 +64,6 @@ class Recording(DispatchMode):
             self.result = function(argument)
         self._output = self._noted(self.result)
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # else PyTorch imports its compiler, and slows down every operation
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)

@@ -9,7 +9,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import FrameType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -42,8 +42,30 @@ class _Global:
     def set_torch_state(self, device: torch.device, state: torch.Tensor) -> None:
         if device.type == "cpu":
             torch.default_generator.set_state(state)
+        elif device.type == "cuda":
+            _cuda_generator(device).graphsafe_set_state(torch.Generator(device).set_state(state))
         else:
             torch.get_device_module(device).set_rng_state(state, device)
+
+    @contextmanager
+    def put_back(self, device: torch.device) -> Iterator[None]:
+        """Afterwards PyTorch's stream on `device` is as it was."""
+        state = self.torch_state(device)
+        with ExitStack() as stack:
+            if device.type == "cuda" and self is _GLOBAL:  # CUDA graphs hold on to this object.
+                generator = _cuda_generator(device)
+                stack.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+                self.set_torch_state(device, state)
+            else:
+                stack.callback(self.set_torch_state, device, state)
+            yield
+
+
+def _cuda_generator(device: torch.device) -> torch.Generator:
+    """Its state is swapped and never set, which would restart the dropout of cuDNN's RNNs."""
+    torch.cuda.init()
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.default_generators[index]
 
 
 class _Own(_Global):
@@ -107,7 +129,7 @@ def borrowed_streams(device: torch.device) -> Iterator[None]:
         stack.callback(streams.python.setstate, streams.python.getstate())
         stack.callback(streams.numpy.set_state, streams.numpy.get_state())
         for each in {CPU, device}:
-            stack.callback(streams.set_torch_state, each, streams.torch_state(each))
+            stack.enter_context(streams.put_back(each))
         yield
 
 
@@ -118,6 +140,13 @@ def seed_streams(seed: int, device: torch.device | None = None) -> None:
     streams.numpy.seed(seed % 2**32)
     for each in {CPU, device or CPU}:
         streams.set_torch_state(each, torch.Generator(each).manual_seed(seed).get_state())
+
+
+def seed_training(seed: int, device: torch.device) -> None:
+    """Also the dropout of cuDNN's recurrent layers, which no measurement draws from."""
+    seed_streams(seed, device)
+    if device.type == "cuda":
+        _cuda_generator(device).manual_seed(seed)
 
 
 def torch_states(device: torch.device) -> dict[torch.device, torch.Tensor]:
@@ -210,13 +239,10 @@ class _WithGenerator(torch_private.DispatchMode):
         if device.type == "meta":
             return func(*args, **kwargs)
         generator = self.streams.generator(device)
-        try:
+        with suppress(RuntimeError):
             return func.overloadpacket(*args, **{**kwargs, "generator": generator})
-        except RuntimeError:  # a fused kernel takes none, so it gets the global one for one call
-            before = _GLOBAL.torch_state(device)
-        _GLOBAL.set_torch_state(device, generator.get_state())
-        try:
-            return func(*args, **kwargs)
-        finally:
+        with _GLOBAL.put_back(device):  # A fused kernel takes none, so it gets the global one.
+            _GLOBAL.set_torch_state(device, generator.get_state())
+            result = func(*args, **kwargs)
             generator.set_state(_GLOBAL.torch_state(device))
-            _GLOBAL.set_torch_state(device, before)
+            return result

@@ -21,7 +21,7 @@ def sketch(gradients: Mapping[str, Tensor]) -> Tensor:
         flat = _flat(gradient)
         picked = flat[_coordinates(len(flat)).to(flat.device)].float()
         parts.append(picked * math.sqrt(len(flat) / max(1, len(picked))))
-    return torch.cat(parts).cpu()
+    return torch.cat([part.to(parts[-1].device) for part in parts]).cpu()
 
 
 def folded(gradients: Iterable[Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """Runs a model as measurements define it: one precision, and derivatives of any order."""
 
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, ClassVar
 
@@ -23,6 +23,7 @@ KINKS = {
     "prelu", "relu", "relu6", "rnn_relu", "rrelu", "selu", "threshold",
     *(f"{kind}max_pool{rank}d" for kind in ("", "adaptive_") for rank in (1, 2, 3)),
 }  # fmt: skip
+RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 # The functions that turn logits into probabilities.
 LINKS = {"log_softmax", "softmax", "sigmoid", "log_sigmoid"}
 
@@ -95,7 +96,7 @@ class Rewrites(TorchFunctionMode):
             result = NotImplemented
             if func in self.RULES:
                 result = getattr(self, self.RULES[func])(*args, **kwargs)
-            elif name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+            elif name in RECURRENT:
                 result, self.recurs = self.recurrent(func, args), True
             if result is NotImplemented:
                 result = self.fall_back(func, args, kwargs)
@@ -250,9 +251,8 @@ class Rewrites(TorchFunctionMode):
         return _unfused(func, self.with_recurrent_dropout(args))
 
     def with_recurrent_dropout(self, args: list[Any]) -> list[Any]:
-        """The training flag follows the rate."""
-        at = 5 if isinstance(args[3], bool) else 6  # a packed sequence has one argument more
-        return [*args[:at], self.drops(args[at] * args[at + 1]), *args[at + 1 :]]
+        at = _rate_place(args)
+        return [*args[:at], self.drops(recurrent_dropout(args)), *args[at + 1 :]]
 
     def weight_norm(self, v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
         return v * (g / torch.norm_except_dim(v, 2, dim))
@@ -274,6 +274,15 @@ class Rewrites(TorchFunctionMode):
         with sdpa_kernel(SDPBackend.MATH):
             attend = F.scaled_dot_product_attention
             return attend(query, key, value, attn_mask, self.drops(dropout_p), is_causal, **options)
+
+
+def recurrent_dropout(args: Sequence[Any]) -> float:
+    """From the arguments of one of `RECURRENT`. The training flag follows the rate."""
+    return args[_rate_place(args)] * args[_rate_place(args) + 1]
+
+
+def _rate_place(args: Sequence[Any]) -> int:
+    return 5 if isinstance(args[3], bool) else 6  # a packed sequence has one argument more
 
 
 def _dropout_rate(args: Any, kwargs: dict[str, Any]) -> float:

@@ -15,6 +15,7 @@ from sgd_dynamics import torch_private
 from sgd_dynamics.objective.autograd import Gradients, node_uses, or_zeros
 from sgd_dynamics.objective.data.trees import map_leaves
 from sgd_dynamics.objective.layers.rewrites import Rewrites
+from sgd_dynamics.objective.model.bounds import bounds_checked
 from sgd_dynamics.objective.model.calling import Forward, LossFn, Program, eagerly, make_plain
 from sgd_dynamics.objective.model.class_state import copy_class_state, standing_in
 from sgd_dynamics.objective.model.copying import Copier
@@ -156,6 +157,7 @@ class Snapshot:
         stand_ins = {id(live): copier(frozen) for live, frozen in self._own}
         with (
             eagerly(keep),
+            bounds_checked(self.device),
             torch_private.uncached_parametrizations(),
             standing_in(self._slots, copier(self._class_state)),
             rules(stand_ins, self.promote, self.dropout) if rules else nullcontext() as mode,
@@ -167,7 +169,11 @@ class Snapshot:
         copier = self._copier(self.unflatten(self.theta))
         program = self._frozen._replace(loss_fn=copier(self._frozen.loss_fn))
         rules = Rewrites({}, self.promote, False) if self.promote else nullcontext()
-        with standing_in(self._slots, copier(self._class_state)), rules:
+        with (
+            standing_in(self._slots, copier(self._class_state)),
+            bounds_checked(self.device),
+            rules,
+        ):
             return program.loss(output, target)
 
     def _copier(self, weights: list[Tensor]) -> Copier:

@@ -31,6 +31,7 @@ class Evidence:
         self.loss, self.findings, self.last = loss, findings, witness.portions[-1]
         self.calls = self.last.calls
         self.replay = Replay(loss, witness.compared, self.calls, scale)
+        self.replay.own_noise = self.last.own_noise
         self.weights = list(self.replay.weights.values())
         self.gradient = [
             as_layer(self.last.gradient.get(p, torch.zeros(p.shape, dtype=p.dtype, device="cpu")))

@@ -119,7 +119,8 @@ class Examination(Evidence):
         tried, device = len(self.trials), self.weights[0].device
         fit = self._fit_on(told.batch, told.streams)
         *_, on_host, on_device = stream_states(device)
-        for trial in () if fit else self.trials[tried:]:
+        drew = stream_states(device) != told.before
+        for trial in () if fit or (drew and self.last.own_noise) else self.trials[tried:]:
             if told.after == (*told.before[:-2], on_host, on_device):
                 repeated = self.replay.trial(told.batch, again=True, streams=told.streams)
                 if math.isclose(repeated.loss, trial.loss, rel_tol=1e-5):

@@ -1,4 +1,4 @@
-"""Runs a private copy of the model as the loop runs it: under its autocast and with its noise."""
+"""Runs a private copy of the model as the loop runs it: at its precision and with its noise."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sgd_dynamics.linalg.precision import switched
 from sgd_dynamics.objective.data.trees import map_tensors, tensors
-from sgd_dynamics.objective.layers.rewrites import Rewrites
+from sgd_dynamics.objective.layers.rewrites import RECURRENT, Rewrites, recurrent_dropout
 from sgd_dynamics.objective.model.calling import Program
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.random_streams import seed_streams, set_torch_states, stream_states
 from sgd_dynamics.tracker.loop_check.witness import Call, as_bytes, host_copy
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
+HEADROOM = 256.0
 Layers = list[Tensor]  # A gradient on the host, with one flat tensor for each weight.
 
 
@@ -40,7 +42,11 @@ class _Unchanged(Rewrites):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         named = {key: self._stand_in(arg, False) for key, arg in (kwargs or {}).items()}
-        return func(*(self._stand_in(arg, False) for arg in args), **named)
+        args = [self._stand_in(arg, False) for arg in args]
+        recurs = getattr(func, "__name__", "") in RECURRENT
+        if recurs and args[0].is_cuda and recurrent_dropout(args):
+            return self.recurrent(func, args)  # cuDNN's masks would come out of training's stream.
+        return func(*args, **named)
 
 
 class Replay:
@@ -48,14 +54,14 @@ class Replay:
 
     The model's calls get the random streams and the autocast of the loop's `calls`, in order.
     `weights` are the trained ones, in the order of a gradient's layers.
-    `theta` holds the values of all weights.
+    `theta` holds the values of all weights. With `own_noise`, the loop's kernels draw otherwise.
     """
 
     def __init__(
         self, loss: LoopLoss, trained: Sequence[Tensor], calls: Sequence[Call], scale: float
     ) -> None:
         self._snapshot = Snapshot(loss.model, *loss.given, dropout=True, outside=loss.outside)
-        self.theta = self._snapshot.theta
+        self.theta, self.own_noise = self._snapshot.theta, False
         self.calls, self.scale, given = calls, scale, set(trained)
         self._chosen = [p in given for p in self._snapshot.parameters.values()]
         self.weights = {name: p for name, p in self._snapshot.parameters.items() if p in given}
@@ -68,6 +74,13 @@ class Replay:
         With `again` it is the second pass on one copy, and the loss draws other random numbers.
         `streams` are where PyTorch's stand at its start.
         """
+        run = partial(self._trial, batch, detached, again, streams)
+        trial = run(1.0)
+        # A loop that divides its loss keeps a scale at which the undivided one may overflow.
+        overflows = self.scale != 1 and not all(g.isfinite().all() for g in trial.gradient)
+        return run(HEADROOM) if overflows else trial
+
+    def _trial(self, batch: Any, detached: bool, again: bool, streams: Any, room: float) -> Trial:
         calls: list[Call] = []
 
         def before(_: nn.Module, args: Any, kwargs: Any) -> None:
@@ -79,7 +92,7 @@ class Replay:
             outputs, call = [t for t in tensors(output) if t.requires_grad], calls[-1]
             call.outputs = list(map(host_copy, outputs))
             for index, tensor in enumerate(outputs):
-                tensor.register_hook(partial(_note_cotangent, call, index))
+                tensor.register_hook(partial(_note_cotangent, call, index, room))
             if again:
                 seed_streams(1, self._snapshot.device)
             return map_tensors(_cut, output) if detached else None
@@ -89,7 +102,8 @@ class Replay:
                 calls.clear()
                 set_torch_states(streams or {})
                 loss = self.scale * program.loss(*program.predict(self._placed(batch)))
-        return Trial(float(loss.detach()), _gradient([loss], weights), calls)
+        gradient = [room * layer for layer in _gradient([loss / room], weights)]
+        return Trial(float(loss.detach()), gradient, calls)
 
     def seeded_gradient(self, *batches: Any) -> Layers:
         """That of the last of these batches on one copy. All take the same noise."""
@@ -143,8 +157,10 @@ class Replay:
             before = stream_states(device)[:-2]
             for call in [*self.calls[:1]] * 2:
                 set_torch_states(call.streams)
-                args, kwargs = self._placed(call.inputs)
+                (args, kwargs), start = self._placed(call.inputs), stream_states(device)
                 results.append(list(map(as_bytes, tensors(program.model(*args, **kwargs)))))
+                if self.own_noise and stream_states(device) != start:
+                    return False
             return (
                 bool(results) and results[0] == results[1] and stream_states(device)[:-2] == before
             )
@@ -160,6 +176,7 @@ class Replay:
         weights = self._snapshot.weights(self.theta.detach().requires_grad_())
         with ExitStack() as stack:
             program, _ = stack.enter_context(self._snapshot.running(weights, _Unchanged))
+            stack.enter_context(switched(self.calls[0].shortcuts if self.calls else []))
             if autocast:
                 stack.enter_context(torch.autocast(self._snapshot.device.type, autocast))
             if before and not isinstance(program.model, torch.jit.ScriptModule):
@@ -185,9 +202,9 @@ def _gradient(roots: list[Tensor], weights: list[Tensor]) -> Layers:
     return list(map(as_layer, torch.autograd.grad(roots, weights, materialize_grads=True)))
 
 
-def _note_cotangent(call: Call, index: int, cotangent: Tensor | None) -> None:
+def _note_cotangent(call: Call, index: int, room: float, cotangent: Tensor | None) -> None:
     if cotangent is not None:
-        call.cotangents[index] = host_copy(cotangent)
+        call.cotangents[index] = room * host_copy(cotangent)
 
 
 def _cut(tensor: Tensor) -> Tensor:

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from sgd_dynamics import torch_private
+from sgd_dynamics.linalg.precision import Switch, shortcuts
 from sgd_dynamics.objective import plain_module
+from sgd_dynamics.objective.autograd import node_uses
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import map_tensors, tensors
 from sgd_dynamics.objective.random_streams import stream_states, torch_states
@@ -24,6 +26,7 @@ from sgd_dynamics.tracker.sketches import sketch
 
 # Only so many of the latest calls are kept whole, and on the host, so that memory stays small.
 KEPT_CALLS, MOST_CALLS = 8, 1024
+_OWN_NOISE = ("CompiledFunction", "CudnnRnn", "MiopenRnn")
 
 
 @dataclass(eq=False)
@@ -45,6 +48,7 @@ class Call:
     reached: bool = False
     streams: Any = None
     autocast: torch.dtype | None = None
+    shortcuts: list[Switch] = field(default_factory=list)
     variables: list[Any] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
     cotangents: dict[int, Tensor] = field(default_factory=dict)
@@ -82,7 +86,10 @@ class Told:
 
 @dataclass(eq=False)
 class Portion:
-    """The backward passes of one batch: their summed loss and gradient, and the calls reached."""
+    """The backward passes of one batch: their summed loss and gradient, and the calls reached.
+
+    With `own_noise`, they ran kernels that draw random numbers otherwise than plain operations do.
+    """
 
     batch: int
     site: int
@@ -93,6 +100,7 @@ class Portion:
     calls: list[Call] = field(default_factory=list)
     gradient: dict[Tensor, Tensor] = field(default_factory=dict)
     by_hand: bool = False
+    own_noise: bool = False
 
 
 class Witness:
@@ -210,6 +218,7 @@ class Witness:
             call.buffers = {name: host_copy(b) for name, b in running_buffers(self.tap.model)}
         self._note_draws()
         call.site = hash((site(), self.tap.model.training))
+        call.shortcuts = shortcuts(device)
         if torch.is_autocast_enabled(device.type):
             call.autocast = torch.get_autocast_dtype(device.type)
         if call.digest != self._digest or not self._calls:
@@ -284,6 +293,8 @@ class Witness:
         self.portions[-1].passes += 1
         if self._detailed:
             self.portions[-1].loss += float(loss.detach()) if loss.numel() == 1 else float("nan")
+            names = map(torch_private.node_name, node_uses([loss]))
+            self.portions[-1].own_noise |= any(name.startswith(_OWN_NOISE) for name in names)
 
     def _note_draws(self) -> None:
         if self._detailed and self.drew is None:
