@@ -227,6 +227,12 @@ def output_shape(node: Any, number: int) -> tuple[int, ...] | None:
     return None if outputs is None else tuple(outputs[number].shape)
 
 
+def output_dtype(node: Any) -> torch.dtype | None:
+    """The precision of the first tensor that a node stands for, if that is known."""
+    outputs = _attribute(node, "_input_metadata")
+    return outputs[0].dtype if outputs else None
+
+
 def outside_transforms() -> AbstractContextManager[Any]:
     """Suspend torch.func's transforms. Without this, mapping fails and its callers loop."""
     suspend = _find("torch._functorch.pyfunctorch", "temporarily_clear_interpreter_stack")

@@ -202,6 +202,7 @@ class Follower(Measurer):
     def _check_again(self, optimizer: Optimizer) -> None:
         if not self.check.wants_step():
             return
+        self.watcher.receive(self.run)
         with self._recorder.timed():
             change = self.check.repeat(self.step + 1, optimizer, self._recorder.refresh)
         if change:

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import torchvision
 from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -34,6 +35,11 @@ def mlp(*middle):
 def cnn(*middle):
     first = nn.Unflatten(1, (1, SIDE)), nn.Conv2d(1, 8, 3, padding=1), *middle, nn.Tanh()
     return nn.Sequential(*first, nn.Conv2d(8, 8, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(72, 3))
+
+
+def resnet():
+    enlarged = nn.Unflatten(1, (1, SIDE)), nn.Upsample(32), nn.Conv2d(1, 3, 1)
+    return nn.Sequential(*enlarged, torchvision.models.resnet18(num_classes=3))
 
 
 class Recurrent(nn.Module):
@@ -121,6 +127,7 @@ class Setup:
     options: dict = field(default_factory=dict)
 
 
+CHANNELS_LAST = partial(nn.Module.to, memory_format=torch.channels_last)
 FUSED = partial(torch.optim.AdamW, lr=0.01, fused=True)
 SETUPS = {
     "plain": Setup(),
@@ -138,7 +145,7 @@ SETUPS = {
     "fused float16": Setup(optimizer=FUSED, autocast=torch.float16),
     "Adam": Setup(optimizer=partial(torch.optim.Adam, lr=0.01)),
     "capturable": Setup(optimizer=partial(torch.optim.Adam, lr=0.01, capturable=True)),
-    "channels last": Setup(cnn, wrap=lambda model: model.to(memory_format=torch.channels_last)),
+    "channels last": Setup(cnn, wrap=CHANNELS_LAST),
     "batch norm": Setup(lambda: cnn(nn.BatchNorm2d(8)), noisy=True),
     "dropout": Setup(lambda: mlp(nn.Dropout(0.2)), noisy=True),
     "attention dropout": Setup(partial(transformer, 0.1), autocast=torch.bfloat16, noisy=True),
@@ -149,6 +156,13 @@ SETUPS = {
     "compiled": Setup(lambda: mlp(nn.Dropout(0.2)), wrap=torch.compile, noisy=True),
     "CUDA graphs": Setup(wrap=partial(torch.compile, mode="reduce-overhead")),
     "DataParallel": Setup(wrap=nn.DataParallel),
+}
+
+
+DEEP = {
+    "plain": Setup(),
+    "channels last": Setup(wrap=CHANNELS_LAST),
+    "bfloat16": Setup(wrap=CHANNELS_LAST, autocast=torch.bfloat16),
 }
 
 
@@ -230,6 +244,21 @@ def test_an_ordinary_loop(name, gpu):
     assert_tracked_well(SETUPS[name], gpu)
 
 
+@pytest.mark.parametrize("name", DEEP)
+def test_rounding_in_a_deep_network_is_no_other_loss(name, gpu, monkeypatch):
+    """There TF32 moves the first layers' gradients by a tenth, and bfloat16 by a third."""
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    setup = replace(
+        DEEP[name],
+        build=resnet,
+        optimizer=partial(MOMENTUM, lr=1e-3),
+        options={"callbacks": [], "every": []},
+    )
+    assert false_alarms(train(setup, gpu, tracked=True)[0]) == []
+    with pytest.raises(ValueError, match="another loss term"):
+        train(replace(setup, step_loss=SLIPS["a missing term"]), gpu, tracked=True)
+
+
 @pytest.fixture
 def _one_rank(gpu):
     dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
@@ -259,7 +288,9 @@ SLIPS = {
 }
 
 
-@pytest.mark.parametrize("name", ["plain", "bfloat16", "fused float16", "dropout", "LSTM dropout"])
+@pytest.mark.parametrize(
+    "name", ["plain", "bfloat16", "fused float16", "dropout", "LSTM dropout", "compiled"]
+)
 @pytest.mark.parametrize("slip", SLIPS)
 def test_a_loop_that_descends_another_loss_is_refused(slip, name, gpu):
     with pytest.raises(ValueError, match=r"prepare=|loss_fn"):

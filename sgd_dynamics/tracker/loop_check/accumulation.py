@@ -15,9 +15,12 @@ HARMLESS = 0.05  # of a step's weight
 
 def doubt_earlier_outputs(step: Evidence) -> None:
     """The loop may set something on the model for each batch, and we see only the last."""
-    step.replay.calls = calls = step.portions[-2].calls
+    calls = step.portions[-2].calls
     kept = calls and all(call.outputs for call in calls) and step.tolerance == TOLERANCE
-    if kept and step.replay.through_outputs() is None and step.replay.is_repeatable():
+    if not kept or (slack := step.blur.outputs) == math.inf:
+        return
+    step.replay.calls = calls
+    if step.replay.through_outputs(slack) is None and step.replay.is_repeatable():
         step.findings.doubt = words.SWITCHED
     step.replay.calls = step.calls
 

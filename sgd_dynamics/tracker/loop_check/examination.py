@@ -15,6 +15,7 @@ from sgd_dynamics.objective.random_streams import stream_states
 from sgd_dynamics.tracker.frames import tensors_in
 from sgd_dynamics.tracker.loop_check import (
     accumulation,
+    blurred,
     candidates,
     given,
     handmade,
@@ -32,7 +33,7 @@ from sgd_dynamics.tracker.loop_check.evidence import (
 )
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import Fit, norm, rounded, whole_ratio
-from sgd_dynamics.tracker.loop_check.replay import Trial, same_outputs
+from sgd_dynamics.tracker.loop_check.replay import SAME_OUTPUTS, Trial, output_distance
 
 LOOKUP = 16  # The loop's examples are looked for among this many times the measured ones.
 
@@ -91,8 +92,11 @@ class Examination(Evidence):
             self.tried.append(batch)
         except Exception:  # The guess was no batch at all.
             return None
-        fit = Fit.of(self.last.loss, self.gradient, self.trials[-1])
-        if not (fit.holds(self.tolerance) and self._fed_alike(self.trials[-1])):
+        trial = self.trials[-1]
+        fit: Fit | None = Fit.of(self.last.loss, self.gradient, trial)
+        if not (fit and fit.holds(self.tolerance)):
+            fit = blurred.fit(self, batch, trial)
+        if not (fit and self._fed_alike(trial)):
             return None
         self.matched = batch
         if self.first:
@@ -116,12 +120,11 @@ class Examination(Evidence):
         # A loop that hands a batch over after its backward pass leaves the first without one.
         if self.calls or not self.portions[0].told or not (told := self.last.told):
             return None
-        tried, device = len(self.trials), self.weights[0].device
+        tried = len(self.trials)
         fit = self._fit_on(told.batch, told.streams)
-        *_, on_host, on_device = stream_states(device)
-        drew = stream_states(device) != told.before
-        for trial in () if fit or (drew and self.last.own_noise) else self.trials[tried:]:
-            if told.after == (*told.before[:-2], on_host, on_device):
+        *_, on_host, on_device = stream_states(self.weights[0].device)
+        for trial in () if fit else self.trials[tried:]:
+            if told.after == (*told.before[:-2], on_host, on_device) and not self.is_blurred(trial):
                 repeated = self.replay.trial(told.batch, again=True, streams=told.streams)
                 if math.isclose(repeated.loss, trial.loss, rel_tol=1e-5):
                     self._refuse(Fit.of(self.last.loss, self.gradient, trial), trial)
@@ -136,7 +139,11 @@ class Examination(Evidence):
         for trial in () if fit else self.trials[tried:]:
             outputs = ([t for c in calls for t in c.outputs] for calls in (trial.calls, self.calls))
             redrawn = self.replay.trial(batch, again=True).loss
-            if same_outputs(*outputs) and math.isclose(redrawn, trial.loss, rel_tol=1e-5):
+            if not math.isclose(redrawn, trial.loss, rel_tol=1e-5):
+                continue
+            if self.is_blurred(trial):
+                blurred.refuse(self, batch, trial)
+            elif output_distance(*outputs) <= max(SAME_OUTPUTS, self.blur.outputs):
                 self._refuse(Fit.of(self.last.loss, self.gradient, trial), trial)
         return fit
 
@@ -223,6 +230,6 @@ class Examination(Evidence):
         self.findings.factor = factor
         if abs(fit.loss_factor / fit.factor - 1) > 2 * self.tolerance:
             self.findings.notes.append(words.OFFSET)
-        exact = self.tolerance == TOLERANCE
+        exact = self.tolerance == TOLERANCE and not (fit.blurred or self.last.arithmetic.is_coarse)
         if exact and (fit.distance < NOTICEABLE or self.is_deterministic()):
             self.findings.distance = fit.distance

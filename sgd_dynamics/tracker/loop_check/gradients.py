@@ -25,12 +25,16 @@ def worst_layer(theirs: Layers, ours: Layers, factor: float = 1.0) -> tuple[floa
 
 @dataclass(frozen=True)
 class Fit:
-    """The multiple of our gradient that is nearest to the loop's, and that of our loss."""
+    """The multiple of our gradient that is nearest to the loop's, and that of our loss.
+
+    If `blurred`, the gradients are those in the model's outputs.
+    """
 
     factor: float
     loss_factor: float
     distance: float
     layer: int
+    blurred: bool = False
 
     @classmethod
     def of(cls, loss: float, gradient: Layers, trial: Trial) -> "Fit":

@@ -1,5 +1,6 @@
 """Runs a private copy of the model as the loop runs it: at its precision and with its noise."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -15,10 +16,11 @@ from sgd_dynamics.objective.layers.rewrites import RECURRENT, Rewrites, recurren
 from sgd_dynamics.objective.model.calling import Program
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.random_streams import seed_streams, set_torch_states, stream_states
+from sgd_dynamics.tracker.loop_check.arithmetic import Arithmetic
 from sgd_dynamics.tracker.loop_check.witness import Call, as_bytes, host_copy
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
-HEADROOM = 256.0
+HEADROOM, SAME_OUTPUTS = 256.0, 5e-3
 Layers = list[Tensor]  # A gradient on the host, with one flat tensor for each weight.
 
 
@@ -54,33 +56,40 @@ class Replay:
 
     The model's calls get the random streams and the autocast of the loop's `calls`, in order.
     `weights` are the trained ones, in the order of a gradient's layers.
-    `theta` holds the values of all weights. With `own_noise`, the loop's kernels draw otherwise.
+    `theta` holds the values of all weights. `arithmetic` is the loop's.
     """
 
     def __init__(
         self, loss: LoopLoss, trained: Sequence[Tensor], calls: Sequence[Call], scale: float
     ) -> None:
         self._snapshot = Snapshot(loss.model, *loss.given, dropout=True, outside=loss.outside)
-        self.theta, self.own_noise = self._snapshot.theta, False
+        self.theta, self.arithmetic = self._snapshot.theta, Arithmetic()
         self.calls, self.scale, given = calls, scale, set(trained)
         self._chosen = [p in given for p in self._snapshot.parameters.values()]
         self.weights = {name: p for name, p in self._snapshot.parameters.items() if p in given}
 
     def trial(
-        self, batch: Any, detached: bool = False, again: bool = False, streams: Any = None
+        self,
+        batch: Any,
+        detached: bool = False,
+        again: bool = False,
+        streams: Any = None,
+        held: bool = False,
     ) -> Trial:
-        """If `detached`, no gradient passes the model's outputs.
+        """If `detached`, no gradient passes the model's outputs. If `held`, they are the loop's.
 
         With `again` it is the second pass on one copy, and the loss draws other random numbers.
         `streams` are where PyTorch's stand at its start.
         """
-        run = partial(self._trial, batch, detached, again, streams)
+        run = partial(self._trial, batch, detached, again, streams, held)
         trial = run(1.0)
         # A loop that divides its loss keeps a scale at which the undivided one may overflow.
         overflows = self.scale != 1 and not all(g.isfinite().all() for g in trial.gradient)
         return run(HEADROOM) if overflows else trial
 
-    def _trial(self, batch: Any, detached: bool, again: bool, streams: Any, room: float) -> Trial:
+    def _trial(
+        self, batch: Any, detached: bool, again: bool, streams: Any, held: bool, room: float
+    ) -> Trial:
         calls: list[Call] = []
 
         def before(_: nn.Module, args: Any, kwargs: Any) -> None:
@@ -89,13 +98,16 @@ class Replay:
             calls.append(Call.of(args, kwargs))
 
         def after(_: nn.Module, args: Any, output: Any) -> Any:
+            if held:
+                theirs = iter(self.calls[len(calls) - 1].outputs)
+                output = map_tensors(lambda t: _with_value(t, theirs), output)
             outputs, call = [t for t in tensors(output) if t.requires_grad], calls[-1]
             call.outputs = list(map(host_copy, outputs))
             for index, tensor in enumerate(outputs):
                 tensor.register_hook(partial(_note_cotangent, call, index, room))
             if again:
                 seed_streams(1, self._snapshot.device)
-            return map_tensors(_cut, output) if detached else None
+            return map_tensors(_cut, output) if detached else output if held else None
 
         with self._running(before, after) as (program, weights):
             for _ in range(1 + again):
@@ -129,10 +141,10 @@ class Replay:
                     break
         return calls
 
-    def through_outputs(self) -> Layers | None:
+    def through_outputs(self, slack: float) -> Layers | None:
         """The part of the loop's gradient that passed the model's outputs, whatever its loss.
 
-        It is None unless the copy gives the outputs that the loop got.
+        It is None unless the copy gives the outputs that the loop got, to within `slack`.
         """
         roots = []
         with self._running() as (program, weights):
@@ -140,7 +152,7 @@ class Replay:
                 set_torch_states(call.streams)
                 args, kwargs = self._placed(call.inputs)
                 outputs = [t for t in tensors(program.model(*args, **kwargs)) if t.requires_grad]
-                if not same_outputs(outputs, call.outputs):
+                if output_distance(outputs, call.outputs) > max(SAME_OUTPUTS, slack):
                     return None
                 for index, cotangent in call.cotangents.items():
                     # One output may feed another, and its cotangent includes that share already.
@@ -157,10 +169,8 @@ class Replay:
             before = stream_states(device)[:-2]
             for call in [*self.calls[:1]] * 2:
                 set_torch_states(call.streams)
-                (args, kwargs), start = self._placed(call.inputs), stream_states(device)
+                args, kwargs = self._placed(call.inputs)
                 results.append(list(map(as_bytes, tensors(program.model(*args, **kwargs)))))
-                if self.own_noise and stream_states(device) != start:
-                    return False
             return (
                 bool(results) and results[0] == results[1] and stream_states(device)[:-2] == before
             )
@@ -172,11 +182,15 @@ class Replay:
     def _running(
         self, before: Any = None, after: Any = None
     ) -> Iterator[tuple[Program, list[Tensor]]]:
-        autocast = self.calls[0].autocast if self.calls else None
-        weights = self._snapshot.weights(self.theta.detach().requires_grad_())
+        autocast = self.calls[0].autocast if self.calls else self.arithmetic.half
+        # Kernels are chosen by the weights' layout and alignment, and each rounds in its own way.
+        pairs = zip(
+            self._snapshot.parameters.values(), self._snapshot.unflatten(self.theta), strict=True
+        )
+        weights = [torch.empty_like(p, dtype=w.dtype).copy_(w).requires_grad_() for p, w in pairs]
         with ExitStack() as stack:
             program, _ = stack.enter_context(self._snapshot.running(weights, _Unchanged))
-            stack.enter_context(switched(self.calls[0].shortcuts if self.calls else []))
+            stack.enter_context(switched(self.arithmetic.shortcuts))
             if autocast:
                 stack.enter_context(torch.autocast(self._snapshot.device.type, autocast))
             if before and not isinstance(program.model, torch.jit.ScriptModule):
@@ -192,10 +206,16 @@ def as_layer(gradient: Tensor) -> Tensor:
 
 
 def same_outputs(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    return output_distance(ours, theirs) <= SAME_OUTPUTS
+
+
+def output_distance(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
+    """The largest relative one. It is infinite if they cannot be compared."""
     if not ours or [t.shape for t in ours] != [t.shape for t in theirs]:
-        return False
+        return math.inf
     pairs = zip(map(as_layer, ours), map(as_layer, theirs), strict=True)
-    return all((a - b).norm() <= 5e-3 * b.norm() for a, b in pairs)
+    distances = torch.stack([(a - b).norm() / b.norm().clamp_min(1e-30) for a, b in pairs])
+    return float(distances.nan_to_num(math.inf, math.inf).max())
 
 
 def _gradient(roots: list[Tensor], weights: list[Tensor]) -> Layers:
@@ -205,6 +225,10 @@ def _gradient(roots: list[Tensor], weights: list[Tensor]) -> Layers:
 def _note_cotangent(call: Call, index: int, room: float, cotangent: Tensor | None) -> None:
     if cotangent is not None:
         call.cotangents[index] = room * host_copy(cotangent)
+
+
+def _with_value(tensor: Tensor, values: Iterator[Tensor]) -> Tensor:
+    return tensor - tensor.detach() + next(values).to(tensor) if tensor.requires_grad else tensor
 
 
 def _cut(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What can still be told of a step whose gradient no guess at its batch has given."""
 
+import math
 from contextlib import suppress
 from itertools import cycle
 from typing import Any
@@ -59,9 +60,9 @@ def doubt_shapes(step: Evidence, ours: Call, matched: Any) -> None:
 
 def _require_no_other_term(step: Evidence) -> None:
     seen = step.calls and all(call.outputs for call in step.calls)
-    if not seen:
+    if not seen or step.blur.gradient == math.inf:
         return
-    if (through := step.replay.through_outputs()) is None:
+    if (through := step.replay.through_outputs(step.blur.outputs)) is None:
         if step.tolerance == TOLERANCE and step.replay.is_repeatable():
             step.findings.doubt = (
                 "On the same inputs, the model gave the loop other outputs than it gives now. So "
@@ -69,7 +70,7 @@ def _require_no_other_term(step: Evidence) -> None:
             )
         return
     distance, layer = worst_layer(step.gradient, through)
-    if distance < step.tolerance:
+    if distance < max(step.tolerance, step.blur.gradient):
         return
     if torch_private.hook_count(step.weights[layer]) > 1:
         step.doubt_hooks(layer)

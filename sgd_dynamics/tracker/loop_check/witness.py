@@ -14,19 +14,18 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from sgd_dynamics import torch_private
-from sgd_dynamics.linalg.precision import Switch, shortcuts
+from sgd_dynamics.linalg.precision import shortcuts
 from sgd_dynamics.objective import plain_module
-from sgd_dynamics.objective.autograd import node_uses
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import map_tensors, tensors
 from sgd_dynamics.objective.random_streams import stream_states, torch_states
 from sgd_dynamics.tracker.frames import running_loss, site, variables
+from sgd_dynamics.tracker.loop_check.arithmetic import Arithmetic
 from sgd_dynamics.tracker.loop_check.tap import Tap
 from sgd_dynamics.tracker.sketches import sketch
 
 # Only so many of the latest calls are kept whole, and on the host, so that memory stays small.
 KEPT_CALLS, MOST_CALLS = 8, 1024
-_OWN_NOISE = ("CompiledFunction", "CudnnRnn", "MiopenRnn")
 
 
 @dataclass(eq=False)
@@ -48,7 +47,6 @@ class Call:
     reached: bool = False
     streams: Any = None
     autocast: torch.dtype | None = None
-    shortcuts: list[Switch] = field(default_factory=list)
     variables: list[Any] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
     cotangents: dict[int, Tensor] = field(default_factory=dict)
@@ -86,10 +84,7 @@ class Told:
 
 @dataclass(eq=False)
 class Portion:
-    """The backward passes of one batch: their summed loss and gradient, and the calls reached.
-
-    With `own_noise`, they ran kernels that draw random numbers otherwise than plain operations do.
-    """
+    """The backward passes of one batch: their summed loss and gradient, and the calls reached."""
 
     batch: int
     site: int
@@ -100,7 +95,7 @@ class Portion:
     calls: list[Call] = field(default_factory=list)
     gradient: dict[Tensor, Tensor] = field(default_factory=dict)
     by_hand: bool = False
-    own_noise: bool = False
+    arithmetic: Arithmetic = field(default_factory=Arithmetic)
 
 
 class Witness:
@@ -167,7 +162,8 @@ class Witness:
         calls = [call for call in self._calls if call.variables]
         if given:
             portion = Portion(self._batch, site(), variables(), None, math.nan, 1, calls, given)
-            self.portions = [replace(portion, by_hand=True)]
+            unseen = Arithmetic(shortcuts(self.trained[0].device))
+            self.portions = [replace(portion, by_hand=True, arithmetic=unseen)]
 
     def watch(self, trained: Sequence[Tensor], detailed: bool) -> None:
         """Begin anew with the next step. Unless `detailed`, only its passes are counted."""
@@ -218,7 +214,6 @@ class Witness:
             call.buffers = {name: host_copy(b) for name, b in running_buffers(self.tap.model)}
         self._note_draws()
         call.site = hash((site(), self.tap.model.training))
-        call.shortcuts = shortcuts(device)
         if torch.is_autocast_enabled(device.type):
             call.autocast = torch.get_autocast_dtype(device.type)
         if call.digest != self._digest or not self._calls:
@@ -293,8 +288,7 @@ class Witness:
         self.portions[-1].passes += 1
         if self._detailed:
             self.portions[-1].loss += float(loss.detach()) if loss.numel() == 1 else float("nan")
-            names = map(torch_private.node_name, node_uses([loss]))
-            self.portions[-1].own_noise |= any(name.startswith(_OWN_NOISE) for name in names)
+            self.portions[-1].arithmetic = Arithmetic.of(loss)
 
     def _note_draws(self) -> None:
         if self._detailed and self.drew is None:

@@ -40,12 +40,16 @@ class Transfer:
 
     def send(self, wait: bool = False, alone: bool = False) -> list[Entry]:
         """Start on the waiting steps, and return those that have arrived: with `wait`, all."""
-        arrived = self._sent.entries() if self._sent else []
+        arrived = self.receive()
         self._sent = self._block(self._together and not alone)
         self._waiting = []
-        if self._sent and (wait or self._sent.copied is None):
-            arrived, self._sent = arrived + self._sent.entries(), None
-        return arrived
+        done = self._sent and (wait or self._sent.copied is None)
+        return arrived + self.receive() if done else arrived
+
+    def receive(self) -> list[Entry]:
+        """Wait for the steps that were sent."""
+        sent, self._sent = self._sent, None
+        return sent.entries() if sent else []
 
     def state_dict(self) -> dict[str, Any]:
         blocks = {"sent": self._sent, "waiting": self._block(reduce=False)}

@@ -77,6 +77,10 @@ class Watcher:
         """Wait for every step so far. It is a collective operation unless `alone`."""
         self._digest(run, self._transfer.send(wait=True, alone=alone))
 
+    def receive(self, run: Run) -> None:
+        """Call it before the loss may change, since steps are read on the loss's scale."""
+        self._digest(run, self._transfer.receive())
+
     def start_anew(self, run: Run, since: int) -> None:
         """The loop changed after step `since`, so a leap of its loss since then is no spike."""
         self.catch_up(run)
