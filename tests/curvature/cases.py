@@ -250,6 +250,9 @@ CASES = {
         nn.Sequential(nn.Conv3d(1, 2, 2), nn.Flatten(), mlp()), (1, 2, 3, 2)
     ),
     "transposed convolution": lambda: image(cnn(nn.ConvTranspose2d(2, 2, 2)), layer_rules=False),
+    "padded transposed convolution": lambda: image(
+        cnn(nn.ConvTranspose2d(2, 2, 2, 2, (1, 0), 1), nn.Tanh()), layer_rules=False
+    ),
     "group and instance norm": lambda: image(
         cnn(nn.GroupNorm(1, 2), nn.Tanh(), nn.InstanceNorm2d(2, affine=True))
     ),

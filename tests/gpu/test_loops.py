@@ -307,3 +307,17 @@ def test_labels_that_the_loop_shifts_are_refused_and_the_device_stays_usable(gpu
         F.cross_entropy(model(data[0][:BATCH]), data[1][:BATCH] - 1).backward()
         optimizer.step()
     assert model(data[0]).isfinite().all()
+
+
+def test_a_loop_that_holds_its_indices_is_tracked_and_the_device_stays_usable(gpu):
+    """The check tries them as labels. Adam keeps its count of steps on the host."""
+    model, x, y = nn.Linear(SIDE, 3).to(gpu), X[:32, 0].to(gpu), Y[:32].to(gpu)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    with sgd.track(model, optimizer, F.cross_entropy, (x, y), batch_size=8, every=[]) as tracker:
+        for rows in torch.randperm(32, device=gpu).repeat(2).split(8):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x[rows]), y[rows]).backward()
+            optimizer.step()
+    assert false_alarms(tracker) == []
+    loss = F.cross_entropy(model(x), y).item()
+    assert tracker.records[-1]["probe/loss"] == pytest.approx(loss, rel=1e-5)

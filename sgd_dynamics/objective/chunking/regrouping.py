@@ -28,6 +28,8 @@ def may_regroup(chunks: Chunks, examples: Examples) -> bool:
         large = large and examples.mixed and not survey.shares_noise
         if not (large and survey.once("weighted statistics", lambda: _weights_repeat(chunks))):
             return False
+    if not _always_additive(chunks):
+        return False
     if chunks.is_sum:
         return not chunks.has_constant
     own, *others = _divisors(chunks, examples)
@@ -37,12 +39,25 @@ def may_regroup(chunks: Chunks, examples: Examples) -> bool:
 def divisor_spread(chunks: Chunks, examples: Examples) -> float:
     """The relative variance of what a separable loss divides a batch by.
 
-    It is 0 unless that is a count of tokens, say, or a sum of class weights.
+    It is 0 unless that is a count of tokens, say, or a sum of class weights. It is infinite if some
+    batches' losses are no sums over their examples after all.
     """
+    if not _always_additive(chunks):
+        return math.inf
     if chunks.is_sum:
         return 0.0
     divisors = torch.tensor(_divisors(chunks, examples)[1:], device="cpu")
     return float((divisors.var(correction=0) / divisors.mean() ** 2).nan_to_num(0))
+
+
+def _always_additive(chunks: Chunks) -> bool:
+    """The probe may lack the rare examples for which the loss has a mean of their own."""
+
+    def check() -> bool:
+        graphs = (chunks.graph(index, keep=False) for index in range(len(chunks.parts)))
+        return not any(math.isnan(chunks.weigh(one)) and one.loss.isfinite() for one in graphs)
+
+    return chunks.survey.once("additive on all examples", check)
 
 
 def _divisors(chunks: Chunks, examples: Examples) -> list[float]:

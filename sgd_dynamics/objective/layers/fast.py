@@ -13,7 +13,7 @@ from sgd_dynamics.objective.layers.gradient_rules import Tap
 from sgd_dynamics.objective.layers.kernels import OUTPUT, Bilinear, PiecewiseLinear
 from sgd_dynamics.objective.layers.normalization import Normalize, Standardized
 from sgd_dynamics.objective.layers.recurrent import unrolled
-from sgd_dynamics.objective.layers.rewrites import Rewrites
+from sgd_dynamics.objective.layers.rewrites import Rewrites, per_dimension
 from sgd_dynamics.torch_private import version
 
 _SMOOTH = {F.gelu, F.silu, F.mish, F.softplus, F.elu}
@@ -100,7 +100,7 @@ class FastLayers(Rewrites):
         groups: int = 1,
     ) -> Any:
         rank = weight.dim() - 2
-        stride, dilation = _per_dimension(stride, rank), _per_dimension(dilation, rank)
+        stride, dilation = per_dimension(stride, rank), per_dimension(dilation, rank)
         if isinstance(padding, str):
             reach = [d * (size - 1) for d, size in zip(dilation, weight.shape[2:], strict=True)]
             if padding == "same" and any(total % 2 for total in reach):
@@ -112,7 +112,7 @@ class FastLayers(Rewrites):
         if rank == 2 and input.dtype == torch.float32 and input.is_cpu:
             input = input.contiguous(memory_format=torch.channels_last)
             kernel = weight.to(memory_format=torch.channels_last)
-        padding = _per_dimension(padding, rank)
+        padding = per_dimension(padding, rank)
         form = kernels.Convolution(
             input.detach(), kernel.detach(), stride, padding, dilation, groups
         )
@@ -172,7 +172,7 @@ class FastLayers(Rewrites):
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Tensor:
-        sizes = [_per_dimension(size, 2) for size in (kernel_size, stride or kernel_size, padding)]
+        sizes = [per_dimension(size, 2) for size in (kernel_size, stride or kernel_size, padding)]
         window: list[Any] = [*sizes, ceil_mode, count_include_pad, divisor_override]
         like = input.detach()
         if like.is_cuda and any(sizes[2]):  # channels last, its gradient is wrong (pytorch#188344)
@@ -261,11 +261,6 @@ class FastLayers(Rewrites):
 
 def _in_graph(output: Tensor) -> bool:
     return output.requires_grad and torch.is_grad_enabled()
-
-
-def _per_dimension(value: Any, rank: int) -> list[int]:
-    values = [value] if isinstance(value, int) else list(value)
-    return values * (rank // len(values))
 
 
 def _pixels(images: Tensor) -> Tensor:

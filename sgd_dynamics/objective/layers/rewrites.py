@@ -24,6 +24,7 @@ KINKS = {
     *(f"{kind}max_pool{rank}d" for kind in ("", "adaptive_") for rank in (1, 2, 3)),
 }  # fmt: skip
 RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_TRANSPOSED = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
 # The functions that turn logits into probabilities.
 LINKS = {"log_softmax", "softmax", "sigmoid", "log_sigmoid"}
 
@@ -49,6 +50,7 @@ class Rewrites(TorchFunctionMode):
         F.instance_norm: "instance_norm",
         F.group_norm: "group_norm",
         F.layer_norm: "layer_norm",
+        **dict.fromkeys(_TRANSPOSED.values(), "transposed_convolution"),
         F.embedding: "embedding",
         F.hardsigmoid: "hard_sigmoid",
         torch.view_as_complex: "as_complex",
@@ -239,6 +241,28 @@ class Rewrites(TorchFunctionMode):
             weight = weight + (weight.renorm(norm_type, 0, max_norm) - weight).detach()
         return F.embedding(input, weight, padding_idx)
 
+    def transposed_convolution(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        output_padding: Any = 0,
+        groups: int = 1,
+        dilation: Any = 1,
+    ) -> Any:
+        """Cropped from the whole result, since `output_padding` rules out a third derivative."""
+        rank = weight.dim() - 2
+        sides = list(
+            zip(*(per_dimension(one, rank) for one in (padding, output_padding)), strict=True)
+        )
+        if not any(extra for _, extra in sides):
+            return NotImplemented
+        whole = _TRANSPOSED[rank](input, weight, None, stride, 0, 0, groups, dilation)
+        y = F.pad(whole, [edge for cut, extra in reversed(sides) for edge in (-cut, extra - cut)])
+        return y if bias is None else y + bias.view(-1, *[1] * rank)
+
     def hard_sigmoid(self, input: Tensor, inplace: bool = False) -> Tensor:
         result = F.relu6(input + 3) / 6
         return input.copy_(result) if inplace else result
@@ -274,6 +298,11 @@ class Rewrites(TorchFunctionMode):
         with sdpa_kernel(SDPBackend.MATH):
             attend = F.scaled_dot_product_attention
             return attend(query, key, value, attn_mask, self.drops(dropout_p), is_causal, **options)
+
+
+def per_dimension(value: Any, rank: int) -> list[int]:
+    values = [value] if isinstance(value, int) else list(value)
+    return values * (rank // len(values))
 
 
 def recurrent_dropout(args: Sequence[Any]) -> float:

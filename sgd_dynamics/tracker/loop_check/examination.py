@@ -61,9 +61,10 @@ class Examination(Evidence):
             self.findings.doubt = words.ADVERSARIAL
         if not 0 < norm(self.gradient) < math.inf:
             return
-        fit = None
-        if batches <= len(self.portions):
-            guesses = candidates.from_variables(self.last, self.groups[0], self.size, self.by_rows)
+        fit, joined = None, self.last.by_hand and self.last.passes > 1
+        if (self.findings.accumulate if joined else batches) <= len(self.portions):
+            by_rows = self.by_rows and not joined
+            guesses = candidates.from_variables(self.last, self.groups[0], self.size, by_rows)
             fit = self._fit_on_told() or next(filter(None, map(self._fit_on, guesses)), None)
             if fit and self._is_part_of_a_batch():
                 fit = self._fit_on_whole_batch()
@@ -98,7 +99,9 @@ class Examination(Evidence):
             fit = blurred.fit(self, batch, trial)
         if not (fit and self._fed_alike(trial)):
             return None
-        self.matched = batch
+        self.matched, theirs = batch, self.last.outline
+        if theirs and trial.outline and 0 < len(self.calls) == len(trial.calls):
+            self.findings.dormant = theirs.exceeds(trial.outline)
         if self.first:
             given.require_alike(self, batch, [group.data for group in self.groups])
         if self.groups[0].divisible:

@@ -31,6 +31,7 @@ class Findings:
     Unless `direct`, `forward` itself changes the rows, so the model's inputs identify none.
     A step is `unrepeated` if none of ours gave its gradient, as none can if the loss is `random`.
     It seems `altered` if that is not merely because its batch was not found.
+    The loop's loss has a `dormant` term if that added nothing to this step's gradient.
     So many of our rows were `retargeted`: given other targets.
     `differences` and `easier` are for `Resemblance`, and `regrouped` is for `Grouping`.
     `refusal` says why nothing should be measured, and `doubt` why the criteria do not hold.
@@ -62,6 +63,7 @@ class Findings:
     unrepeated: bool = False
     altered: bool = False
     random: bool = False
+    dormant: bool = False
     differences: list[float] = field(default_factory=list)
     easier: bool = False
     regrouped: list[float] = field(default_factory=list)

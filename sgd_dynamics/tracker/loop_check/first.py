@@ -151,6 +151,7 @@ class FirstCheck:
         self, witness: Witness, optimizer: Optimizer, floor: float | None = None
     ) -> Findings:
         """The most telling of the ranks' findings. `floor` is given in a later check."""
+        witness.join_pieces()
         findings = Findings(witness.passes, accumulate=max(1, len(witness.portions)))
         self._compare_afterwards(findings, witness.left, optimizer)
         witness.tap.close()

@@ -50,7 +50,8 @@ class Glance:
         if running_loss(self._thread) is None:
             return
         self.passes += 1
-        if self.passes == 1 or self._tap:
+        # A second pass through the same call, as for another head, brings no new examples.
+        if self.passes == 1 or (self._tap and (self._given or not self._calls)):
             held = [t for t in tensors_in(variables(self._thread)) if _has_rows(t)]
             self.sized |= any(len(t) == self._size for t in held)
             whole = any(len(t) == self._size for t in self._given) and self._calls > 1

@@ -127,6 +127,8 @@ class LaterCheck(FirstCheck):
         notes = [words.AS_PASSED] * changed + [words.ON_AVERAGE] * (
             first.unrepeated and not changed
         )
+        if (first.dormant or self._pattern.dormant) and not self.doubt:
+            notes.insert(0, words.DORMANT)
         if rows := self._loss.habits.rows:
             notes.append(words.TAIL.format(rows=rows, step=self._origin + self._tail.starts[-1]))
         return notes

@@ -26,6 +26,7 @@ class Pattern:
     for the whole run. `inexact` and `altered` say that some step could not be repeated, and that
     some step's inputs were not ours. `unrepeated` counts the steps that could not be, though
     nothing in the loss is random. `retargeted` counts rows with other targets, and all rows.
+    Some step's loss had a `dormant` term.
     """
 
     distances: list[float] = field(default_factory=list)
@@ -37,6 +38,7 @@ class Pattern:
     always: str | None = None
     inexact: bool = False
     altered: bool = False
+    dormant: bool = False
     unrepeated: int = 0
     retargeted: tuple[int, int] = (0, 0)
 
@@ -50,6 +52,7 @@ class Pattern:
         """Take a step in, and return any doubt about it."""
         doubt = latest.refusal or latest.doubt
         self.altered |= bool(latest.looks) and not latest.unchanged
+        self.dormant |= latest.dormant
         other_loss = latest.unrepeated and latest.unchanged and not latest.random
         if latest.tried and latest.norm and first.factor and not latest.factor:
             doubt = doubt or (words.OTHER_LOSS if other_loss else None)

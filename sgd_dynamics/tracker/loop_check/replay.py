@@ -17,6 +17,7 @@ from sgd_dynamics.objective.model.calling import Program
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.random_streams import seed_streams, set_torch_states, stream_states
 from sgd_dynamics.tracker.loop_check.arithmetic import Arithmetic
+from sgd_dynamics.tracker.loop_check.outline import Outline
 from sgd_dynamics.tracker.loop_check.witness import Call, as_bytes, host_copy
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
@@ -31,6 +32,7 @@ class Trial:
     loss: float
     gradient: Layers
     calls: list[Call]
+    outline: Outline | None = None
 
 
 class _Reached(BaseException):
@@ -115,7 +117,8 @@ class Replay:
                 set_torch_states(streams or {})
                 loss = self.scale * program.loss(*program.predict(self._placed(batch)))
         gradient = [room * layer for layer in _gradient([loss / room], weights)]
-        return Trial(float(loss.detach()), gradient, calls)
+        outline = Outline.of(loss, weights, list(self.weights.values()))
+        return Trial(float(loss.detach()), gradient, calls, outline)
 
     def seeded_gradient(self, *batches: Any) -> Layers:
         """That of the last of these batches on one copy. All take the same noise."""

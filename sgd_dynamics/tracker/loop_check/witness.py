@@ -21,6 +21,7 @@ from sgd_dynamics.objective.data.trees import map_tensors, tensors
 from sgd_dynamics.objective.random_streams import stream_states, torch_states
 from sgd_dynamics.tracker.frames import running_loss, site, variables
 from sgd_dynamics.tracker.loop_check.arithmetic import Arithmetic
+from sgd_dynamics.tracker.loop_check.outline import Outline
 from sgd_dynamics.tracker.loop_check.tap import Tap
 from sgd_dynamics.tracker.sketches import sketch
 
@@ -95,6 +96,7 @@ class Portion:
     calls: list[Call] = field(default_factory=list)
     gradient: dict[Tensor, Tensor] = field(default_factory=dict)
     by_hand: bool = False
+    outline: Outline | None = None
     arithmetic: Arithmetic = field(default_factory=Arithmetic)
 
 
@@ -158,12 +160,21 @@ class Witness:
 
     def take_gradients_as_they_are(self) -> None:
         """Make one portion of a step that had no backward pass."""
-        given = {p: host_copy(p.grad.to_dense()) for p in self.trained if p.grad is not None}
         calls = [call for call in self._calls if call.variables]
-        if given:
+        if given := self._gradients():
             portion = Portion(self._batch, site(), variables(), None, math.nan, 1, calls, given)
             unseen = Arithmetic(shortcuts(self.trained[0].device))
             self.portions = [replace(portion, by_hand=True, arithmetic=unseen)]
+
+    def join_pieces(self) -> None:
+        """A gradient cache sends a batch's slopes back through the model piece by piece."""
+        if len(self.portions) > 1 and all(math.isnan(one.loss) for one in self.portions):
+            calls = [call for portion in self.portions for call in portion.calls]
+            whole = {"passes": self.passes, "calls": calls, "gradient": self._gradients()}
+            self.portions = [replace(self.portions[-1], by_hand=True, **whole)]  # type: ignore[arg-type]
+
+    def _gradients(self) -> dict[Tensor, Tensor]:
+        return {p: host_copy(p.grad.to_dense()) for p in self.trained if p.grad is not None}
 
     def watch(self, trained: Sequence[Tensor], detailed: bool) -> None:
         """Begin anew with the next step. Unless `detailed`, only its passes are counted."""
@@ -289,6 +300,7 @@ class Witness:
         if self._detailed:
             self.portions[-1].loss += float(loss.detach()) if loss.numel() == 1 else float("nan")
             self.portions[-1].arithmetic = Arithmetic.of(loss)
+            self.portions[-1].outline = Outline.of(loss, self.trained, self.trained)
 
     def _note_draws(self) -> None:
         if self._detailed and self.drew is None:

@@ -46,6 +46,11 @@ AS_PASSED = (
     f"{SCOPE}the data as you passed it. The loop seems to change its batches, as mixup or "
     "augmentation does, and that is left out. To include it, pass that function as prepare=."
 )
+DORMANT = (
+    f"{SCOPE}loss_fn, but the loop's loss has a further penalty or hinge. That was idle in the "
+    "steps that were checked, yet can hold much curvature. Unless its factor is 0, put it into "
+    "loss_fn."
+)
 TAIL = (
     f"{SCOPE}the first {{rows:,}} rows from step {{step:,}} on, as the loop never takes the rest. "
     "Earlier records are for all rows. To avoid that, pass only the rows that it takes."
