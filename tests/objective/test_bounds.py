@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sgd_dynamics.objective.model import bounds
+from sgd_dynamics.objective.model.device_guard import device_guard
 
 TABLE, ROWS = torch.arange(12.0).view(3, 4), torch.tensor([True, False, True])
 BY_INDEX = {
@@ -49,5 +49,5 @@ def test_it_agrees_with_the_cpu(name):
             refused = pytest.raises((IndexError, RuntimeError), match="which takes values from")
         else:
             refused = nullcontext()
-        with refused, bounds.bounds_checked(torch.device("cuda")):
+        with refused, device_guard(torch.device("cuda")):
             function(torch.tensor(values))

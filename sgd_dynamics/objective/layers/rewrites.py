@@ -272,7 +272,7 @@ class Rewrites(TorchFunctionMode):
         return torch.complex(*input.unbind(-1))
 
     def recurrent(self, func: Callable[..., Any], args: list[Any]) -> Any:
-        return _unfused(func, self.with_recurrent_dropout(args))
+        return unfused(func, self.with_recurrent_dropout(args))
 
     def with_recurrent_dropout(self, args: list[Any]) -> list[Any]:
         at = _rate_place(args)
@@ -339,7 +339,7 @@ def _standardized(x: Tensor, mean: Callable[[Tensor], Tensor], eps: float) -> Te
     return centred * (mean(centred * centred) + eps).rsqrt()
 
 
-def _unfused(func: Callable[..., Any], args: list[Any]) -> Any:
+def unfused(func: Callable[..., Any], args: Sequence[Any]) -> Any:
     """Without the fused kernels, which have no second derivative."""
     backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.mkldnn)
     before = [backend.enabled for backend in backends]

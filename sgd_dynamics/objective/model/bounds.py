@@ -1,20 +1,14 @@
-"""Makes a pass on a GPU raise where one on the CPU would.
+"""Raises on the host where a GPU's kernel would fail on an index or a probability."""
 
-A GPU checks an index or a probability only inside the kernel, and a failure there ends all use of
-the device, training's too. But passes try guesses, cut batches and rows that the loop may skip.
-"""
-
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from sgd_dynamics import torch_private
 
-_INDICES, _MASKS = (torch.int64, torch.int32), (torch.bool, torch.uint8)
+_MASKS = (torch.bool, torch.uint8)
 # The operations that take an `index` along `dim`, and whether it may count from the end.
 _ALONG = {
     "gather": False, "index_add": False, "index_copy": False, "index_fill": True,
@@ -23,7 +17,7 @@ _ALONG = {
 }  # fmt: skip
 _BY_CLASS = {"multi_margin_loss", "nll_loss2d_forward", "nll_loss_forward"}
 # The largest value of each argument that holds chances or rates.
-_CHANCES = {
+CHANCES = {
     "bernoulli": {"p": 1.0},
     "binary_cross_entropy": {"self": 1.0, "target": 1.0},
     "multinomial": {"self": torch.finfo(torch.float64).max},
@@ -31,34 +25,7 @@ _CHANCES = {
 }
 
 
-def bounds_checked(device: torch.device) -> AbstractContextManager[Any]:
-    needless = device.type == "cpu" or not torch_private.has_dispatch_mode()
-    return nullcontext() if needless else _Functions()
-
-
-class _Functions(TorchFunctionMode):
-    """Most calls take no index, and are spared the slower look at their operations."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "").removesuffix("_")
-        if name in _CHANCES or _holds_an_index((*args, *kwargs.values())):
-            with _Operations():
-                return func(*args, **kwargs)
-        return func(*args, **kwargs)
-
-
-def _holds_an_index(items: Any) -> bool:
-    return any(
-        _holds_an_index(item)
-        if type(item) in (list, tuple)
-        else isinstance(item, Tensor) and item.dtype in _INDICES
-        for item in items
-    )
-
-
-class _Operations(torch_private.DispatchMode):
+class BoundsChecked(torch_private.DispatchMode):
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -104,5 +71,5 @@ def _ranges(operation: str, given: dict[str, Any]) -> Iterator[tuple[Any, float,
             axis += index.dim() if is_mask else 1
     elif operation == "bernoulli" and "p" not in given:
         yield source, 0, 1
-    elif name in _CHANCES:
-        yield from ((given.get(key), 0, most) for key, most in _CHANCES[name].items())
+    elif name in CHANCES:
+        yield from ((given.get(key), 0, most) for key, most in CHANCES[name].items())

@@ -15,10 +15,10 @@ from sgd_dynamics import torch_private
 from sgd_dynamics.objective.autograd import Gradients, node_uses, or_zeros
 from sgd_dynamics.objective.data.trees import map_leaves
 from sgd_dynamics.objective.layers.rewrites import Rewrites
-from sgd_dynamics.objective.model.bounds import bounds_checked
 from sgd_dynamics.objective.model.calling import Forward, LossFn, Program, eagerly, make_plain
 from sgd_dynamics.objective.model.class_state import copy_class_state, standing_in
 from sgd_dynamics.objective.model.copying import Copier
+from sgd_dynamics.objective.model.device_guard import device_guard
 from sgd_dynamics.objective.model.parameters import (
     Selection,
     module_modes,
@@ -157,7 +157,7 @@ class Snapshot:
         stand_ins = {id(live): copier(frozen) for live, frozen in self._own}
         with (
             eagerly(keep),
-            bounds_checked(self.device),
+            device_guard(self.device),
             torch_private.uncached_parametrizations(),
             standing_in(self._slots, copier(self._class_state)),
             rules(stand_ins, self.promote, self.dropout) if rules else nullcontext() as mode,
@@ -171,7 +171,7 @@ class Snapshot:
         rules = Rewrites({}, self.promote, False) if self.promote else nullcontext()
         with (
             standing_in(self._slots, copier(self._class_state)),
-            bounds_checked(self.device),
+            device_guard(self.device),
             rules,
         ):
             return program.loss(output, target)

@@ -20,6 +20,7 @@ from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.calling import Program, make_plain
 from sgd_dynamics.objective.model.class_state import copy_class_state, standing_in
 from sgd_dynamics.objective.model.copying import Copier, clone
+from sgd_dynamics.objective.model.device_guard import device_guard
 from sgd_dynamics.objective.sharded.layout import common_mesh, is_unit, stored_weights
 
 
@@ -110,6 +111,7 @@ class Twin:
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(standing_in(*self._class_state))
+            stack.enter_context(device_guard(next(self._program.model.parameters()).device))
             yield self._program, stack.enter_context(rules)
 
 

@@ -225,7 +225,8 @@ class Examination(Evidence):
             raise Mismatch(f"{words.TARGETS} {PREPARE}")
 
     def _settle(self, fit: Fit) -> None:
-        factor = rounded(fit.factor * self.times, max(1e-4, 2 * fit.distance))
+        error = max(1e-4, 2 * fit.distance, self.last.arithmetic.rounding / 8)
+        factor = rounded(fit.factor * self.times, error)
         if len(self.portions) > 1:
             accumulation.doubt_earlier_outputs(self)
             accumulation.doubt_unequal_pieces(self, fit)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sgd_dynamics.linalg.precision import switched
 from sgd_dynamics.objective.data.trees import map_tensors, tensors
-from sgd_dynamics.objective.layers.rewrites import RECURRENT, Rewrites, recurrent_dropout
+from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.calling import Program
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.random_streams import seed_streams, set_torch_states, stream_states
@@ -46,11 +46,7 @@ class _Unchanged(Rewrites):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         named = {key: self._stand_in(arg, False) for key, arg in (kwargs or {}).items()}
-        args = [self._stand_in(arg, False) for arg in args]
-        recurs = getattr(func, "__name__", "") in RECURRENT
-        if recurs and args[0].is_cuda and recurrent_dropout(args):
-            return self.recurrent(func, args)  # cuDNN's masks would come out of training's stream.
-        return func(*args, **named)
+        return func(*(self._stand_in(arg, False) for arg in args), **named)
 
 
 class Replay:
