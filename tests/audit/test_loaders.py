@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 import sgd_dynamics as sgd
 from tests.audit.problem import agrees, clusters, dense_ratio, example_gradients, loader, network
+from tests.ranks import on_two_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 X, Y = DATA = clusters(256)
@@ -208,7 +209,7 @@ def rank_main(rank, folder):
 
 @pytest.mark.skipif(not os.path.exists("/sys/class/net/lo"), reason="names Linux's loopback")
 def test_ranks_are_audited_together(tmp_path):
-    mp.spawn(rank_main, (tmp_path,), nprocs=2)
+    on_two_ranks(rank_main, tmp_path)
 
 
 @pytest.mark.parametrize(

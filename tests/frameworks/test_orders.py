@@ -8,7 +8,6 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 import torch.nn.functional as F
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState, GradientState
@@ -18,6 +17,7 @@ import sgd_dynamics as sgd
 from sgd_dynamics.lightning import DynamicsCallback, ResumeSamplers
 from tests.frameworks.alarms import false_alarms
 from tests.frameworks.loops import BATCH, EPOCHS, LOOPS, ROWS, Model, N, X, fit, forward, sampler
+from tests.ranks import on_two_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error:set_epoch")
 STOPS = {
@@ -154,7 +154,7 @@ def results(request, tmp_path_factory):
         return [table(folder, 1)]
     if not os.path.exists("/sys/class/net/lo"):
         pytest.skip("names Linux's loopback")
-    mp.spawn(rank_main, (folder,), nprocs=2)
+    on_two_ranks(rank_main, folder)
     return [torch.load(folder / f"rank-{rank}.pt") for rank in range(2)]
 
 

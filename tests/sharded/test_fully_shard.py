@@ -5,10 +5,10 @@ from functools import cached_property
 
 import pytest
 import torch
-import torch.multiprocessing as mp
 from torch.func import functional_call, grad, jacrev
 
 import sgd_dynamics as sgd
+from tests.ranks import on_two_ranks
 from tests.sharded.runs import CASES, Network, rank_main
 from tests.tracker.training import dataset
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
-    mp.spawn(rank_main, (folder,), nprocs=2)
+    on_two_ranks(rank_main, folder)
     return folder
 
 

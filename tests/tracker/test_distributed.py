@@ -11,11 +11,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.nn  # loaded later, it would keep the group and its threads alive
-import torch.multiprocessing as mp
 import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import sgd_dynamics as sgd
+from tests.ranks import on_two_ranks
 from tests.tracker.training import dataset, loader, network, train
 
 
@@ -60,7 +60,7 @@ def rank_main(rank, folder):
 
 @pytest.mark.skipif(not os.path.exists("/sys/class/net/lo"), reason="names Linux's loopback")
 def test_two_ranks_agree_with_one_process(tmp_path):
-    mp.spawn(rank_main, (tmp_path,), nprocs=2)
+    on_two_ranks(rank_main, tmp_path)
     first, second = (torch.load(tmp_path / f"rank-{rank}.pt") for rank in range(2))
     assert first == second
     ours, other = (torch.load(tmp_path / f"drawn-{rank}.pt") for rank in range(2))
@@ -141,7 +141,7 @@ def failing_main(rank, folder):
 
 @pytest.mark.skipif(not os.path.exists("/sys/class/net/lo"), reason="names Linux's loopback")
 def test_ranks_agree_on_a_failure_and_on_what_they_watched(tmp_path):
-    mp.spawn(failing_main, (tmp_path,), nprocs=2)
+    on_two_ranks(failing_main, tmp_path)
     first, second = (torch.load(tmp_path / f"rank-{rank}.pt") for rank in range(2))
     assert first == second
     x, y = dataset(96).tensors
