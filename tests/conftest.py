@@ -15,6 +15,7 @@ GPUS = ["simulated"] if SIMULATED else ["cuda"] * torch.cuda.is_available()
 
 
 def pytest_collection_finish():
+    gc.set_threshold(20_000)
     gc.freeze()  # Else each full collection walks all that the frameworks have imported.
 
 

@@ -8,7 +8,7 @@ import torch
 
 import sgd_dynamics as sgd
 from sgd_dynamics import torch_private
-from sgd_dynamics.objective.chunking import cutting, likelihood
+from sgd_dynamics.objective.chunking import likelihood
 from sgd_dynamics.objective.layers import kernels
 from tests.curvature.cases import CASES
 from tests.curvature.dense import Dense
@@ -34,7 +34,6 @@ def test_without(name, solved, monkeypatch):
         without = lambda owner, key, find=find: None if key == name else find(owner, key)  # noqa: E731
         monkeypatch.setattr(torch_private, finder, without)
     monkeypatch.setattr(kernels, "ONEDNN_MIN_WORK", 0)
-    monkeypatch.setattr(cutting, "_launches_are_dear", lambda _: True)
     for case, dense in solved:
         objective = build(case)
         vector = torch.randn(objective.dim, dtype=torch.float64)

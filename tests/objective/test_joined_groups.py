@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import sgd_dynamics as sgd
-from sgd_dynamics.objective.chunking import cutting
 from tests.curvature import models
 from tests.curvature.cases import Case, cross_entropies
 from tests.curvature.dense import Dense
@@ -74,8 +73,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_groups_are_joined_only_where_that_changes_nothing(name, device, monkeypatch):
-    monkeypatch.setattr(cutting, "_launches_are_dear", lambda _: True)
+def test_groups_are_joined_only_where_that_changes_nothing(name, device):
     build, shape, joinable = MODELS[name]
     model, x, y = build(), torch.randn(N, *shape), torch.randint(3, (N,))
     x[4 * GROUP - 1].view(-1)[0] = MARK

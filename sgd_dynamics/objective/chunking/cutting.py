@@ -14,6 +14,7 @@ from sgd_dynamics.objective.model.survey import Survey
 
 CACHE_BYTES = 4 * 2**20  # for a chunk's largest activation, for each CPU thread
 CACHED_ACTIVATIONS = 8  # All of a chunk's may take as much as this many, or page faults slow it.
+SMALL_PASS = 2**18  # bytes that a batch saves for its backward pass
 GRAPH_FACTOR = 3  # bytes in a graph with its backward pass, for each byte saved going forward
 WORK_FACTOR = 4  # bytes at the peak of a third derivative, for each byte of the graph
 
@@ -21,8 +22,9 @@ WORK_FACTOR = 4  # bytes at the peak of a third derivative, for each byte of the
 Family = list[Batch]
 
 
-def _launches_are_dear(device: torch.device) -> bool:
-    return device.type != "cpu"
+def _launches_are_dear(device: torch.device, saved_bytes: float) -> bool:
+    """Whether starting a batch's operations takes longer than running them."""
+    return device.type != "cpu" or saved_bytes < SMALL_PASS
 
 
 class Cutter:
@@ -52,7 +54,8 @@ class Cutter:
     def along_batches(self, join: bool) -> list[Family]:
         """Batches joined or cut to the best size, where that is seen to change no output."""
         survey, batches = self.survey, self.batches
-        dear = survey.interacting and _launches_are_dear(self.snapshot.device)
+        saved = survey.saved_bytes * batches[0].size * batches[0].example_elements()
+        dear = survey.interacting and _launches_are_dear(self.snapshot.device, saved)
         if join and (survey.divisible or dear):
             batches = side_by_side(batches, self.pieces)
         cuts = survey.divisible and not self.interacting
