@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from sgd_dynamics.linalg import Estimate
@@ -111,7 +113,7 @@ class Design:
     def read(self, terms: Terms | Tensor) -> Reading:
         """The mean over all the data. Its error is NaN if a single example or cell was seen."""
         values, cells, noise = terms if isinstance(terms, Terms) else Terms(terms)
-        parts, cells = self.weighted(values), cells if self.cells is None else self.cells
+        parts, cells = self.weighted(values), _coarser(cells, self.cells)
         mean, count = float(parts.mean()), len(parts)
         if not self.factor and self.weights is None:
             return Reading(mean, noise**2)
@@ -131,8 +133,9 @@ class Design:
 
     def _read_cells(self, parts: Tensor, cells: Tensor) -> Reading:
         _, cells, sizes = cells.unique(return_inverse=True, return_counts=True)
-        if self.steps:
-            sizes = sizes.double().mean().expand(len(sizes))
+        if self.steps and self.cells is not None:
+            batches = self.cells.bincount().double()
+            sizes = torch.bincount(cells, batches.mean() / batches[self.cells])
         mean, means = float(parts.mean()), torch.bincount(cells, parts) / sizes
         spread = scatter(mean, sizes.tolist(), means.tolist())
         if self.weights is None:
@@ -143,6 +146,15 @@ class Design:
 
     def stderr(self, terms: Terms | Tensor) -> float:
         return self.read(terms).estimate.stderr
+
+
+def _coarser(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """The smallest cells that split no cell of either kind. Only those are independent."""
+    if first is None or second is None:
+        return second if first is None else first
+    ends = first.numpy(), (second + first.max() + 1).numpy()
+    links = coo_array(([True] * len(first), ends), shape=(ends[1].max() + 1,) * 2)
+    return torch.from_numpy(connected_components(links, directed=False)[1])[first]
 
 
 def scatter(whole: float, sizes: Sequence[float], values: Sequence[float]) -> float:

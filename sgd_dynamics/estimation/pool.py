@@ -157,7 +157,8 @@ class Pool:
         """On the first examples, which are the same at every step."""
         objective = self._objective
         if objective.regroupable:
-            size = max(objective.n // LOSS_PARTS, 2)
+            by_batch = self._design.cells is not None
+            size = objective.chunks.batch_size if by_batch else max(objective.n // LOSS_PARTS, 2)
             table = self._scan(lambda out: torch.cat([out.losses(size), score(out)], dim=1), 2)
             losses = Terms(objective.factor * table[:, 0], table[:, 1].cumsum(0).long())
             self._scores = table[:, 2:]

@@ -106,8 +106,13 @@ class Sample:
         ]
 
     def fisher_curvatures(self, v: Tensor) -> Terms:
-        """vᵀF_z v, known only by chunk."""
-        return self._by_chunk(partial(Graph.fisher_product, vector=self._parts(v)), v)
+        """vᵀF_z v."""
+        objective, chunks, parts = self.objective, self.objective.chunks, self._parts(v)
+        if not objective.separable:
+            return self._by_chunk(partial(Graph.fisher_product, vector=parts), v)
+        with untouched(objective.device):
+            table = chunks.per_example(lambda graph, _: graph.fisher_curvatures(parts)[:, None], 1)
+        return Terms(objective.factor * table[:, 0])
 
     def squared_norms(self, fisher: bool, tol: float, cells: int) -> Terms:
         """The terms of the Fisher trace, or else of the empirical Fisher trace.
@@ -154,17 +159,20 @@ class Sample:
         return Terms(on_host(values) / self._weights, self._cells(lambda size: 1))
 
     def _cells(self, count: Callable[[int], int]) -> Tensor:
-        """Each example's cell, if a chunk of some size is dealt to `count(size)` of them."""
-        rows = self.objective.chunks.rows
-        sizes = [part.stop - part.start for part in rows]
-        pairs = zip(rows, sizes, strict=True)
-        places = torch.arange(max(sizes), device="cpu")
-        return torch.cat([part.start + places[:size] % count(size) for part, size in pairs])
+        """Each example's cell, if a chunk of a size is dealt to up to `count(size)` cells."""
+        chunks = self.objective.chunks.rows
+        return torch.cat([self._dealt(rows, count(rows.stop - rows.start)) for rows in chunks])
+
+    def _dealt(self, rows: slice, count: int) -> Tensor:
+        """Where only batches are independent, a cell holds whole ones or lies within one."""
+        places, batches = torch.arange(rows.stop - rows.start, device="cpu"), self.design.cells
+        own = 0 * places if batches is None else batches[rows] - batches[rows.start]
+        kinds = int(own[-1]) + 1
+        return rows.start + (own + kinds * (places % max(1, count // kinds))) % count
 
     def _squared_norms_by_cell(self, fisher: bool, cells: int) -> Terms:
         """The squared norm of a sum with random signs has the mean of the terms' sum."""
         objective, separable = self.objective, self.objective.separable
-        chunks = objective.chunks
         weights = self._weights.to(objective.dtype).to(objective.device)
 
         def count(size: int) -> int:
@@ -173,19 +181,18 @@ class Sample:
         def norms(graph: Graph, rows: slice) -> Tensor:
             generator, own = chunk_generator(graph, rows, self.seed, 3), weights[rows]
             passes, table = Passes(graph, fisher), torch.zeros_like(own)
-            for cell in range(step := count(graph.size)):
-                members = slice(cell, None, step) if separable else slice(None)
-                scale = torch.zeros_like(own)
-                scale[members] = own[members].sqrt()
-                total = own.new_zeros(())
-                for sign, roots, seeds in passes.sampled(generator, scale if separable else None):
+            dealt = self._dealt(rows, count(graph.size) if separable else 1)
+            repeats = 1 if separable else count(graph.size)
+            for members in (dealt == dealt.unique()[:, None]).to(own).repeat(repeats, 1):
+                scale = members * own.sqrt() if separable else None
+                for sign, roots, seeds in passes.sampled(generator, scale):
                     parts = [p for p in pull(roots, seeds, graph.weights) if p is not None]
-                    total += sign * torch.nn.utils.get_total_norm(parts).square()
-                table[members] += total / (len(own[members]) * (1 if separable else step))
+                    total = sign * torch.nn.utils.get_total_norm(parts).square()
+                    table += members * total / (members.sum() * repeats)
             return (table / own)[:, None]
 
         power = 1 if fisher else 2
-        values = objective.factor**power * chunks.per_example(norms, 1, power)[:, 0]
+        values = objective.factor**power * objective.chunks.per_example(norms, 1, power)[:, 0]
         return Terms(values, self._cells(count if separable else lambda size: 1))
 
     def noise_direction(self, generator: torch.Generator) -> Tensor:

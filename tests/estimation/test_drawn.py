@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import sgd_dynamics as sgd
 from sgd_dynamics.callbacks import CovarianceSpectrum, FisherTrace, HessianEigenvalues
 from sgd_dynamics.estimation.eigenvalues import by_rank
+from sgd_dynamics.estimation.estimator import MATRICES
 from sgd_dynamics.estimation.pool import Pool
 
 N, B, FEATURES = 6144, 32, 6
@@ -69,6 +70,26 @@ def test_errors_are_honest_and_meet_the_accuracy(sharpness):
     found, (_, truth) = records(model, F.cross_entropy, (x, y), 32), closed_forms(model, x, y)
     assert_honest(found, truth, ("hessian/lambda_1", "fisher/trace", "covariance/trace"))
     assert all(record["probe/examples"] < N for record in found)
+
+
+@pytest.mark.parametrize("examples", ["auto", 1024])
+def test_a_callback_gets_every_matrix_of_the_whole_set(examples):
+    model, x, y = problem(2.0)
+    hessian, _ = closed_forms(model, x, y)
+    residuals = model(x).detach().softmax(1) - F.one_hot(y, 3)
+    gradients = (residuals[:, :, None] * x[:, None]).flatten(1).double()
+    matrices = dict.fromkeys(MATRICES, hessian)
+    matrices["empirical_fisher"] = gradients.T @ gradients / N
+    matrices["covariance"] = gradients.T.cov(correction=0)
+
+    def everything(context):
+        tops = {f"{name}/top": context.spectrum(name, 1).estimate(0) for name in MATRICES}
+        return tops | {f"{name}/trace": context.trace(name) for name in MATRICES}
+
+    truth = {f"{name}/top": torch.linalg.eigvalsh(one)[-1] for name, one in matrices.items()}
+    truth |= {f"{name}/trace": one.trace() for name, one in matrices.items()}
+    found = records(model, F.cross_entropy, (x, y), 8, callbacks=[everything], examples=examples)
+    assert_honest(found, truth, accurate=())
 
 
 def test_class_weights_are_measured_in_the_loops_own_batches():
@@ -156,6 +177,22 @@ def test_padding_that_is_not_masked_is_a_mean_over_groupings(masked):
         assert found[0]["hessian/lambda_1"] == pytest.approx(truth, rel=2e-3)
     else:
         assert_honest(found, {"hessian/lambda_1": truth}, ())
+
+
+def test_batches_that_share_a_pass_still_have_errors_of_their_own():
+    """The slope has no layer rule, so its terms come from passes over several examples."""
+    linear, x, y = problem(0.3)
+    model = nn.Sequential(nn.PReLU(init=1.0), linear)
+    order = x.norm(dim=1).argsort()
+    batches = list(zip(x[order].split(16), y[order].split(16), strict=True))
+    _, truth = closed_forms(linear, x, y)
+    p, slope = linear(x).detach().softmax(1), linear(x.clamp(max=0)).detach()
+    own = {
+        "fisher/trace": (p * slope.square()).sum(1) - (p * slope).sum(1).square(),
+        "empirical_fisher/trace": ((p - F.one_hot(y, 3)) * slope).sum(1).square(),
+    }
+    found = records(model, F.cross_entropy, batches, 12, callbacks=[FisherTrace()], batch_size=None)
+    assert_honest(found, {key: truth[key] + terms.mean() for key, terms in own.items()})
 
 
 def test_a_repeated_eigenvalue_counts_as_often_as_it_occurs():

@@ -45,10 +45,12 @@ def test_weights_act_as_copies(normalized, reduction):
     weighted = whole.weighted(whole.examples.take(CHOSEN), COUNTS / 2, group)
     copies = CHOSEN.repeat_interleave(COUNTS)
 
-    def losses(theta):
+    def outputs(theta):
         named = {k: theta[part].view_as(whole.parameters[k]) for k, part in whole.slices.items()}
-        logits = functional_call(model, named, x[copies])
-        return scale * F.cross_entropy(logits, y[copies], reduction="none")
+        return functional_call(model, named, x[copies])
+
+    def losses(theta):
+        return scale * F.cross_entropy(outputs(theta), y[copies], reduction="none")
 
     gradients, dense = (
         jacrev(losses)(whole.theta),
@@ -58,6 +60,12 @@ def test_weights_act_as_copies(normalized, reduction):
     torch.testing.assert_close(weighted.gradient(), gradients.mean(0))
     torch.testing.assert_close(sgd.Hessian(weighted) @ eye, dense)
     torch.testing.assert_close(weighted.curvatures(v, v) @ COUNTS.double() / 16, v @ dense @ v)
+    moves, p = jacrev(outputs)(whole.theta), outputs(whole.theta).softmax(1)
+    curvature = scale * (torch.diag_embed(p) - p[:, :, None] * p[:, None]) / len(copies)
+    fisher = torch.einsum("zai,zab,zbj->ij", moves, curvature, moves)
+    torch.testing.assert_close(sgd.Fisher(weighted) @ eye, fisher)
+    moment = gradients.T @ gradients / len(copies)
+    torch.testing.assert_close(sgd.EmpiricalFisher(weighted) @ eye, moment)
     covariance = gradients.T.cov(correction=0)
     torch.testing.assert_close(sgd.GradientCovariance(weighted) @ eye, covariance)
     top = sgd.GradientCovariance(weighted).top(2, tol=1e-8).values

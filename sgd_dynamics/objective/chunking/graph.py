@@ -39,7 +39,7 @@ class Pullback(NamedTuple):
 class Graph:
     """The user's loss on one chunk. "Example z" below means z's share of that loss.
 
-    With `importance` (size,), `pullback` and batch norm's statistics weigh each example by it.
+    With `importance` (size,), products and batch norm's statistics weigh each example by it.
     """
 
     def __init__(
@@ -51,6 +51,7 @@ class Graph:
         draw: int,
         importance: Tensor | None = None,
     ) -> None:
+        self._weighted = importance is not None
         self._importance = weights[0].new_ones(chunk.size) if importance is None else importance
         self.weights, self.size, self._opaque = weights, chunk.size, survey.penalty_sees_data
         data = snapshot.place((chunk.copy() if survey.changes_input else chunk).data)
@@ -204,9 +205,20 @@ class Graph:
             products[i] = products[i] + more
         return products
 
+    def _moved_heads(self, vector: list[Tensor]) -> list[Tensor]:
+        return or_zeros(pull(self.pullback.gradient, vector, self.pullback.at_heads), self.heads)
+
     def fisher_product(self, vector: list[Tensor]) -> Gradients:
-        moved = or_zeros(pull(self.pullback.gradient, vector, self.pullback.at_heads), self.heads)
-        return pull(self.heads, self.loss_curvature(moved), self.weights)
+        curved = self.loss_curvature(self._moved_heads(vector))
+        curved = self.weigh(curved, self._importance) if self._weighted else curved
+        return pull(self.heads, curved, self.weights)
+
+    def fisher_curvatures(self, vector: list[Tensor]) -> Tensor:
+        """Each example's vectorᵀ·Fisher·vector."""
+        moved = self._moved_heads(vector)
+        terms = zip(self.by_example().layouts, moved, self.loss_curvature(moved), strict=True)
+        parts = ((layout or Layout()).split(a * b, self.size) for layout, a, b in terms)
+        return torch.stack([part.flatten(1).sum(1) for part in parts]).sum(0)
 
 
 def _own_view(tensor: Tensor) -> Tensor:

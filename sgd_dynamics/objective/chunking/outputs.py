@@ -57,9 +57,8 @@ class Outputs:
         """(examples, 2): the loss of each one's part of about `size`, and 1 where a part begins."""
         table = self.chunks.snapshot.theta.new_zeros(self.size, 2)
         pairs = list(zip(self.chunks.survey.layouts, tensors(self.result), strict=True))
-        count = max(1, self.size // size)
-        for part in range(count):
-            rows = slice(self.size * part // count, self.size * (part + 1) // count)
+        ends = [0, *range(size, self.size - size + 1, size), self.size]
+        for rows in map(slice, ends, ends[1:]):
             own = [at.join(at.split(t, self.size)[rows]).clone() if at else t for at, t in pairs]
             table[rows, 0] = self._loss(rows.stop - rows.start, own).detach()
             table[rows.start, 1] = 1
