@@ -7,8 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from sgd_dynamics.charts import Series
-from sgd_dynamics.run.history import History
-from sgd_dynamics.run.verdict.judgement import LEAP
+from sgd_dynamics.run.history import LEAP, History
 from sgd_dynamics.run.verdict.spikes import BRIEF, leap_of_rate
 from sgd_dynamics.stability.events import CONFIRMED
 from sgd_dynamics.stability.readings import Reading

@@ -17,6 +17,7 @@ SCOPE = "The values are for "  # A note that begins so is shown in the verdict's
 CHANGED = f"{SCOPE}the data as it was at each step"
 REDEFINED = f"{SCOPE}the loss as it was at each step"
 SETTLED = 0.2  # A spike has passed once the loss is within this share of its level before.
+LEAP = 1.5  # Learning rates that differ by this factor are not the same rate.
 _BLOW_UP = 100
 
 

@@ -6,6 +6,7 @@ from itertools import takewhile
 from math import inf, isclose, isfinite, nan
 from statistics import median
 
+from sgd_dynamics.stability.events import AFTER_SPIKE
 from sgd_dynamics.stability.readings import Reading, Record, readings
 
 BAND = 0.05
@@ -39,7 +40,9 @@ def find_plateau(records: Iterable[Record], key: str) -> Plateau | None:
     running median of three stays within 5% of it, plus the curve's own jitter. It must cover that
     quarter and four measurements, and its halves must agree to half of that band.
     """
-    kept = [record for record in records if isfinite(record.get(key, nan))]
+    finite = [record for record in records if isfinite(record.get(key, nan))]
+    # Those that a spike has caused are no fair sample, but they count for the range.
+    kept = [record for record in finite if not record.get(AFTER_SPIKE)]
     if len(kept) < FEWEST:
         return None
     steps, values = [record["step"] for record in kept], [record[key] for record in kept]
@@ -57,7 +60,7 @@ def find_plateau(records: Iterable[Record], key: str) -> Plateau | None:
     half = len(stretch) // 2
     if abs(median(stretch[:half]) - median(stretch[-half:])) > band / 2:
         return None
-    return _described(kept[start:], key)
+    return _described([record for record in finite if record["step"] >= steps[start]], key)
 
 
 def _described(stretch: list[Record], key: str) -> Plateau:

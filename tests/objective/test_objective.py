@@ -107,6 +107,8 @@ def test_wrapped_models(data, wrap):
     def never(*_):
         raise AssertionError("compiled")
 
+    if wrap == "script" and not hasattr(torch.jit, "script"):
+        pytest.skip("This PyTorch has no TorchScript.")
     model = mlp(nn.Tanh(), nn.Dropout(0.5))
     plain = copy.deepcopy(model).eval()
     if wrap == "compile in place":

@@ -171,6 +171,13 @@ def plateau_of(values):
     return find_plateau([{"step": 10 * i, "x": value} for i, value in enumerate(values)], "x")
 
 
+def test_measurements_that_spikes_have_caused_widen_a_plateau_but_do_not_end_it():
+    run = [{"step": 100 * i, "x": 5.0} for i in range(8)]
+    run += [{"step": step, "x": 8.0, "probe/after_spike": 1.0} for step in (620, 650)]
+    plateau = find_plateau(sorted(run, key=lambda record: record["step"]), "x")
+    assert (plateau.start, plateau.sharpness, plateau.high) == (0, 5, 8)
+
+
 def test_a_plateau_starts_where_the_rise_ends_and_survives_a_spike():
     values = [1, 2, 3, 4, *[5.05, 4.95] * 4, 7, *[5.0] * 6]
     plateau = plateau_of(values)

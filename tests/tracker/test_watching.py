@@ -200,6 +200,15 @@ def test_one_high_loss_is_a_spike_just_after_a_short_batch_even_if_it_recurs():
     assert not spikes_in([loss or 0.2 for loss in losses])
 
 
+@pytest.mark.parametrize(("rate", "found"), [(0.1, []), (4.0, [50])])
+def test_one_high_loss_is_a_spike_just_after_a_leap_in_the_rate(rate, found):
+    finder, spikes = SpikeFinder(), []
+    for step in range(1, 70):
+        loss = 4.3 if step == 50 else 2.5 + 0.5 * (step % 2)
+        finder.see(Step(step, rate if 47 <= step < 52 else 0.1, loss, math.nan, 1.0), spikes)
+    assert [spike.step for spike in spikes] == found
+
+
 def test_a_steady_warm_up_does_not_look_like_a_leap_across_an_earlier_spike():
     finder, spikes = SpikeFinder(), []
     for step, loss in enumerate([1] * 40 + [9] * 16 + [1] * 6 + [9] * 2, 1):

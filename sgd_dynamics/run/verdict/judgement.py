@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from statistics import median
 
-from sgd_dynamics.run.history import ORDER, History, Spike, legible
+from sgd_dynamics.run.history import LEAP, ORDER, History, Spike, legible
 from sgd_dynamics.run.verdict.losses import setback, settled, still_far_above, thrown_up
 from sgd_dynamics.stability import EVENTS, find_event, find_plateau
 from sgd_dynamics.stability.events import STREAK, counted
@@ -13,7 +13,6 @@ from sgd_dynamics.stability.readings import Reading, reading, readings
 NORM = "probe/gradient_norm"
 CLIMBED, UNLEARNT = 1.5, 0.95  # times the first value
 OVERSHOOT = 0.8
-LEAP = 1.5  # Learning rates that differ by this factor are not the same rate.
 FLAT = 0.1  # times the limit
 AFTERMATH = 4  # Steps in which a short batch can show, as momentum draws its step out.
 

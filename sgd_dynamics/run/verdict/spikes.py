@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from sgd_dynamics.run.history import Spike
-from sgd_dynamics.run.verdict.judgement import LEAP, Judgement
+from sgd_dynamics.run.history import LEAP, Spike
+from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.stability.readings import readings, rounded
 
 MOST_LISTED = 5

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from sgd_dynamics.run import Spike
-from sgd_dynamics.run.history import SETTLED
+from sgd_dynamics.run.history import LEAP, SETTLED
 from sgd_dynamics.tracker.watch.rows import Step
 
 # The usual level is the median of LEVEL steps, and the usual scatter the largest change between
@@ -93,8 +93,10 @@ class SpikeFinder:
         column, rise, floor = _QUANTITIES[name]
         if name != "loss" and math.isfinite(step.loss):
             rise = ALONE
-        # A gap is an epoch's short last batch. Its step is suspect, so one high value is enough.
-        previous = self.previous if self.previous and self.previous[0] == step.step - 1 else step
+        # One high value is enough after a leap in the rate, or after an epoch's short last batch.
+        leapt = max(self.rates[:-1], default=0) > LEAP * self.rates[0]
+        previous = self.previous if self.previous and not leapt else step
+        previous = previous if previous[0] == step.step - 1 else step
         value, before = step[column], previous[column]
         recent = [past[column] for past in self.history[-LAG - LEVEL : -LAG]]
         level = sorted(recent)[LEVEL // 2]
