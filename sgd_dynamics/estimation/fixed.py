@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sgd_dynamics.estimation.estimator import Spectrum, Subject, covariance_terms, floored_norm
 from sgd_dynamics.estimation.parts import PARTS, with_subset_error
-from sgd_dynamics.estimation.sample import Sample, uniform_design, varies
+from sgd_dynamics.estimation.sample import Sample, uniform_design
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.statistics import Terms
@@ -37,8 +37,7 @@ class FixedSubset:
     def basics(self) -> dict[str, Any]:
         # First, since it keeps the graphs for the loss.
         norm = self.objective.shards.norm(self.objective.gradient())
-        drawn = varies(self.objective) or self.objective.examples.augmented
-        if drawn and math.isfinite(norm):
+        if self.design.factor and math.isfinite(norm):
             loss = Estimate(self.loss, self.design.stderr(self._sample.losses()))
             return {"probe/loss": loss, "probe/gradient_norm": self.gradient_norm(None, None)}
         return {"probe/loss": self.loss, "probe/gradient_norm": norm}

@@ -92,6 +92,15 @@ def test_a_callback_gets_every_matrix_of_the_whole_set(examples):
     assert_honest(found, truth, accurate=())
 
 
+def test_a_fixed_subsets_loss_and_gradient_norm_have_its_error():
+    model, x, y = problem()
+    y = y.where(torch.arange(N) % 3 > 0, 0)
+    loss = F.cross_entropy(model(x), y)
+    norm = torch.autograd.grad(loss, model.weight)[0].norm()
+    found = records(model, F.cross_entropy, (x, y), 16, callbacks=[], examples=512)
+    assert_honest(found, {"probe/loss": loss.item(), "probe/gradient_norm": norm.item()})
+
+
 def test_class_weights_are_measured_in_the_loops_own_batches():
     (model, x, y), classes = problem(), torch.tensor([1.0, 2.0, 4.0])
     weights = classes[y].view(-1, B)
