@@ -17,7 +17,7 @@ from sgd_dynamics.estimation.estimator import MATRICES, Estimator, Spectrum, Sub
 from sgd_dynamics.estimation.fixed import FixedSubset
 from sgd_dynamics.estimation.pairs import worth_drawing
 from sgd_dynamics.estimation.round_traces import RoundTraces
-from sgd_dynamics.estimation.sample import uniform_design
+from sgd_dynamics.estimation.sample import Sample, uniform_design
 from sgd_dynamics.linalg import Eigenpairs, Estimate
 from sgd_dynamics.linalg.shards import local
 from sgd_dynamics.objective import Objective
@@ -162,6 +162,13 @@ class Context:
     def stderr(self, per_example: Tensor) -> float:
         """The standard error of the mean of `objective`'s (m,) values, as that over all n."""
         return uniform_design(self.objective, self.population).stderr(per_example)
+
+    def curvature_stderr(self, v: Tensor) -> float:
+        """That of `objective`'s vᵀHv, and so of an eigenvalue whose vector is v."""
+        design = uniform_design(self.objective, self.population)
+        if not design.factor:
+            return 0.0
+        return design.stderr(Sample(self.objective, design).curvatures(v[:, None], [(0, 0)])[0])
 
     # The matrices
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.callbacks.context import Context
-from sgd_dynamics.estimation.parts import halves
+from sgd_dynamics.curvature import Hessian
+from sgd_dynamics.estimation.parts import halves, with_subset_error
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.samplers import Incremental
@@ -22,6 +23,7 @@ from sgd_dynamics.theory.drift.hypotheses import outside_the_theory
 from sgd_dynamics.theory.drift.local_model import LocalModel
 from sgd_dynamics.theory.drift.regularizer import sampled_trace
 from sgd_dynamics.theory.drift.sums import Found, sampled_drift
+from sgd_dynamics.theory.fluctuations import half_trace_gradient
 from sgd_dynamics.theory.saddles.prediction import overlaps
 from sgd_dynamics.theory.sgd_epoch import Epoch
 
@@ -78,11 +80,13 @@ class DriftSize(_Sampling):
         length, gd = found.drift.length(), Estimate(float(found.gd_step.norm()))
         if context.subset_factor:
             length, gd = self._on_all_data(context, epoch, found)
+        decay = local.weight_decay * context.objective.theta
+        norm = context.uniform.estimator.gradient_norm(None, decay)
         return {
             "drift/length": length,
             "drift/gd_length": gd,
             "drift/ratio": _ratio(length, gd),
-            "drift/locality": epoch.c * float(local.gradient().norm()),
+            "drift/locality": Estimate(epoch.c * norm.value, epoch.c * norm.stderr),
             **_scope(context),
         }
 
@@ -123,21 +127,33 @@ class SaddleOverlap(_Sampling):
     """The bottom eigenvalue, the overlap |u| of its eigenvector v, and the speed |v·D| along it."""
 
     def __call__(self, context: Context) -> dict[str, Any]:
-        bottom = context.hessian.bottom(1, tol=1e-2, vector_tol=0.1)
-        v = bottom.vectors[:, 0]
-        values = {"saddle/eigenvalue": bottom.values[0], "saddle/converged": bottom.converged}
-        each = overlaps(context.objective, v)
-        u = {"saddle/u": Estimate(abs(float(each.mean())), context.stderr(each))}
-        epoch = _epoch(context)
+        bottom, epoch = context.hessian.bottom(1, tol=1e-2, vector_tol=0.1), _epoch(context)
+        objective, v = context.objective, bottom.vectors[:, 0]
+        values: dict[str, Any] = {
+            "saddle/eigenvalue": Estimate(float(bottom.values[0]), context.curvature_stderr(v)),
+            "saddle/converged": bottom.converged,
+        }
+        each, pushes = overlaps(objective, v), {}
+        along = {"saddle/u": Estimate(abs(float(each.mean())), context.stderr(each))}
+        if context.subset_factor and each.isfinite().all():
+            mean = objective.hessian_product(objective.gradient())
+            pushes["saddle/u"] = half_trace_gradient(objective) + mean
         if isinstance(epoch, str):
-            return {**values, **u, "drift/note": epoch}
-        found = self._drift(context, epoch)
-        push = found.drift.along(v)
-        subset = 0.0
-        if context.subset_factor:
-            subset = context.stderr(_drift_terms(context.objective, epoch, found, v))
-        speed = Estimate(abs(push.value), math.hypot(push.stderr, subset))
-        return {**values, **u, "saddle/speed": speed, **_scope(context)}
+            values["drift/note"] = epoch
+        else:
+            found, subset = self._drift(context, epoch), 0.0
+            if context.subset_factor:
+                subset = context.stderr(_drift_terms(objective, epoch, found, v))
+            push, pushes["saddle/speed"] = found.drift.along(v), found.drift.value
+            along["saddle/speed"] = Estimate(abs(push.value), math.hypot(push.stderr, subset))
+            values |= _scope(context)
+
+        def turned(part: Objective) -> dict[str, Estimate]:
+            """Along the vector that other examples would give."""
+            other = Hessian(part).bottom(1, bottom, tol=1e-2).vectors[:, 0]
+            return along | {k: Estimate(abs(float(other.to(w) @ w))) for k, w in pushes.items()}
+
+        return values | with_subset_error(objective, context.subset_factor, along, turned, along)
 
 
 def _drift_terms(objective: Objective, epoch: Epoch, found: Found, v: Tensor) -> Tensor:

@@ -38,11 +38,10 @@ class BottomEigenvalue:
         fits = start is not None and len(start) == objective.dim
         pairs = context.hessian.bottom(1, start if fits else None)
         context.state["start/bottom"] = vector = pairs.vectors[:, 0]
-        stderr = float("nan") if context.subset_factor else 0.0
-        if context.subset_factor and objective.separable:
-            stderr = context.stderr(objective.curvatures(vector, vector))
         return {
-            "hessian/lambda_min": Estimate(float(pairs.values[0]), stderr),
+            "hessian/lambda_min": Estimate(
+                float(pairs.values[0]), context.curvature_stderr(vector)
+            ),
             "hessian/lambda_min_converged": pairs.converged,
         }
 

@@ -121,3 +121,20 @@ def test_the_noise_of_a_subset_does_not_lengthen_the_drift_or_gds_step():
         assert sum(record[key] for record in records) / 8 == pytest.approx(expected, rel=0.15)
         for record in records:
             assert_within(record, key, expected, 0.5)
+
+
+def test_a_subsets_errors_cover_its_eigenvalue_its_gradient_and_its_vectors_turning():
+    problem = Quadratics.random([-1.0, -0.6, 0.5, 3.0], 1600, spread=0.5, slope=3.0)
+    values, vectors = torch.linalg.eigh(problem.hessians.mean(0))
+    truth = {
+        "saddle/eigenvalue": values[0],
+        "saddle/u": (problem.hessians @ vectors[:, 0] * problem.gradients).sum(1).mean().abs(),
+        "saddle/speed": (problem.formula(0.02, 5) @ vectors[:, 0]).abs(),
+        "drift/locality": 0.1 * problem.gradients.mean(0).norm(),
+    }
+    orders = [torch.randperm(1600) for _ in range(8)]
+    shuffled = (Quadratics(problem.hessians[order], problem.gradients[order]) for order in orders)
+    records = [first_record(each, 320, 320, callbacks=CALLBACKS[1:]) for each in shuffled]
+    for key, value in truth.items():
+        scores = torch.tensor([(r[key] - value) / r[f"{key}_stderr"] for r in records])
+        assert 0.1 < scores.square().mean().sqrt() < 2, key
