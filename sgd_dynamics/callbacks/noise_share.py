@@ -10,6 +10,7 @@ from torch import Tensor
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.callbacks.context import Context
 from sgd_dynamics.curvature import Hessian
+from sgd_dynamics.estimation.parts import with_subset_error
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.samplers import SAMPLERS
@@ -52,21 +53,24 @@ class NoiseShare:
         if not top.values[0] > 0:
             return {"flow/note": "No noise share: the loss has no positive curvature."}
         # A longer step than 1/λ₁ would damp the sharpest direction less, or not at all.
-        objective, rate = context.objective, min(context.lr, 1 / float(top.values[0]))
-        for _ in range(self.settle):
-            objective = objective.at(objective.theta - rate * objective.gradient())
-        slope = _relative_slope(objective, top.vectors)
-        # g has been damped by these steps. A push of f along a sharp direction fades as fast.
-        lasting = slope
-        for _ in range(self.settle):
-            lasting = lasting - rate * objective.hessian_product(lasting)
+        rate = min(context.lr, 1 / float(top.values[0]))
+        objective, slope, lasting = self._settled(context.objective, rate, top.vectors)
         generator = torch_generator(context.step)
         probes = (
             probe_force(objective, response, generator, PROBE_TOL) for _ in range(self.probes)
         )
-        flattening = Estimate.mean_of(context.lr * torch.stack([lasting @ p.force for p in probes]))
-        each = -context.lr * objective.slopes(slope)
-        sharpening = Estimate(float(each.mean()), context.stderr(each))
+        forces = context.lr * torch.stack([probe.force for probe in probes])
+
+        def changes(at: Objective, slope: Tensor, lasting: Tensor) -> dict[str, Estimate]:
+            sharpening = Estimate(-context.lr * float(at.gradient() @ slope))
+            return {"sharpening": sharpening, "flattening": Estimate.mean_of(forces @ lasting)}
+
+        sharpening, flattening = with_subset_error(
+            context.objective,
+            context.subset_factor,
+            changes(objective, slope, lasting),
+            lambda part: changes(*self._settled(part, rate, top.vectors)),
+        ).values()
         return {
             "flow/sharpening": sharpening,
             "flow/flattening": flattening,
@@ -74,6 +78,18 @@ class NoiseShare:
             "flow/noise_share": _share(flattening, sharpening),
             "flow/outside_theory": bool(outside_the_theory(context.objective)),
         }
+
+    def _settled(
+        self, objective: Objective, rate: float, start: Tensor
+    ) -> tuple[Objective, Tensor, Tensor]:
+        """The objective after the steps of GD, ∇ ln λ₁ there, and what lasts of that slope."""
+        for _ in range(self.settle):
+            objective = objective.at(objective.theta - rate * objective.gradient())
+        slope = lasting = _relative_slope(objective, start)
+        # g has been damped by these steps. A push of f along a sharp direction fades as fast.
+        for _ in range(self.settle):
+            lasting = lasting - rate * objective.hessian_product(lasting)
+        return objective, slope, lasting
 
 
 def _relative_slope(objective: Objective, start: Tensor) -> Tensor:
@@ -86,7 +102,7 @@ def _relative_slope(objective: Objective, start: Tensor) -> Tensor:
 
 
 def _running_total(context: Context, flattening: Estimate) -> Estimate:
-    """By the trapezoid rule over the measurements. Its standard error is that of the probes."""
+    """By the trapezoid rule over the measurements. Their errors count as independent."""
     earlier = [record for record in context.records if "flow/flattening" in record]
     steps = torch.tensor([*(record["step"] for record in earlier), context.step]).double()
     weights = (torch.cat([steps[1:], steps[-1:]]) - torch.cat([steps[:1], steps[:-1]])) / 2

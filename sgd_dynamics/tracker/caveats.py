@@ -87,6 +87,9 @@ def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:
         yield "The optimizer maximizes, so the loss that was measured is the negative of yours."
     elif True in ascending:
         yield "Some weights maximize the loss that the others minimize, so no step descends it."
+    trained = [p for one in optimizers for group in one.param_groups for p in group["params"]]
+    if len(set(trained)) < len(trained):
+        yield "A weight is listed twice in the optimizers, and so stepped twice. List it once."
     if context.update is None:
         yield (
             f"No threshold is known for {setting.optimizer} with these options; "
@@ -94,7 +97,6 @@ def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:
         )
         return
     measured = set(objective.parameters.values())
-    trained = (p for one in optimizers for group in one.param_groups for p in group["params"])
     if any(p.requires_grad and p not in measured for p in trained):
         yield "Only some of the trained parameters are measured: the true sharpness may be higher."
     if not objective.sharded and objective.kinks and not setting.obstacle("proposition_8"):

@@ -29,7 +29,8 @@ from sgd_dynamics.tracker.watch import Watcher
 
 MOVED = (
     "The weights changed after the last step, as when a checkpoint is restored, an adapter is "
-    "merged or a target network is renewed. Do that after the tracker has closed."
+    "merged, a target network is renewed or another optimizer takes over. Do that after the "
+    "tracker has closed."
 )
 ADJUSTED = (
     f"{SCOPE}the weights after the loop has adjusted them, as a projection does. The stability "

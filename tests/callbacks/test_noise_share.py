@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import sgd_dynamics as sgd
 from tests.theory.networks import Valley, mean_loss, signs
+from tests.tracker.training import dataset, network
 
 LR, CURVATURE = 0.1, 5.0
 VARIANCE = LR / (2 * CURVATURE * (2 - LR * CURVATURE))
@@ -49,3 +51,19 @@ def test_the_total_adds_up_the_flattening_and_a_falling_sharpness_has_no_share()
 def test_a_run_outside_the_theory_gets_the_reason_and_no_number(options, reason):
     (record,) = records(Valley([CURVATURE], [0.01]), **options)
     assert reason in record["flow/note"] and "flow/flattening" not in record
+
+
+def test_a_subsets_error_covers_the_slope_of_its_own_eigenvalue():
+    model, data = network(), dataset(2048).tensors
+    optimizer = torch.optim.SGD(model.parameters(), lr=LR)
+    options = {"batch_size": 32, "sampler": sgd.RandomReshuffle(2048)}
+    options["callbacks"] = [sgd.callbacks.NoiseShare(probes=2, settle=2)]
+    whole, *subsets = (
+        sgd.track(
+            model, optimizer, F.cross_entropy, data, examples=m, seed=seed, **options
+        ).measure()
+        for seed, m in enumerate([None, *[512] * 8])
+    )
+    key = "flow/sharpening"
+    scores = torch.tensor([(r[key] - whole[key]) / r[f"{key}_stderr"] for r in subsets])
+    assert 0.3 < scores.square().mean().sqrt() < 2

@@ -243,6 +243,11 @@ def test_a_spike_that_took_long_to_make_up_for_gets_advice():
     assert "level by step 520" in lines and "bad batch near step 300" in lines
 
 
+def test_a_small_fall_is_not_dated_from_the_start():
+    lines = opening(with_losses(run_of([2, 3, 4, 4]), [2, 1.9, 1.8, 1.75]))
+    assert "which is little" in lines and "since step" not in lines
+
+
 @pytest.mark.parametrize("probe", [0.3, 1.0])
 def test_a_loss_that_stalls_gets_no_all_clear(probe):
     watched = [{"step": 500, "update/ratio": probe, "update/ratio_stderr": 0.05}]

@@ -72,6 +72,8 @@ def course(judged: Judgement, at_edge: bool) -> tuple[str, str]:
     if last.value > SLOW * first.value > 0:
         return f"{fell}, so by less than a tenth.", _after_stall(judged, at_edge, calm)
     if (since := stalled(judged.run)) is not None:
+        if since == first.step:
+            return f"{fell}, which is little.", _after_stall(judged, at_edge, calm)
         spike = serious_spike(judged, at_edge)
         if spike and spike.step > since and not at_edge:
             lost = f"{fell}, but little since step {since:,}, and the spike came in between."

@@ -4,14 +4,26 @@ import math
 from collections.abc import Sequence
 
 import torch
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 FALSE_ALARMS = 1e-6  # for each statistic at each step
 
 
-def departs(steps: Sequence[Sequence[float]], harmless: float, shared: float = 0.0) -> bool:
-    """Whether a statistic's mean is far from zero. All steps may have an error `shared`."""
+def departs(
+    steps: Sequence[Sequence[float]],
+    harmless: float,
+    shared: float = 0.0,
+    noise: Sequence[Sequence[float]] = (),
+) -> bool:
+    """Whether a statistic's mean is far from zero. All steps may have an error `shared`.
+
+    Values that are little more than signs often agree by chance. Their `noise` is then needed:
+    the variance that each would have if there were no difference.
+    """
     table = torch.tensor(steps, device="cpu")
-    chance = stdtrit(len(table) - 1, 1 - FALSE_ALARMS) * table.std(0) / math.sqrt(len(table))
+    spread = stdtrit(len(table) - 1, 1 - FALSE_ALARMS) * table.std(0)
+    if noise:
+        spread = spread.maximum(ndtri(1 - FALSE_ALARMS) * table.new_tensor(noise).mean(0).sqrt())
+    chance = spread / math.sqrt(len(table))
     allowed = (chance.square() + shared**2).sqrt().clamp(min=harmless)
     return bool((table.mean(0).abs() > allowed).any())

@@ -47,7 +47,8 @@ def compare(step: Evidence, factor: float, turn: int) -> None:
         [[slopes / factor for slopes in _slopes(calls)], _slopes(ours.calls[:1])],
         [tensors(step.matched)[-1:], [tensors(batch)[-1] for batch in batches]],
     ]
-    step.findings.differences = [value for pair in sides for value in _differences(*pair)]
+    table = torch.cat([_differences(*pair) for pair in sides], dim=1)
+    step.findings.differences, step.findings.noise = table.tolist()
     if _draws_evenly(loss) and len(groups) >= BATCHES and 0 < theirs < EASIER * ours.loss:
         step.findings.easier = all(theirs < EASIER * trial.loss for trial in trials)
 
@@ -76,20 +77,25 @@ def _slopes(calls: list[Call]) -> list[Tensor]:
     return [call.cotangents[min(call.cotangents)] for call in calls if call.cotangents]
 
 
-def _differences(theirs: list[Tensor], ours: list[Tensor]) -> list[float]:
-    """For each statistic of the rows, the distance of its two means over its spread."""
+def _differences(theirs: list[Tensor], ours: list[Tensor]) -> Tensor:
+    """For each statistic of the rows, the distance of its two means over its spread.
+
+    A second row has that distance's variance if the rows were dealt to the two sides at random.
+    """
     if not (theirs and ours and all(t.dim() and t.numel() for t in (*theirs, *ours))):
-        return [0.0] * WIDTH
+        return torch.zeros(2, WIDTH, device="cpu")
     a, b = (torch.cat(list(map(row_statistics, side)))[:, :WIDTH] for side in (theirs, ours))
     both = torch.cat([a, b])
     both[:, 1::2] = both[:, 1::2].sqrt()
     spread = both.std(0) + HARMLESS * both[:, 1].mean()
-    return ((both[: len(a)].mean(0) - both[len(a) :].mean(0)) / spread).nan_to_num(0).tolist()
+    distance = (both[: len(a)].mean(0) - both[len(a) :].mean(0)) / spread
+    noise = both.var(0) * (1 / len(a) + 1 / len(b)) / spread**2
+    return torch.stack([distance, noise]).nan_to_num(0).cpu()
 
 
 @dataclass
 class Resemblance:
-    """`differences` are the latest steps', and `unlike` says that they once were no chance.
+    """`differences` and `noise` are the latest steps', and `unlike` once found them no chance.
 
     `easier` counts the latest steps in a row whose loss was far lower than ours.
     """
@@ -97,6 +103,7 @@ class Resemblance:
     differences: list[list[float]] = field(default_factory=list)
     unlike: bool = False
     easier: int = 0
+    noise: list[list[float]] = field(default_factory=list)
 
     @property
     def undecided(self) -> bool:
@@ -113,5 +120,7 @@ class Resemblance:
             return
         self.easier = self.easier + 1 if findings.easier else 0
         self.differences = [*self.differences, findings.differences][-KEPT_STEPS:]
+        self.noise = [*self.noise, findings.noise][-KEPT_STEPS:]
         if len(self.differences) >= FEWEST_STEPS:
-            self.unlike |= departs(self.differences, HARMLESS, 4 / math.sqrt(max(examples, 1)))
+            shared = 4 / math.sqrt(max(examples, 1))
+            self.unlike |= departs(self.differences, HARMLESS, shared, self.noise)
