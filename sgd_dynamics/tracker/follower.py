@@ -200,7 +200,7 @@ class Follower(Measurer):
             self._journal.send()
 
     def _check_again(self, optimizer: Optimizer) -> None:
-        if not self.check.wants_step():
+        if not self.check.wants_step(self.step + 1):
             return
         self.watcher.receive(self.run)
         with self._recorder.timed():

@@ -60,13 +60,23 @@ class Index:
     def __len__(self) -> int:
         return len(self._places)
 
+    @property
+    def distinct(self) -> list[int]:
+        """The places of the examples that have no twin."""
+        return sorted(set(self._places.values()) - self.twins)
+
     @cached_property
-    def scores(self) -> Tensor:
-        """Statistics of each example and their negatives, centred and in standard deviations."""
+    def deviations(self) -> Tensor:
+        """Statistics of each example, centred and in standard deviations."""
         dense = (t for t in self._tensors if t.layout == torch.strided and not t.is_complex())
         table = torch.cat(list(map(row_statistics, dense)), dim=1).double()
         spread = table.std(0) + 1e-4 * table.abs().mean(0)  # Rounding is no spread.
-        table = ((table - table.mean(0)) / spread).nan_to_num(0).clamp(-3, 3)
+        return ((table - table.mean(0)) / spread).nan_to_num(0)
+
+    @cached_property
+    def scores(self) -> Tensor:
+        """The same with outliers held in, and their negatives."""
+        table = self.deviations.clamp(-3, 3)
         return torch.cat([table - table.mean(0), table.mean(0) - table], dim=1)
 
     def may_hold(self, tensor: Tensor, rows: int) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 import torch
-from scipy.special import ndtri, stdtrit
+from scipy.special import betainc, ndtri, stdtrit
 
 FALSE_ALARMS = 1e-6  # for each statistic at each step
 
@@ -27,3 +27,8 @@ def departs(
     chance = spread / math.sqrt(len(table))
     allowed = (chance.square() + shared**2).sqrt().clamp(min=harmless)
     return bool((table.mean(0).abs() > allowed).any())
+
+
+def at_least(hits: float, trials: float, chance: float) -> float:
+    """The chance of so many `hits` or more. Neither count need be whole."""
+    return float(betainc(hits, trials - hits + 1, chance)) if hits > 0 else 1.0

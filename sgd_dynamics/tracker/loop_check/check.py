@@ -7,10 +7,13 @@ from typing import Any
 from torch.optim import Optimizer
 
 from sgd_dynamics.objective.collectives import gather
+from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.tracker.loop_check import words
+from sgd_dynamics.tracker.loop_check.census import Look
 from sgd_dynamics.tracker.loop_check.changes import Shape
 from sgd_dynamics.tracker.loop_check.glance import Glance
 from sgd_dynamics.tracker.loop_check.later import OPENING, LaterCheck
+from sgd_dynamics.tracker.loop_check.witness import Witness
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 # Checks come at measurements, after a spike, when a glance sees a change, and else at gaps of a
@@ -53,7 +56,7 @@ class LoopCheck(LaterCheck):
             return
         gap, census = step - self._checked_at, self._census
         turning = self._tail.wants(step - self._origin)
-        young = step - self._origin <= FIRST_LOOKS
+        young = step - self._origin <= FIRST_LOOKS or self._tallies
         changed = self._glanced[:1] != self._glanced[-1:] and gap >= step // 32
         wanted = (measured or gap >= min(LONGEST_GAP, step // 4)) and gap >= SHORTEST_GAP
         data = self._loss.data
@@ -91,7 +94,7 @@ class LoopCheck(LaterCheck):
     def spoil_count(self) -> None:
         self._rhythm.spoil()
 
-    def wants_step(self) -> bool:
+    def wants_step(self, step: int) -> bool:
         """Whether `repeat` is to be called. A step that was watched in vain is let go."""
         if self._waiting and self._witness:
             new = bool(self._kind and not self._kind.examined)
@@ -99,6 +102,8 @@ class LoopCheck(LaterCheck):
             self._rhythm.waited += 1
             self._rhythm.checks += self._due
             if not self._due:
+                if self._tallies and self._first and self._first.direct:
+                    self._take_looks(step, _looks_at(self._witness, self._loss))
                 self._witness.rest()
         return self._due
 
@@ -129,6 +134,12 @@ class LoopCheck(LaterCheck):
         """Else the first step has shown that loss_fn leaves out the same rows."""
         size = Shape.measured(self._loss).size
         return bool(self._first and self._first.smallest == size < self._loss.setting().n)
+
+
+def _looks_at(witness: Witness, loss: LoopLoss) -> list[Look]:
+    calls = (call for portion in witness.portions for call in portion.calls[:1])
+    looks = (Look.at(loss, call.rows or 0, [], tensors(call.inputs)) for call in calls)
+    return list(filter(None, looks))
 
 
 def _glances_at(step: int) -> bool:

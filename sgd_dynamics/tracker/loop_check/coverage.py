@@ -4,12 +4,14 @@ Of m examples, H even draws leave about m·exp(−H/m) unseen, and a shuffle lea
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from sgd_dynamics.tracker.loop_check.census import Index, Look
+from sgd_dynamics.tracker.loop_check.chance import FALSE_ALARMS, at_least
 
 DEVIATIONS, HARMLESS, UNEVEN = 4.0, 0.03, 1.15
 ECHOED = 4  # So many batches with further steps, beside as many without, are an uneven draw.
@@ -23,8 +25,8 @@ SLACK, TILTED = 0.3, 50.0
 class Coverage:
     """Since step `since`: `draws` of our examples, of `due` ones, and each one's count in `seen`.
 
-    `lump` is the most that one look drew, if steps were left out between looks: in a fixed order
-    examples then come back in whole batches. `partial` says that too many have stayed unseen,
+    `came` has the step at which each was last drawn. `returns` are the sum and the sum of squares
+    of how many came back together. `partial` says that too many have stayed unseen,
     or that the draws favour one kind of example: `tilts` are those sums, all small at `level_at`.
     """
 
@@ -32,7 +34,8 @@ class Coverage:
     latest: int = 0
     draws: int = 0
     due: float = 0.0
-    lump: int = 1
+    came: dict[int, int] = field(default_factory=dict)
+    returns: tuple[int, int] = (1, 1)
     echoes: int = 0
     repeated: int = 0
     single: int = 0
@@ -41,6 +44,11 @@ class Coverage:
     partial: bool = False
     tilts: list[float] = field(default_factory=list)
     level_at: int = 0
+
+    @property
+    def lump(self) -> float:
+        """How many examples are drawn as one: a whole batch, if the batches never change."""
+        return self.returns[1] / self.returns[0]
 
     def see(
         self,
@@ -67,7 +75,7 @@ class Coverage:
             self.draws += len(new or look.places)
             found = look.given or len(look.places)
             self.due += look.due * (len(new or look.places) / found if found else 1)
-            self.lump = max(self.lump, len(look.places) * (step > self.latest + 3))
+            self._count_returns(step, new or set(look.places))
             if shuffled and new:
                 self._tilt(step, index.scores[list(new)])
             for place in look.places:
@@ -75,11 +83,11 @@ class Coverage:
         self.latest, count = step, len(index)
         unseen, chance = count - len(self.seen), math.exp(-self.draws / count)
         allowed = count * (spare + HARMLESS)
-        scatter = math.sqrt(self.lump * count * chance * (1 - chance))
         # Examples that the loop alters are never seen, but they are trained on.
         recognized = self.draws >= self.due * (0.95 if index.share == 1 else 0.6)
-        few = unseen > allowed + count * chance + DEVIATIONS * scatter
-        if min(self.repeated, self.single) >= ECHOED:
+        few = at_least((unseen - allowed) / self.lump, count / self.lump, chance) < FALSE_ALARMS
+        twice = at_least(self.repeated, self.repeated + self.single, min(self.lump / count, 1))
+        if min(self.repeated, self.single) >= ECHOED and twice < FALSE_ALARMS:
             self.partial = True
         elif recognized and max(self.tilts, default=0) > TILTED and not self.partial:
             self.partial, self.since = True, max(self.since, self.level_at + 1)
@@ -87,6 +95,11 @@ class Coverage:
             self.restart(step)
         elif recognized and (few or (not index.twins and self._repeats_too_often(count, spare))):
             self.partial = True
+
+    def _count_returns(self, step: int, places: set[int]) -> None:
+        groups = Counter(self.came[place] for place in places if place in self.came).values()
+        self.returns = self.returns[0] + sum(groups), self.returns[1] + sum(g * g for g in groups)
+        self.came |= dict.fromkeys(places, step)
 
     def _tilt(self, step: int, scores: Tensor) -> None:
         excess = (scores - SLACK).sum(0)
@@ -100,4 +113,5 @@ class Coverage:
         return pairs > UNEVEN * even + (1 + DEVIATIONS) * self.lump * (1 + math.sqrt(even))
 
     def restart(self, step: int) -> None:
-        vars(self).update(vars(Coverage(step, step, before=self.before, echoes=self.echoes)))
+        kept = {name: getattr(self, name) for name in ("before", "echoes", "came", "returns")}
+        vars(self).update(vars(Coverage(step, step, **kept)))

@@ -136,10 +136,15 @@ class FirstCheck:
         self._census.see(step, looks, self._loss.setting().full_batch)
         whole_step = len(looks) >= min(self._loss.data.accumulate, self._loss.batches)
         if whole_step and self._loss.ranks == 1:  # A rank of several may keep to its own shard.
-            index, step_size = index_of(examples), self._loss.data.rank_batch_size
-            spare = examples.population % step_size / examples.population
             turning = (step - 1) % self._loss.setting().steps_per_epoch == 0
-            self._coverage.see(step, looks, index, spare, turning, self._loss.shuffled)
+            index = index_of(examples)
+            self._coverage.see(step, looks, index, self._spare, turning, self._loss.shuffled)
+
+    @property
+    def _spare(self) -> float:
+        """The share of the examples that an epoch of whole steps leaves over."""
+        data = self._loss.data
+        return data.examples.population % data.rank_batch_size / data.examples.population
 
     def _compare_afterwards(
         self, findings: Findings, left: dict[Tensor, Tensor], optimizer: Optimizer

@@ -22,6 +22,7 @@ from sgd_dynamics.tracker.loop_check.resemblance import Resemblance
 from sgd_dynamics.tracker.loop_check.rhythm import Kind, Rhythm
 from sgd_dynamics.tracker.loop_check.switches import Switches
 from sgd_dynamics.tracker.loop_check.tail import Tail
+from sgd_dynamics.tracker.loop_check.tally import Tally
 from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss
 
 MOST_LOOKS = 3  # An odd step is followed by more looks, to see whether it lasts.
@@ -53,6 +54,7 @@ class LaterCheck(FirstCheck):
         self._agreeing = 0  # Steps in a row that were, since the latest doubt.
         self._pattern, self._resemblance, self._loaders = Pattern(), Resemblance(), Loaders(loss)
         self._favour, self._grouping, self._tail = Favour(), Grouping(), Tail()
+        self._tally = Tally()
         self._turns: list[changes.Turn] = []
         self._followed = self._drifts = False  # Whether steps have changed once, and again.
         self._rhythm, self._counted = Rhythm(), loss.data
@@ -71,6 +73,7 @@ class LaterCheck(FirstCheck):
             "resemblance": self._resemblance,
             "rhythm": self._rhythm,
             "tail": self._tail,
+            "tally": self._tally,
             "favour": self._favour,
             "grouping": self._grouping,
         }
@@ -81,13 +84,13 @@ class LaterCheck(FirstCheck):
         if not (state and state["first"] and state["first"]["passes"] and self._witness):
             self.remove()
             return
-        names = {one.name for one in fields(Findings)} & state["first"].keys()
-        self._first, self.settled = Findings(**{name: state["first"][name] for name in names}), True
+        self._first, self.settled = _restored(Findings, state["first"]), True
         for name in _PLAIN:
             setattr(self, name, state.get(name.lstrip("_"), getattr(self, name)))
         self._odd = [Shape(*shape) for shape in state["odd"]]
         self._census = Census(**state.get("census", {}))
-        self._coverage = Coverage(**state.get("coverage", {}))
+        self._coverage = _restored(Coverage, state.get("coverage", {}))
+        self._tally = Tally(**state.get("tally", {"done": True}))
         self._switches = Switches(self._loss, enabled=False)
         self._switches.found = state.get("switched", False)
         self._pattern = Pattern(**state.get("pattern", {}))
@@ -178,6 +181,7 @@ class LaterCheck(FirstCheck):
         if self._counted is not self._loss.data:  # It was read again.
             self._counted = self._loss.data
             self._census.restart()
+            self._tally = Tally(done=step - self._origin > OPENING)
             self._coverage.restart(step)
             self._resemblance = Resemblance(unlike=self._resemblance.unlike)
         self._take_looks(step, findings.looks)
@@ -214,6 +218,17 @@ class LaterCheck(FirstCheck):
             if rows := self._tail.see(step - self._origin, looks, loss):
                 loss.follow(replace(loss.habits, rows=rows))
                 self._coverage.restart(step)
+                self._tally.done = True
+        if self._tallies:
+            index, lump = index_of(loss.data.examples), self._coverage.lump
+            if doubt := self._tally.see(step - self._origin, looks, index, self._spare, lump):
+                self.doubt_all(doubt)
+
+    @property
+    def _tallies(self) -> bool:
+        loss = self._loss
+        own_order = loss.ranks == 1 and not loss.shuffled
+        return own_order and self._tally.wants(loss.setting().steps_per_epoch)
 
     def _is_usual(self, findings: Findings, first: Findings) -> bool:
         looks = map(Look._make, findings.looks)
@@ -292,3 +307,8 @@ class LaterCheck(FirstCheck):
 
     def _from_all(self, value: Any) -> list[Any]:
         return gather(value) if self._loss.together else [value]
+
+
+def _restored(kind: Any, state: Mapping[str, Any]) -> Any:
+    """A dataclass from a state that an earlier release may have stored with other fields."""
+    return kind(**{one.name: state[one.name] for one in fields(kind) if one.name in state})

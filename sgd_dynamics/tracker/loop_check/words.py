@@ -30,6 +30,10 @@ PART = (
     "The loop keeps coming back to a part of the data, but all of it is measured. Pass only the "
     "data that the loop trains on, with its sampler."
 )
+LEFT_OUT = (
+    "Epoch after epoch the loop leaves out the same examples, or changes them, but all are "
+    "measured as they were passed. Pass only the data that it trains on."
+)
 FAVOURS = (
     "The loop draws some examples more often than others, but all count alike in what is measured. "
     "Pass a function that draws a batch as the loop does, or a loader with its sampler."
