@@ -40,6 +40,7 @@ class Coverage:
     repeated: int = 0
     single: int = 0
     seen: dict[int, int] = field(default_factory=dict)
+    pairs: int = 0  # of draws of one example
     before: list[int] = field(default_factory=list)
     partial: bool = False
     tilts: list[float] = field(default_factory=list)
@@ -79,7 +80,8 @@ class Coverage:
             if shuffled and new:
                 self._tilt(step, index.scores[list(new)])
             for place in look.places:
-                self.seen[place] = self.seen.get(place, 0) + (place in new or not new)
+                times, drawn = self.seen.get(place, 0), place in new or not new
+                self.seen[place], self.pairs = times + drawn, self.pairs + times * drawn
         self.latest, count = step, len(index)
         unseen, chance = count - len(self.seen), math.exp(-self.draws / count)
         allowed = count * (spare + HARMLESS)
@@ -109,8 +111,7 @@ class Coverage:
     def _repeats_too_often(self, count: int, spare: float) -> bool:
         """Even draws give H²/2m pairs of one example, and a shuffle fewer."""
         even = self.draws**2 / (2 * count * (1 - spare))
-        pairs = sum(math.comb(times, 2) for times in self.seen.values())
-        return pairs > UNEVEN * even + (1 + DEVIATIONS) * self.lump * (1 + math.sqrt(even))
+        return self.pairs > UNEVEN * even + (1 + DEVIATIONS) * self.lump * (1 + math.sqrt(even))
 
     def restart(self, step: int) -> None:
         kept = {name: getattr(self, name) for name in ("before", "echoes", "came", "returns")}
