@@ -138,14 +138,28 @@ class Design:
             sizes = torch.bincount(cells, batches.mean() / batches[self.cells])
         mean, means = float(parts.mean()), torch.bincount(cells, parts) / sizes
         spread = scatter(mean, sizes.tolist(), means.tolist())
+        # The larger of the two factors counts, as both are for a variance that is low by chance.
+        spread *= max(_rarity(sizes * (means - mean)) / student(max(len(sizes) - 1, 1)), 1)
+        # The spread of whole batches already holds what their examples have in common.
+        counted = self.cells is not None and not math.isnan(self.effect)
+        factor = self.factor if counted else self.effect * self.factor
         if self.weights is None:
-            return Reading(mean, 0.0, self.effect * self.factor * spread)
+            return Reading(mean, 0.0, factor * spread)
         # As if each example's term were in proportion to its chance.
         uneven = mean**2 * max(float(self.weights.reciprocal().mean()) - 1, 0)
-        return Reading(mean, spread / len(parts), self.effect * self.factor * (spread + uneven))
+        return Reading(mean, spread / len(parts), factor * (spread + uneven))
 
     def stderr(self, terms: Terms | Tensor) -> float:
         return self.read(terms).estimate.stderr
+
+
+def _rarity(deviations: Tensor) -> float:
+    """A factor on their variance: (j + 2)/j if j like outliers hold it all, and else about 1.
+
+    A sample with too few of a rare kind has both a low mean and a low variance.
+    """
+    share = deviations.pow(3).sum().square() / deviations.square().sum() ** 3
+    return 1 + 2 * float(share.nan_to_num(0))
 
 
 def _coarser(first: Tensor | None, second: Tensor | None) -> Tensor | None:

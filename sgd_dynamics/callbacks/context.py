@@ -17,7 +17,7 @@ from sgd_dynamics.estimation.estimator import MATRICES, Estimator, Spectrum, Sub
 from sgd_dynamics.estimation.fixed import FixedSubset
 from sgd_dynamics.estimation.pairs import worth_drawing
 from sgd_dynamics.estimation.round_traces import RoundTraces
-from sgd_dynamics.estimation.sample import Sample, uniform_design
+from sgd_dynamics.estimation.sample import uniform_design
 from sgd_dynamics.linalg import Eigenpairs, Estimate
 from sgd_dynamics.linalg.shards import local
 from sgd_dynamics.objective import Objective
@@ -163,13 +163,6 @@ class Context:
         """The standard error of the mean of `objective`'s (m,) values, as that over all n."""
         return uniform_design(self.objective, self.population).stderr(per_example)
 
-    def curvature_stderr(self, v: Tensor) -> float:
-        """That of `objective`'s vᵀHv, and so of an eigenvalue whose vector is v."""
-        design = uniform_design(self.objective, self.population)
-        if not design.factor:
-            return 0.0
-        return design.stderr(Sample(self.objective, design).curvatures(v[:, None], [(0, 0)])[0])
-
     # The matrices
 
     @cached_property
@@ -228,6 +221,10 @@ class Context:
             self.state[START + name] = spectrum.pairs.vectors.sum(1, keepdim=True)
             self._solved[name] = demand, spectrum
         return self._solved[name][1]
+
+    def bottom(self, start: Tensor | None = None, **tolerances: Any) -> Spectrum:
+        """The smallest eigenpair of `objective`'s Hessian, with its standard error."""
+        return FixedSubset(self.objective, self.population, self.seed).bottom(start, **tolerances)
 
     def trace(self, name: str) -> Estimate:
         """A trace, whose standard error includes the sample's."""

@@ -127,11 +127,11 @@ class SaddleOverlap(_Sampling):
     """The bottom eigenvalue, the overlap |u| of its eigenvector v, and the speed |v·D| along it."""
 
     def __call__(self, context: Context) -> dict[str, Any]:
-        bottom, epoch = context.hessian.bottom(1, tol=1e-2, vector_tol=0.1), _epoch(context)
-        objective, v = context.objective, bottom.vectors[:, 0]
+        bottom, epoch = context.bottom(tol=1e-2, vector_tol=0.1), _epoch(context)
+        objective, v = context.objective, bottom.pairs.vectors[:, 0]
         values: dict[str, Any] = {
-            "saddle/eigenvalue": Estimate(float(bottom.values[0]), context.curvature_stderr(v)),
-            "saddle/converged": bottom.converged,
+            "saddle/eigenvalue": bottom.estimate(0),
+            "saddle/converged": bottom.pairs.converged,
         }
         each, pushes = overlaps(objective, v), {}
         along = {"saddle/u": Estimate(abs(float(each.mean())), context.stderr(each))}
@@ -150,7 +150,7 @@ class SaddleOverlap(_Sampling):
 
         def turned(part: Objective) -> dict[str, Estimate]:
             """Along the vector that other examples would give."""
-            other = Hessian(part).bottom(1, bottom, tol=1e-2).vectors[:, 0]
+            other = Hessian(part).bottom(1, v, tol=1e-2).vectors[:, 0]
             return along | {k: Estimate(abs(float(other.to(w) @ w))) for k, w in pushes.items()}
 
         return values | with_subset_error(objective, context.subset_factor, along, turned, along)

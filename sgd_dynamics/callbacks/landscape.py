@@ -63,8 +63,8 @@ class Landscape:
 def _derivatives(context: Context, section: Section) -> tuple[Estimate, Estimate]:
     """g·u and uᵀHu along the section's one direction u, with the subset's errors."""
     objective, u = context.objective, section.directions[:, 0]
-    error = math.nan if context.subset_factor else 0.0
+    errors = [math.nan if context.subset_factor else 0.0] * 2
     if context.subset_factor and objective.separable:
-        error = context.stderr(objective.slopes(u))
+        errors = [context.stderr(objective.slopes(u)), context.stderr(objective.curvatures(u, u))]
     slope, curvature = float(section.slopes), float(section.curvatures)
-    return Estimate(slope, error), Estimate(curvature, context.curvature_stderr(u))
+    return Estimate(slope, errors[0]), Estimate(curvature, errors[1])

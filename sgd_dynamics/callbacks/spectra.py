@@ -36,13 +36,11 @@ class BottomEigenvalue:
     def __call__(self, context: Context) -> dict[str, Any]:
         objective, start = context.objective, context.state.get("start/bottom")
         fits = start is not None and len(start) == objective.dim
-        pairs = context.hessian.bottom(1, start if fits else None)
-        context.state["start/bottom"] = vector = pairs.vectors[:, 0]
+        bottom = context.bottom(start if fits else None)
+        context.state["start/bottom"] = bottom.pairs.vectors[:, 0]
         return {
-            "hessian/lambda_min": Estimate(
-                float(pairs.values[0]), context.curvature_stderr(vector)
-            ),
-            "hessian/lambda_min_converged": pairs.converged,
+            "hessian/lambda_min": bottom.estimate(0),
+            "hessian/lambda_min_converged": bottom.pairs.converged,
         }
 
 

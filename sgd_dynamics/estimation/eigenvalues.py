@@ -21,16 +21,19 @@ NEAR = 0.25  # A vector whose value is this share below the first has 1/e of its
 
 def between(spectrum: Spectrum) -> list[Reading]:
     """Between each eigenvalue and its vector's quotient on the other sample."""
-    shift, readings = spectrum.subject.shift, []
+    readings = []
     for index, own in enumerate(spectrum.pairs.values.tolist()):
-        value, variance, pooled, _ = spectrum.sample.design.read(spectrum.terms[index])
-        if shift is not None:
-            value += spectrum.sample.objective.shards.dot(shift, spectrum.directions[:, index] ** 2)
-        steep = GAP_SHARE**2 * max((own - value) ** 2 - 2 * variance, 0)
+        value, variance, pooled, _ = spectrum.quotient(index)
+        steep = gap_variance(own, value, variance)
         # For one eigenvalue above much noise, the two are off by the same factor.
         middle = math.sqrt(own * value) if min(own, value) > 0 else (own + value) / 2
         readings.append(Reading(middle, variance / 2 + steep, pooled, steep))
     return readings
+
+
+def gap_variance(own: float, other: float, variance: float) -> float:
+    """What the gap between two samples' values, each with this `variance`, adds to the error."""
+    return GAP_SHARE**2 * max((own - other) ** 2 - 2 * variance, 0)
 
 
 def contenders(found: list[Spectrum], near: float = NEAR) -> Tensor:

@@ -13,7 +13,7 @@ from sgd_dynamics.curvature import EmpiricalFisher, Fisher, GradientCovariance, 
 from sgd_dynamics.estimation.sample import Sample
 from sgd_dynamics.linalg import Eigenpairs, Estimate
 from sgd_dynamics.objective import Objective
-from sgd_dynamics.statistics import Design, Terms, on_host
+from sgd_dynamics.statistics import Design, Reading, Terms, on_host
 
 _KINDS = {
     "hessian": Hessian,
@@ -82,6 +82,14 @@ class Spectrum:
     @property
     def k(self) -> int:
         return len(self.pairs.values)
+
+    def quotient(self, index: int) -> Reading:
+        """vᵀMv on the sample, for the vector v with this index."""
+        reading, shift = self.sample.design.read(self.terms[index]), self.subject.shift
+        if shift is None:
+            return reading
+        added = self.sample.objective.shards.dot(shift, self.directions[:, index] ** 2)
+        return reading._replace(value=reading.value + added)
 
     def estimate(self, index: int) -> Estimate:
         """A value far below the first is lost in that one's rounding."""

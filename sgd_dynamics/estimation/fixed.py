@@ -2,22 +2,55 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
+from sgd_dynamics.estimation.eigenvalues import gap_variance
 from sgd_dynamics.estimation.estimator import Spectrum, Subject, covariance_terms, floored_norm
-from sgd_dynamics.estimation.parts import PARTS, with_subset_error
+from sgd_dynamics.estimation.parts import PARTS, halves, with_subset_error
 from sgd_dynamics.estimation.sample import Sample, uniform_design
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective
-from sgd_dynamics.statistics import Terms
+from sgd_dynamics.statistics import Design, Terms
 
 # A subset's own error in a trace is about this large, so more probes would buy nothing.
 TRACE_TOL = 0.03
 CELLS = 64
+HALF_TOL = 0.03
+
+
+@dataclass(eq=False)
+class SubsetSpectrum(Spectrum):
+    """Its vectors fit the subset's own noise, which pushes their values outward.
+
+    That push counts as an error. It is large where a value hardly stands out from many others, and
+    shows in how one half's eigenvalues differ from their vectors' quotients on the other half.
+    """
+
+    lowest: bool = False
+
+    @cached_property
+    def stderrs(self) -> list[float]:
+        design = self.sample.design
+        if not design.factor:
+            return [0.0] * self.k
+        errors = list(map(design.stderr, self.terms))
+        return list(map(math.hypot, errors, self._pushes(errors)))
+
+    def _pushes(self, errors: list[float]) -> list[float]:
+        objective = self.sample.objective
+        parts = [] if objective.sharded else halves(objective)
+        if not (parts and self.pairs.values.isfinite().all()):
+            return [0.0] * self.k
+        matrix = self.subject.matrix(parts[0])
+        pairs = (matrix.bottom if self.lowest else matrix.top)(self.k, self.pairs, tol=HALF_TOL)
+        half = Spectrum(self.subject, pairs, Sample(parts[1], Design(0.0)))
+        unseen = min(self.sample.design.factor * objective.n, 1)
+        sides = zip(pairs.values.tolist(), map(half.quotient, range(self.k)), errors, strict=True)
+        return [unseen * math.sqrt(gap_variance(own, q.value, 2 * e**2)) for own, q, e in sides]
 
 
 class FixedSubset:
@@ -50,7 +83,13 @@ class FixedSubset:
         self, subject: Subject, k: int, start: Tensor | None, angles: Sequence[float]
     ) -> Spectrum:
         pairs = subject.matrix(self.objective).top(k, start=start, vector_tol=angles or None)
-        return Spectrum(subject, pairs, self._sample)
+        return SubsetSpectrum(subject, pairs, self._sample)
+
+    def bottom(self, start: Tensor | None, **tolerances: Any) -> Spectrum:
+        """The Hessian's smallest eigenpair."""
+        subject = Subject("hessian")
+        pairs = subject.matrix(self.objective).bottom(1, start, **tolerances)
+        return SubsetSpectrum(subject, pairs, self._sample, lowest=True)
 
     def trace(self, subject: Subject) -> Estimate:
         matrix = subject.matrix(self.objective)

@@ -69,6 +69,9 @@ class Pairs:
         if key not in self._drawn:
             generator = torch_generator(self._seed, *key)
             first, second = (self.pool.draw(key[0], generator) for _ in range(2))
+            # Vectors are sought on the first, and only a sample with that term shows its own.
+            if self.pool.has_rare_term and second.gradient().norm() > first.gradient().norm():
+                first, second = second, first
             self._drawn[key] = first, second
             self.examples += first.objective.n + second.objective.n
         return self._drawn[key]
@@ -99,7 +102,7 @@ class Pairs:
                 return [*latest, *readings[len(latest) :]]
             pair = self.pair(math.ceil(size), turn)
             latest, added = measure(*pair), pair[0].objective.n
-            if 4 * added * latest[0].drawn < kept * readings[0].drawn:
+            if kept < added and 4 * added * latest[0].drawn < kept * readings[0].drawn:
                 kept = 0  # Those samples were too small for their errors to average out.
             # By the variance that was expected, as a low value tends to come with a low one.
             share = 1 / (1 + first.drawn_on(added / kept) / first.drawn) if kept else 1.0

@@ -13,7 +13,8 @@ from sgd_dynamics.estimation.scores import Scores, score
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective, untouched
 from sgd_dynamics.objective.chunking.outputs import Outputs, scan
-from sgd_dynamics.objective.data.batch import merge
+from sgd_dynamics.objective.data.batch import Batch, merge
+from sgd_dynamics.objective.data.evenness import by_kind
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.statistics import Design, Terms, batch_variance_factor, on_host, skewed
 
@@ -22,7 +23,8 @@ SHARES = (0.6, 0.3)
 # Under batch statistics an example's score changes with its batch, and so says less.
 INTERACTING_SHARES = (0.5, 0.2)
 DRAWN_BATCHES = 6  # in a sample whose error is taken from whole batches
-SHARED_DRAWS = 24  # the same under noise that a batch shares, which may be a rare branch
+# The same where a kind of batch may be rare, as a branch under noise that a batch shares.
+SHARED_DRAWS, SHARED_EXAMPLES = 24, 4096
 LOSS_PARTS = 32
 
 
@@ -59,6 +61,12 @@ class Pool:
         probe = self._objective.chunks.probe  # Padded text cannot be regrouped, and has no scores.
         shapes = [head.shape for head in probe.outputs if head.dim() == 3]
         return float(max((min(shape[1:]) for shape in shapes if shape[0] == probe.size), default=1))
+
+    @property
+    def has_rare_term(self) -> bool:
+        """Whether some batches have a term that the others lack."""
+        objective = self._objective
+        return objective.separable and math.isinf(objective.divisor_spread)
 
     def grow(self, size: float) -> None:
         """To a multiple of its first size, as far as the data allows."""
@@ -116,10 +124,13 @@ class Pool:
         examples, draw = self.examples.take(chosen[places]), _first_draw(generator)
         return Sample(objective.weighted(examples, weights[places], group, draw), design, draw)
 
-    def batches(self, size: int, first: int, count: int, generator: torch.Generator) -> Examples:
+    def batches(
+        self, size: int, first: int, count: int, generator: torch.Generator, spread: bool = False
+    ) -> Examples:
         """Up to `count` whole batches of this size, after the `first` ones in a random order.
 
-        Where the grouping matters and the loop draws it at random, so does this.
+        Where the grouping matters and the loop draws it at random, so does this. Otherwise, with
+        `spread`, each kind of batch gets its share.
         """
         examples = self.examples
         run, *others = merge(examples.batches)
@@ -131,17 +142,21 @@ class Pool:
         groups = examples.groups(size)
         whole = [group for group in groups if group.size == size or examples.given] or groups
         order = _shuffled(len(whole), generator)[first : first + count]
+        if spread and count < len(whole):
+            steps = torch.arange(count, device="cpu") * len(whole) + order[0]
+            order = self._by_kind(whole)[steps // count][_shuffled(count, generator)]
         return replace(examples, batches=[whole[index] for index in order.tolist()])
 
     def _draw_batches(self, size: int, generator: torch.Generator) -> Sample:
         objective, effect = self._objective, self._design.effect
         batch_size = self.examples.batch_size or self.size
         mixed = effect == 1 and not (self.examples.given or objective.interacting)
-        mixed = mixed and objective.separable
+        mixed = mixed and objective.separable and not self._has_kinds
         count = max(math.ceil(size / batch_size), 1 if mixed else DRAWN_BATCHES)
-        self.grow(4 * count * batch_size)
-        count = max(count, SHARED_DRAWS * self._shares_noise)
-        examples = self.batches(batch_size, 0, count, generator)
+        many = min(SHARED_DRAWS, SHARED_EXAMPLES // batch_size) * self._has_kinds
+        self.grow(4 * max(count * batch_size, SHARED_EXAMPLES * self._has_kinds))
+        count = max(count, many, SHARED_DRAWS * self._shares_noise)
+        examples = self.batches(batch_size, 0, count, generator, spread=effect > 1)
         if objective.noisy:
             examples = replace(examples, batches=list(islice(cycle(examples.groups()), count)))
         ones = torch.ones(len(examples), dtype=torch.float64, device="cpu")
@@ -152,6 +167,14 @@ class Pool:
         )
         draw = _first_draw(generator)
         return Sample(objective.part(examples, draw), design, draw)
+
+    def _by_kind(self, batches: list[Batch]) -> Tensor:
+        return self._objective.shared(("kinds", len(batches)), lambda: by_kind(batches))
+
+    @property
+    def _has_kinds(self) -> bool:
+        """Whether batches differ as wholes, so that a few may all be of one kind, and agree."""
+        return self.has_rare_term or self._design.effect > 1
 
     def _loss(self) -> Estimate:
         """On the first examples, which are the same at every step."""

@@ -38,13 +38,14 @@ def uniform_design(objective: Objective, population: int) -> Design:
     effect = objective.examples.design_effect
     factor = batch_variance_factor(population, objective.n, replacement=varies(objective))
     steps = by_steps(objective)
-    by_batch = factor and (objective.interacting or steps or objective.feels_collation)
-    cells = batch_numbers(objective.examples) if by_batch else None
-    enough = cells is not None and cells[-1] >= FEWEST_BATCHES - 1
-    effect = effect if math.isfinite(effect) else math.nan
-    return Design(
-        factor, effect=effect, cells=cells if enough else None, steps=steps and bool(enough)
+    by_batch = factor and (
+        effect > 1 or objective.interacting or steps or objective.feels_collation
     )
+    cells = batch_numbers(objective.examples) if by_batch else None
+    effect = effect if math.isfinite(effect) else math.nan
+    if cells is None or cells[-1] < FEWEST_BATCHES - 1:
+        return Design(factor, effect=effect)
+    return Design(factor, effect=effect, cells=cells, steps=steps)
 
 
 def by_steps(objective: Objective) -> bool:

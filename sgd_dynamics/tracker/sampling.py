@@ -36,13 +36,15 @@ def has_steep_examples(
         if sample.population * sum(p.numel() for p in model.parameters()) > SMALL_WORK:
             return False
         objective = Objective(model, loss_fn, read_all(), forward=forward, per_batch=True)
-        norms = objective.gradient_norms() if objective.regroupable else None
+        norms = objective.gradient_norms() if objective.separable else None
         if norms is None:
             return False
         terms = norms.sum(1)
         # A sample of whole batches may miss a few that are unlike the rest.
         means = torch.stack([part.mean() for part in terms.split(sample.batch_size or 1)])
-        odd = not sample.mixed and means.max() > ODD_BATCH * means.median()
+        odd = (
+            objective.regroupable and not sample.mixed and means.max() > ODD_BATCH * means.median()
+        )
         return bool(odd) or is_concentrated(terms, len(sample))
     except Exception:  # The check or the first measurement says why, and knows more.
         return False

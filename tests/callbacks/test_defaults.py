@@ -258,7 +258,7 @@ def test_callbacks_share_one_solve_for_each_matrix(model, monkeypatch):
     callbacks = [*sgd.callbacks.defaults(), HessianEigenvalues(k=7)]
     optimizer = torch.optim.SGD(model.parameters(), 0.01, weight_decay=0.1)
     measured(model, optimizer, callbacks=callbacks, examples=24)
-    assert solves == {"Hessian": 1, "GradientCovariance": 1}
+    assert solves == {"Hessian": 2, "GradientCovariance": 2}  # One is on a half, for the error.
 
 
 def test_a_loss_without_a_term_for_each_example_still_has_a_sharpness(model):

@@ -270,7 +270,7 @@ def test_a_rare_branch_that_a_batch_shares_is_drawn():
 
     x, model = torch.randn(512, 1), nn.Linear(1, 1, bias=False)
     options = {"forward": forward, "callbacks": [HessianEigenvalues(1)], "accuracy": 0.2}
-    found = records(model, F.mse_loss, (x, 0 * x), 3, **options)
+    found = records(model, F.mse_loss, (x, 0 * x), 8, **options)
     assert_honest(found, {"hessian/lambda_1": 2 * 1.8 * float(x.square().mean())}, ())
 
 

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
 
 import sgd_dynamics as sgd
 from tests.tracker.training import dataset, network
@@ -36,6 +37,20 @@ UNFAIR = {
     "first batch skipped": (lambda: BLOCKS[1:], "leaves out the same"),
     "minority repeated": (lambda: shuffled(torch.cat([ROWS, ROWS[:B], ROWS[:B]])), "more often"),
 }
+
+
+def test_a_generators_step_through_the_critic_is_no_second_draw():
+    critic, maker = network(), torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(critic.parameters(), 0.02)
+    loader = DataLoader(TensorDataset(X, Y), B, shuffle=True)
+    with sgd.track(critic, optimizer, F.cross_entropy, loader, callbacks=[]) as tracker:
+        for index, (x, y) in enumerate(loader):
+            optimizer.zero_grad()
+            F.cross_entropy(critic(x), y).backward()
+            optimizer.step()
+            if index % 3 == 0:
+                critic(maker(torch.randn(B, 4))).mean().backward()
+    assert not tracker.run.doubts
 
 
 def marks(epoch, message=None, accumulate=1, pause=None):

@@ -17,7 +17,7 @@ from sgd_dynamics.objective.data.trees import tensors
 
 FALSE_ALARMS = 1e-3  # the chance that evenly mixed data fails a test
 STRETCHES, DRIFT_PIECES = 4, 64  # With far fewer pieces, no drift would be significant.
-SLICES = 4
+SLICES, KIND_ROWS = 4, 8
 
 
 def drifts(batches: Sequence[Batch]) -> bool:
@@ -45,6 +45,20 @@ def design_effect(batches: Sequence[Batch]) -> float:
     table = table[:, :, _differ(list(table))]
     effects = size * table.mean(1).var(0, ddof=1) / table.var((0, 1))
     return float(np.clip(effects.max(initial=1), 1, size))
+
+
+def by_kind(batches: Sequence[Batch]) -> Tensor:
+    """Their order by the statistic that tells them apart best, as a few rows of each show it."""
+    firsts = ([row_statistics(t[:KIND_ROWS]) for t in _numeric(b) if t.dim()] for b in batches)
+    means, spreads = [], []
+    for column in zip(*firsts, strict=False):
+        means.append(torch.stack([rows.mean(0) for rows in column]))
+        spreads.append(torch.cat(column).var(0))
+    if not means:
+        return torch.arange(len(batches), device="cpu")
+    table = torch.cat(means, dim=1)
+    shares = (table.var(0, correction=0) / torch.cat(spreads)).nan_to_num(0, 0)
+    return table[:, shares.argmax()].argsort(stable=True)
 
 
 def _numeric(batch: Batch) -> list[Tensor]:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from itertools import combinations, islice
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ from sgd_dynamics.objective.data.sources import Indexed, fitting
 from sgd_dynamics.objective.data.trees import equal, map_tensors, tensors
 from sgd_dynamics.samplers import Incremental
 
-TRIAL_BATCHES, REREADS = 4, 3
+TRIAL_BATCHES, REREADS, SMALL_READS = 4, 3, 64
 COMPARED_EXAMPLES = 128  # of data that code has to read. Tensors are compared whole.
 
 
@@ -73,19 +74,41 @@ class Pool:
             )
         return self._samples[limit]
 
-    @cached_property
+    @property
     def augments(self) -> bool:
         """Whether reading or preparing a batch again, with other random numbers, changes it."""
+        return self._draws is not None
+
+    @cached_property
+    def _draws(self) -> Literal["examples", "batches"] | None:
+        """What the augmentation draws for. Only with one draw for a batch do two readings agree."""
         source = self.source
         if self._gathers or not isinstance(source, Indexed) or not source.sizes:
-            return False
+            return None
         raws, other = [source.read([0])], source
-        for _ in range(REREADS):  # A draw for the whole batch may well come out the same twice.
+        for _ in range(REREADS):
             other = other.reseeded()
             raws.append(other.read([0]))
         draws = (self._prepared(raw, [turn])[0].data for turn, raw in enumerate(raws * 3))
-        first = next(draws)
-        return not all(equal(first, draw) for draw in draws)
+        first = list(islice(draws, len(raws)))
+        agree = [equal(*pair) for pair in combinations(first, 2)]
+        if not any(agree):
+            return "examples"
+        same = all(agree) and all(equal(first[0], draw) for draw in draws)
+        return None if same and not self._draws_rarely(source) else "batches"
+
+    def _draws_rarely(self, source: Indexed) -> bool:
+        """A change of one batch in ten takes many readings to show, so these are of two examples.
+
+        Both series start on a fresh copy, so that a state which the code keeps is the same in each.
+        """
+        with suppress(Exception):  # It may take only batches of the loop's size.
+            series = [
+                self._prepared(one.pairs(SMALL_READS), range(first, first + SMALL_READS))
+                for one, first in ((source, 0), (source.reseeded(), SMALL_READS))
+            ]
+            return not all(equal(a.data, b.data) for a, b in zip(*series, strict=True))
+        return False
 
     @cached_property
     def _recollated(self) -> tuple[Batch, Batch] | None:
@@ -161,6 +184,8 @@ class Pool:
         examples = Examples.of(groups, population, self.batch_size)
         if self.source.drifting:
             return replace(examples, design_effect=math.inf)
+        if self._draws == "batches":  # These may all have had the usual draw, and not show it.
+            return replace(examples, design_effect=float(groups[0].size))
         # Augmentation may draw once for a whole batch, as mixup in a collator does.
         independent = not self.augments if self.source.mixed else len(examples) >= population
         if independent:

@@ -139,11 +139,20 @@ class Indexed:
 
     def halves(self) -> list[Batch]:
         """A batch of examples from the first batch and the last, and then each half alone."""
-        other, half = copy.copy(self), math.ceil(self.sizes[0] / 2)
+        half = math.ceil(self.sizes[0] / 2)
         parts = [self._parts[0][:half], self._parts[-1][:half]]
-        other._parts = [torch.cat(parts), *parts]
-        other.sizes = list(map(len, other._parts))
-        return other.read(range(3))
+        return self._read_parts([torch.cat(parts), *parts])
+
+    def pairs(self, count: int) -> list[Batch]:
+        """The first two examples as a batch, read so many times."""
+        if self._reading.items == "batches":
+            return [self.read([0])[0].take(slice(2))] * count
+        return self._read_parts([self._parts[0][:2]] * count)
+
+    def _read_parts(self, parts: list[Tensor]) -> list[Batch]:
+        other = copy.copy(self)
+        other._parts, other.sizes = parts, list(map(len, parts))
+        return other.read(range(len(parts)))
 
     def trial(self, count: int) -> list[Batch]:
         return self.read(self.choose(count * max(self.sizes, default=1))[:count])

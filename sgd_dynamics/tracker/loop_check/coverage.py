@@ -64,7 +64,12 @@ class Coverage:
 
         At a step that is `turning` to a new epoch, a flip-flop order takes its last batch again.
         """
-        for look in looks:
+        # A step may pass its batch again, or the last one's, as for a GAN's generator.
+        earlier = [self.before, *(look.places for look in looks)]
+        others = [
+            one for one, last in zip(looks, earlier, strict=False) if one.places != last or not last
+        ]
+        for look in others or looks[:1]:
             new = set(look.places).difference(self.before)
             if step == self.latest + 1 and len(look.places) >= 4 and not turning:
                 self.repeated += look.places == self.before and not self.echoes

@@ -1,0 +1,87 @@
+"""Batches that differ as wholes, where a few of them may all be of the usual kind."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+
+from sgd_dynamics.callbacks import BottomEigenvalue, FisherTrace, HessianEigenvalues
+from sgd_dynamics.tracker import sampling
+from tests.curvature.models import Net
+from tests.estimation.test_drawn import assert_honest, records
+
+N, B = 9600, 48
+X = torch.randn(N, 8, 3, generator=torch.Generator().manual_seed(0)) * torch.tensor([2, 1, 0.5])
+Y = X[:, 0, :1]
+
+
+@pytest.fixture(autouse=True)
+def as_for_a_large_model(monkeypatch):
+    monkeypatch.setattr(sampling, "SMALL_WORK", 0)
+
+
+def summing(outputs=1):
+    """Linear in its weights, so that a squared error's Hessian is 2·mean(xxᵀ)."""
+    torch.manual_seed(0)
+    return Net(lambda m, x: m.body(x.sum(1)), body=nn.Linear(3, outputs, bias=False))
+
+
+def truth(hessian):
+    return {"hessian/lambda_1": torch.linalg.eigvalsh(hessian)[-1], "fisher/trace": hessian.trace()}
+
+
+def moment(x):
+    return 2 * x.sum(1).double().T @ x.sum(1).double() / len(x)
+
+
+def measured(data, loss_fn=F.mse_loss, model=None, **options):
+    options |= {"batch_size": None, "callbacks": [HessianEigenvalues(1), FisherTrace()]}
+    return records(model or summing(), loss_fn, data, 8, **options)
+
+
+def now_and_then_longer(batch):
+    return batch[0][:, : 8 if random.random() < 0.1 else 1], batch[1]
+
+
+@pytest.mark.parametrize("examples", ["auto", 2048])
+def test_a_collator_that_now_and_then_makes_a_batch_longer(examples):
+    def collate(rows):
+        return now_and_then_longer(default_collate(rows))
+
+    loader = DataLoader(TensorDataset(X, Y), B, shuffle=True, collate_fn=collate)
+    expected = truth(0.1 * moment(X) + 0.9 * moment(X[:, :1]))
+    assert_honest(measured(loader, examples=examples), expected, accurate=())
+
+
+def test_a_list_in_which_a_few_batches_are_longer():
+    random.seed(0)
+    batches = list(map(now_and_then_longer, zip(X.split(B), Y.split(B), strict=True)))
+    expected = truth(sum(moment(x) for x, _ in batches) / len(batches))
+    for record in measured(batches):
+        for key, value in expected.items():
+            assert abs(record[key] - value) < 2 * record[f"{key}_stderr"] < value / 2
+
+
+def test_a_mean_over_the_few_rows_that_have_a_second_label():
+    def loss(output, y):
+        first, rare = F.mse_loss(output[:, 0], y[:, 0]) / 20, y[:, 1] > 0
+        return first + output[rare, 1].square().mean() if rare.any() else first
+
+    rare = torch.arange(N) % 200 == 0
+    loader = DataLoader(TensorDataset(X, torch.cat([Y, rare[:, None]], 1)), B, shuffle=True)
+    reached = 1 - (1 - rare.sum() / (N - torch.arange(B))).prod()
+    expected = truth(torch.block_diag(moment(X) / 20, reached * moment(X[rare])))
+    assert_honest(measured(loader, loss, summing(2)), expected, accurate=())
+
+
+def test_a_fixed_subsets_error_covers_how_it_spreads_a_flat_spectrum():
+    x = torch.randn(N, 100, generator=torch.Generator().manual_seed(0))
+    lowest, *_, highest = torch.linalg.eigvalsh(2 * x.T @ x / N)
+    callbacks = [HessianEigenvalues(1), BottomEigenvalue()]
+    model = nn.Linear(100, 1, bias=False)
+    for record in records(model, F.mse_loss, (x, Y), 3, examples=512, callbacks=callbacks):
+        for key, value in (("hessian/lambda_1", highest), ("hessian/lambda_min", lowest)):
+            assert 0.5 < abs(record[key] - value) / record[f"{key}_stderr"] < 3
