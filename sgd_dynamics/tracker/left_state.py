@@ -19,6 +19,7 @@ from sgd_dynamics.tracker.last_step import LastStep
 from sgd_dynamics.tracker.loop_check.replay import Replay
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.places import ROUNDING, TABLES, Places, stand_in
+from sgd_dynamics.tracker.renewals import Renewals
 from sgd_dynamics.tracker.sketches import folded
 
 _DELETED = LookupError, AttributeError, ValueError  # Reading a deleted variable raises these.
@@ -39,7 +40,8 @@ class LeftState:
         self._loss, self._enabled = loss, enabled
         self._places: Places | None = None
         self._kept: _Kept | None = None
-        self._others: list[LastStep] = []
+        self._others: list[LastStep | Renewals] = []
+        self._data = Renewals([])
 
     def note(self, search: bool) -> None:
         """Call it after each step. With `search`, it first finds anew where the state lies."""
@@ -47,9 +49,8 @@ class LeftState:
             return
         if search or self._places is None:
             self._places = Places(self._loss)
-            kinds = ([t for t in self._places.others if type(t) is k] for k in (Parameter, Tensor))
-            self._others = [LastStep(tensors) for tensors in kinds if tensors]
-        for others in self._others:
+            self._watch(self._places)
+        for others in (*self._others, self._data):
             others.note()
         self._kept = None
         with suppress(*_DELETED):
@@ -79,21 +80,36 @@ class LeftState:
             for hooks in (h for _, old in tables for h in torch_private.hook_tables(old)):
                 earlier = {key: hook for key, hook in hooks.items() if key < kept.next_hook}
                 stand_in(TABLES, hooks, earlier, stack)
-            return kept.context.run(lambda: measure(not self._reads_what_has_moved(places)))
+            return kept.context.run(lambda: measure(self._is_intact(places)))
+
+    def _watch(self, places: Places) -> None:
+        """Networks' matrices are watched by value, since `.data` hides that they are written to."""
+        tensors = [one for one in places.others if isinstance(one, Tensor)]
+        matrices = [one for one in tensors if one.dim() > 1 and one.is_floating_point()]
+        kinds = ([one for one in matrices if type(one) is kind] for kind in (Parameter, Tensor))
+        rest = (one for one in places.others if not isinstance(one, Parameter))
+        self._others = [*map(LastStep, filter(None, kinds)), Renewals(rest)]
+        self._data = Renewals(places.data)
+
+    def _is_intact(self, places: Places) -> bool:
+        with suppress(Exception):  # The measurement says why the data cannot be read.
+            if self._data.moved() and not self._loss.data.is_current():
+                return False
+        return not self._reads_what_has_moved(places)
 
     def _reads_what_has_moved(self, places: Places) -> bool:
-        """Larger tensors cannot be put back. A teacher that moves at every step has not `moved`."""
-        loss, moved = self._loss, [tensor for others in self._others for tensor in others.moved()]
+        """Longer arrays cannot be put back. A teacher that moves at every step has not `moved`."""
+        loss, moved = self._loss, [array for others in self._others for array in others.moved()]
 
         def gradient() -> Tensor:
             return folded(Replay(loss, loss.trained, [], 1.0).seeded_gradient(batch))
 
         if not moved:
             return False
-        with ExitStack() as stack, suppress(Exception), untouched(moved[0].device):
+        with ExitStack() as stack, suppress(Exception), untouched(loss.trained[0].device):
             batch = loss.groups[0].data
             before = gradient()
-            for tensor in moved:
-                places.stretch(tensor, stack)
+            for array in moved:
+                places.disturb(array, stack)
             return not (gradient() - before).norm() <= ROUNDING * before.norm()
         return True

@@ -28,9 +28,9 @@ from sgd_dynamics.tracker.steps import StepHooks
 from sgd_dynamics.tracker.watch import Watcher
 
 MOVED = (
-    "The weights changed after the last step, as when a checkpoint is restored, an adapter is "
-    "merged, a target network is renewed or another optimizer takes over. Do that after the "
-    "tracker has closed."
+    "The weights or the data changed after the last step, as when a checkpoint is restored, an "
+    "adapter is merged, a target network or the labels are renewed, or another optimizer takes "
+    "over. Do that after the tracker has closed."
 )
 ADJUSTED = (
     f"{SCOPE}the weights after the loop has adjusted them, as a projection does. The stability "

@@ -19,6 +19,7 @@ from sgd_dynamics.objective import plain_module
 from sgd_dynamics.objective.model.class_state import Slot, copy_class_state
 from sgd_dynamics.objective.model.copying import Copier, code_names, is_library
 from sgd_dynamics.tracker.loop_loss import LoopLoss
+from sgd_dynamics.tracker.renewals import Array
 from sgd_dynamics.tracker.sketches import sketch
 
 # A longer container holds data. So does a larger tensor, or it is too costly to copy at each step.
@@ -66,9 +67,19 @@ def _set_data(tensor: Tensor, values: Tensor) -> None:
 
 TABLES = Kind(methodcaller("copy"), _fill)
 _SEQUENCES = Kind(_short_copy, _overwrite, methodcaller("copy"))
+_ARRAYS = Kind(methodcaller("copy"), _overwrite)
 _SLOTS = Kind(Slot.get, Slot.set)
 _TENSORS = Kind(lambda tensor: tensor.detach().clone(), _set_data, attrgetter("data"))
 _TRAINED = Kind(attrgetter("requires_grad"), Tensor.requires_grad_)
+
+
+def _holds_numbers(item: Any) -> bool:
+    if type(item) is np.ndarray:
+        return item.ndim > 0 and item.flags.writeable and item.dtype.kind in "biuf"
+    if type(item) not in (Tensor, nn.Parameter) or not item.is_leaf:
+        return False
+    odd = item.is_nested or item.is_meta or item.is_quantized or item.is_complex()
+    return item.layout == torch.strided and not odd and item.dim() > 0
 
 
 @contextmanager
@@ -92,13 +103,14 @@ class Places(Copier):
         self._kinds = self._kinds_of_weights()
         # By the id of a module's table: the module, its frozen weights and their sketch.
         self._frozen: dict[int, tuple[nn.Module, Mapping[str, Tensor], Tensor]] = {}
-        self._others: list[Tensor] = []
+        self._long: list[Array] = []
         self((plain_module(loss.model), *loss.given))
         copy_class_state(self)
-        # The larger tensors that no step trains, such as a target network's. The data's are apart.
-        self.others = [t for t in self._others if t.layout == torch.strided and t.dim() > 1]
+        # The longer arrays that no step trains, such as a target network's. The data's are apart.
+        self.others, self._long = self._long, []
         self(loss.sources)
         slots = copy_class_state(self)[0]
+        self.data = self._long
         self.found[_SLOTS] += slots
         if self.attributes & {"environ", "getenv"}:
             self.found[TABLES].append(os.environ)
@@ -125,9 +137,14 @@ class Places(Copier):
         _, weights, before = self._frozen[id(now)]
         return bool((sketch(weights) - before).norm() > ROUNDING * before.norm())
 
-    def stretch(self, tensor: Tensor, stack: ExitStack) -> None:
-        """Until the stack closes, it has other values."""
-        stand_in(_TENSORS, tensor, 1.5 * tensor.detach() + 0.1, stack)
+    def disturb(self, array: Array, stack: ExitStack) -> None:
+        """Until the stack closes, it has other values. Whole numbers may be indices or labels."""
+        if isinstance(array, np.ndarray):
+            values = 1.5 * array + 0.1 if array.dtype.kind == "f" else np.roll(array, 1)
+            stand_in(_ARRAYS, array, values, stack)
+        else:
+            other = 1.5 * array.detach() + 0.1 if array.is_floating_point() else array.roll(1)
+            stand_in(_TENSORS, array, other, stack)
 
     def _kinds_of_weights(self) -> list[tuple[torch.device, torch.dtype]]:
         return [(weight.device, weight.dtype) for weight in self.weights[:1]]
@@ -139,8 +156,8 @@ class Places(Copier):
             tensors.append(item)
         elif type(item) is np.ndarray and item.ndim and item.size <= LONGEST:
             self.found[_SEQUENCES] += [item] * item.flags.writeable
-        elif type(item) in (Tensor, nn.Parameter) and item.is_floating_point():
-            self._others += [item] * (item.is_leaf and not (item.is_nested or item.is_meta))
+        elif _holds_numbers(item):
+            self._long.append(item)
         elif isinstance(item, threading.local):
             self.found[TABLES].append(vars(item))
         opaque = isinstance(item, np.ndarray | torch.jit.ScriptModule)

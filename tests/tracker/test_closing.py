@@ -132,3 +132,63 @@ def test_a_target_network_that_is_renewed_after_the_last_step_is_marked(use, eve
                 target.load_state_dict(model.state_dict())
     assert [bool(record.get("loop/differs")) for record in tracker.records] == [False, marked]
     assert all(map(torch.equal, model.parameters(), target.parameters()))
+
+
+def renew(array):
+    array[:] = array * (1 + (array > 1))
+
+
+def relabel(array):
+    array[:] = array // 2
+
+
+def shuffle(array):
+    array[:] = array[np.random.default_rng(0).permutation(len(array))]
+
+
+@pytest.mark.parametrize("make", [torch.tensor, np.array])
+@pytest.mark.parametrize(
+    ("name", "change", "marked"),
+    [
+        ("weights", renew, True),
+        ("labels", relabel, True),
+        ("order", shuffle, False),
+        ("log", renew, False),
+        ("scores", renew, False),
+    ],
+)
+def test_a_long_array_that_is_renewed_after_the_last_step_is_marked(make, name, change, marked):
+    x, y = dataset(96).tensors
+    ramp = np.linspace(0.5, 1.5, len(x), dtype=np.float32)
+    weights, log = make(ramp), make(ramp)
+
+    class Data(torch.utils.data.Dataset):
+        def __init__(self):
+            self.labels, self.order, self.scores = make(y.tolist()), make(range(96)), make(ramp)
+
+        def __len__(self):
+            return len(x)
+
+        def __getitem__(self, place):
+            row = int(self.order[place])
+            return x[row], (int(self.labels[row]), row)
+
+    def loss_fn(output, target):
+        losses = F.cross_entropy(output, target[0], reduction="none")
+        return (torch.as_tensor(weights)[target[1]] * losses).sum() * 6 / len(log)
+
+    model, data = network(), Data()
+    optimizer, batches = torch.optim.SGD(model.parameters(), 0.1), DataLoader(data, 16)
+    array = {"weights": weights, "log": log, **vars(data)}[name]
+    with (
+        pytest.warns(RuntimeWarning, match="after the last step") if marked else nullcontext(),
+        sgd.track(model, optimizer, loss_fn, batches, callbacks=[], every=[]) as tracker,
+    ):
+        for inputs, target in batches:
+            optimizer.zero_grad()
+            loss_fn(model(inputs), target).backward()
+            optimizer.step()
+        change(array)
+        left = array.tolist()
+    assert [bool(record.get("loop/differs")) for record in tracker.records] == [False, marked]
+    assert array.tolist() == left
