@@ -4,10 +4,13 @@ It computes on the host, but is as strict as CUDA. Its tensors do not mix with t
 random stream of its own, and after one index out of range it never works again.
 """
 
+import re
+from contextlib import nullcontext
 from functools import partial
 from typing import ClassVar
 
 import numpy as np
+import pytest
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -24,12 +27,17 @@ VIEWS = (
 CONVOLUTIONS = ("convolution", "convolution_backward")
 MAY_MIX = {"_copy_from", "copy_", "index", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward"}
 ASSERTED = ("out of bounds", "out of range", "between 0 and 1", "probability tensor")
+# It has no autocast, compiler, graphs, fused cells, pinned memory or collectives.
+BEYOND_IT = re.compile(
+    r"test_replay|test_loops.*(float16|attention|compiled|graphs|LSTM|pinned|ddp|fsdp)"
+)
 
 
 class Backend:
     """What PyTorch asks of a device's module."""
 
     generator, broken = HostGenerator(), False
+    _initialized, device = True, nullcontext  # Else checkpointing draws other noise.
     is_available = is_initialized = staticmethod(lambda: True)
     _is_in_bad_fork = staticmethod(lambda: False)
     current_device = staticmethod(lambda: 0)
@@ -144,6 +152,14 @@ def _to_copy(tensor, non_blocking=False, **options):
     return aten._to_copy.default.redispatch(ON_HOST, tensor, **options)  # Nothing is pinned.
 
 
+def _clone_storage(storage, on_host=torch.UntypedStorage.clone):
+    """`deepcopy` calls it, and the device has no allocator of its own."""
+    if storage.device.type != NAME:
+        return on_host(storage)
+    contents = torch._C._acc.create_empty_tensor((0,), torch.uint8).set_(storage)
+    return contents.clone().untyped_storage()
+
+
 def _operation(name):
     packet, _, overload = name.partition(".")
     return getattr(getattr(aten, packet), overload or "default")
@@ -151,6 +167,7 @@ def _operation(name):
 
 _setup_privateuseone_for_python_backend(NAME, Backend())
 DEVICE, torch.Generator, torch.Event = torch.device(NAME, 0), Generator, Event
+torch.UntypedStorage.clone = _clone_storage
 KERNELS = {
     **{name: partial(_operation(name).redispatch, ON_HOST) for name in VIEWS},
     **{name: partial(_kernel, _operation(name)) for name in CONVOLUTIONS},
@@ -163,5 +180,7 @@ for name, kernel in KERNELS.items():
     _aten.impl(name, kernel, "PrivateUse1")
 
 
-def pytest_runtest_setup():
+def pytest_runtest_setup(item):
+    if BEYOND_IT.search(item.nodeid):
+        pytest.skip("needs a real GPU")
     Backend.broken = False
