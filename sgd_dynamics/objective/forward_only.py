@@ -14,7 +14,7 @@ from sgd_dynamics.objective.isolation import untouched
 from sgd_dynamics.objective.layers.kernels import inner_products
 from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.snapshot import Snapshot
-from sgd_dynamics.objective.model.trial import seed_noise
+from sgd_dynamics.objective.random_streams import seed_noise
 
 
 class _Fused(Rewrites):

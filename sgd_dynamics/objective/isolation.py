@@ -1,16 +1,14 @@
 """Keeps a measurement and the training around it from affecting each other."""
 
-import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import numpy as np
 import torch
 
 from sgd_dynamics.linalg.precision import full_precision
 from sgd_dynamics.objective.random_streams import borrowed_streams, seed_streams
 
-__all__ = ["Stream", "seed_streams", "untouched"]
+__all__ = ["seed_streams", "untouched"]
 
 
 @contextmanager
@@ -26,6 +24,3 @@ def untouched(device: torch.device | None = None) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         yield
-
-
-Stream = torch.Generator | np.random.RandomState | np.random.Generator | random.Random

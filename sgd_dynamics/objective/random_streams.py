@@ -8,7 +8,7 @@ import random
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import FrameType, MethodType, ModuleType, SimpleNamespace
@@ -18,6 +18,8 @@ import numpy as np
 import torch
 
 from sgd_dynamics import torch_private
+from sgd_dynamics.objective.own_streams import Stream, position, reseed
+from sgd_dynamics.seeds import derive_seed
 
 CPU = torch.device("cpu")
 # Packages whose background threads draw nothing that training could depend on.
@@ -26,6 +28,8 @@ _QUIET = sys.stdlib_module_names | {
     "jupyter_client", "pydevd", "rich", "tensorboard", "torch", "tornado", "tqdm", "traitlets",
     "zmq",
 }  # fmt: skip
+# Users seed their data with small numbers, and noise from the same seed would equal that data.
+_NOISE = 0x5EED_D1CE
 _TORCH_FUNCTIONS = ["manual_seed", "get_rng_state", "set_rng_state"]
 _REMINDERS = "sgd_dynamics.progress"
 
@@ -109,6 +113,8 @@ _GLOBAL = _Global()
 
 class _Thread(threading.local):
     streams: _Global | None = None  # None outside of `borrowed_streams`
+    own: Sequence[Stream] = ()  # the generators of the program that is running
+    own_seed: int | None = None  # for those of the next one
 
 
 _thread = _Thread()
@@ -126,6 +132,7 @@ def borrowed_streams(device: torch.device) -> Iterator[None]:
                 stack.enter_context(_ROUTING.active())
                 stack.enter_context(_WithGenerator(own))
         streams = _thread.streams
+        stack.callback(setattr, _thread, "own_seed", _thread.own_seed)
         stack.callback(streams.python.setstate, streams.python.getstate())
         stack.callback(streams.numpy.set_state, streams.numpy.get_state())
         for each in {CPU, device}:
@@ -133,9 +140,39 @@ def borrowed_streams(device: torch.device) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def with_own_streams(streams: Sequence[Stream], reused: bool = False) -> Iterator[None]:
+    """Inside, a copied program's generators are seeded and watched like the global streams.
+
+    If the copy is `reused`, earlier passes have moved them, so draw 0 seeds them too.
+    """
+    outer, _thread.own = _thread.own, streams
+    try:
+        if reused or _thread.own_seed is not None:
+            _seed_own(_thread.own_seed or _NOISE)
+        yield
+    finally:
+        _thread.own = outer
+
+
+def _seed_own(seed: int) -> None:
+    for index, stream in enumerate(_thread.own):
+        reseed(stream, derive_seed(seed, index))
+
+
+def seed_noise(draw: int, device: torch.device) -> None:
+    """Make the next pass take this draw of the model's noise.
+
+    Draw 0 leaves the model's own generators as they are, since code may read one without moving it.
+    """
+    seed_streams(seed := derive_seed(_NOISE, draw), device)
+    _thread.own_seed = seed if draw else None
+
+
 def seed_streams(seed: int, device: torch.device | None = None) -> None:
     """Seed the streams that `untouched(device)` lends, and no others."""
     streams = _thread.streams or _GLOBAL
+    _seed_own(seed)
     streams.python.seed(seed)
     streams.numpy.seed(seed % 2**32)
     for each in {CPU, device or CPU}:
@@ -165,7 +202,7 @@ def stream_states(device: torch.device) -> tuple[Any, ...]:
     streams = _thread.streams or _GLOBAL
     _, key, *place = streams.numpy.get_state()
     states = (streams.torch_state(each).numpy().tobytes() for each in (CPU, device))
-    return streams.python.getstate(), key.tobytes(), *place, *states
+    return *map(position, _thread.own), streams.python.getstate(), key.tobytes(), *place, *states
 
 
 def _others_may_draw() -> bool:

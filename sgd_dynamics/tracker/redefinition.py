@@ -29,7 +29,7 @@ class Redefinition:
             self._largest = max(self._largest, abs(float(before)))
             if before.allclose(after):
                 return
-            # A generator of the model's own has moved on, and so gives the two other noise.
+            # A generator of the model's own has moved on, so the two may have other noise.
             before, after = (loss.along(theta, [0.0], [batch] * DRAWS) for loss in losses)
             change = float((after - before).mean())
             if abs(change) > DEVIATIONS * float((after - before).std()):

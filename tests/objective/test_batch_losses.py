@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import sgd_dynamics as sgd
-from sgd_dynamics.objective.model.trial import seed_noise
+from sgd_dynamics.objective.random_streams import seed_noise
 from tests.curvature.dense import flat_gradient
 from tests.curvature.models import Net, mlp, two_layers
 from tests.objective.test_objective import assert_hessian, dense_hessian

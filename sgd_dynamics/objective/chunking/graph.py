@@ -19,7 +19,7 @@ from sgd_dynamics.objective.data.trees import map_tensors, tensors
 from sgd_dynamics.objective.layers.gradient_rules import Tap
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.model.survey import Survey
-from sgd_dynamics.objective.model.trial import seed_noise
+from sgd_dynamics.objective.random_streams import seed_noise
 
 NOT_ATTRIBUTABLE = (
     "Per-example quantities need a loss that is a mean or a sum over examples, and that sees the "

@@ -11,7 +11,8 @@ from sgd_dynamics.objective.data.batch import Batch, merge
 from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.model.survey import Survey, distance, rounding
-from sgd_dynamics.objective.model.trial import revealing_weights, seed_noise
+from sgd_dynamics.objective.model.trial import revealing_weights
+from sgd_dynamics.objective.random_streams import seed_noise
 
 
 def side_by_side(groups: Sequence[Batch], pieces: Callable[[Batch], int]) -> list[Batch]:

@@ -17,7 +17,7 @@ from sgd_dynamics.objective.data.batch import Batch, merge
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.data.layout import Layout
 from sgd_dynamics.objective.data.trees import tensors, with_tensors
-from sgd_dynamics.objective.model.trial import seed_noise
+from sgd_dynamics.objective.random_streams import seed_noise
 
 JOINED_BYTES = 2**22
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from sgd_dynamics.objective.chunking.chunks import Chunks
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.model.snapshot import Snapshot
-from sgd_dynamics.objective.model.trial import seed_noise
+from sgd_dynamics.objective.random_streams import seed_noise
 
 
 def pass_loss(snapshot: Snapshot, weights: list[Tensor], data: Any, draw: int | None) -> Tensor:

@@ -35,7 +35,6 @@ from torch.utils.data import DataLoader
 
 from sgd_dynamics.objective.data.generators import call_behind
 from sgd_dynamics.objective.data.read_only import ReadOnly
-from sgd_dynamics.objective.isolation import Stream
 from sgd_dynamics.objective.model import copying
 
 # Larger arrays hold the data, and are shared. A flat one is often an order that gets shuffled.
@@ -57,8 +56,7 @@ _CONSUMED = (
 class Copier(copying.Copier):
     """Copies libraries' objects too, since their data sets and collators keep a state.
 
-    `streams` are the copies' random generators.
-    `consumed` are those that could not be and that reading would use up, such as a queue.
+    `consumed` are what could not be copied and reading would use up, such as a queue.
     The objects in `keep` are shared. So are large arrays and tensors, or all if `arrays` is False,
     or none if it is True. `read_only` protects those.
     """
@@ -73,7 +71,6 @@ class Copier(copying.Copier):
         # A bound method would make a cycle, which keeps the user's loader and its workers alive.
         tensor = partial(_tensor, arrays, self.read_only)
         super().__init__(tensor, {id(item): item for item in keep})
-        self.streams: list[Stream] = []
         self.consumed: list[object] = []
 
     def _copy(self, item: Any) -> Any:
@@ -81,9 +78,6 @@ class Copier(copying.Copier):
             return self._array(item)
         if isinstance(item, _SHARED) or (isinstance(item, tuple) and len(item) > LONG):
             return item
-        if isinstance(item, Stream):
-            self.streams.append(copy.deepcopy(item))
-            return self.streams[-1]
         if isinstance(item, _C_VALUES) and ctypes.sizeof(item) <= SMALL_BYTES:
             return type(item).from_buffer_copy(item)  # as in a counter that the workers share
         if isinstance(item, MethodType):

@@ -4,17 +4,13 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from sgd_dynamics.objective.data.private import Copier
 from sgd_dynamics.objective.data.read_only import SharedWrite
-from sgd_dynamics.objective.isolation import (
-    Stream,
-    seed_streams,
-    untouched,
-)
+from sgd_dynamics.objective.isolation import seed_streams, untouched
 from sgd_dynamics.objective.model.class_state import copy_class_state, standing_in
+from sgd_dynamics.objective.own_streams import Stream, reseed
 from sgd_dynamics.seeds import derive_seed
 
 R = TypeVar("R")
@@ -54,10 +50,4 @@ class Seeder:
     def __call__(self, seed: int, *place: int, own: bool = True) -> None:
         seed_streams(derive_seed(seed, *place), self._device)
         for index, stream in enumerate(self._streams if own else ()):
-            number = derive_seed(seed, *place, index)
-            if isinstance(stream, np.random.Generator):
-                stream.bit_generator.state = type(stream.bit_generator)(number).state
-            elif isinstance(stream, torch.Generator):
-                stream.manual_seed(number)
-            else:
-                stream.seed(number)
+            reseed(stream, derive_seed(seed, *place, index))

@@ -35,21 +35,14 @@ import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.quasirandom import SobolEngine
+
+from sgd_dynamics.objective.own_streams import Stream
 
 T = TypeVar("T")
 # A longer container holds data, and its items are shared.
 LONGEST = 10_000
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _TABLES, _CONTAINERS = frozenset({dict, OrderedDict, list, set}), (dict, list, set, deque)
-_GENERATORS = (
-    torch.Generator,
-    np.random.RandomState,
-    np.random.Generator,
-    random.Random,
-    SobolEngine,
-    count,
-)
 _NEUTRAL = {"abc", "builtins", "collections", "typing"}
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _OURS = __name__.partition(".")[0]
@@ -79,6 +72,7 @@ class Copier:
         self.tensor, self.memo = tensor, memo or {}
         self.packages: set[str] = set()  # that define a module seen so far, and count as the user's
         self.modules: list[nn.Module] = []  # the copies
+        self.streams: list[Stream] = []  # the copies of random generators
         # The classes of the objects copied, and the classes and Python modules that code names.
         self.kinds: set[type | ModuleType] = set()
         self.attributes = {"forward"}  # that the functions copied may use
@@ -125,11 +119,14 @@ class Copier:
             return item
         if isinstance(item, partial):
             return partial(self(item.func), *self(item.args), **self(item.keywords))
-        if isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom):
+        if isinstance(item, Stream) and not isinstance(item, random.SystemRandom):
+            self.streams.append(copy.deepcopy(item))
+            return self.streams[-1]
+        if isinstance(item, count):
             return copy.deepcopy(item)
         if type(item) is np.ndarray:
             return item.copy()
-        if isinstance(item, BuiltinMethodType) and isinstance(item.__self__, list | dict):
+        if isinstance(item, BuiltinMethodType) and isinstance(item.__self__, list | dict | Stream):
             return getattr(self(item.__self__), item.__name__)  # such as `losses.append`
         if self._is_users(type(item)):
             return self._object(item, _state(item))

@@ -27,6 +27,7 @@ from sgd_dynamics.objective.model.parameters import (
     select_parameters,
     trainable_weights,
 )
+from sgd_dynamics.objective.random_streams import with_own_streams
 
 # Passes share a larger tensor that is no buffer, unless the first one was seen to change it.
 SMALL_BYTES = 2**20
@@ -160,6 +161,7 @@ class Snapshot:
             device_guard(self.device),
             torch_private.uncached_parametrizations(),
             standing_in(self._slots, copier(self._class_state)),
+            with_own_streams(copier.streams),
             rules(stand_ins, self.promote, self.dropout) if rules else nullcontext() as mode,
         ):
             yield program, mode

@@ -17,7 +17,8 @@ from sgd_dynamics.objective.layers.fast import FastLayers
 from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.noise import modes_without_dropout
 from sgd_dynamics.objective.model.snapshot import Snapshot
-from sgd_dynamics.objective.model.trial import Trial, Watching, seed_noise
+from sgd_dynamics.objective.model.trial import Trial, Watching
+from sgd_dynamics.objective.random_streams import seed_noise
 
 T = TypeVar("T")
 PROBE, FEWER = 5, 3

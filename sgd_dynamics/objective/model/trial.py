@@ -15,12 +15,9 @@ from sgd_dynamics.objective.data.trees import map_tensors, tensors
 from sgd_dynamics.objective.layers.rewrites import KINKS, Rewrites
 from sgd_dynamics.objective.model.calling import Program
 from sgd_dynamics.objective.model.snapshot import Snapshot
-from sgd_dynamics.objective.random_streams import seed_streams, stream_states
-from sgd_dynamics.seeds import derive_seed
+from sgd_dynamics.objective.random_streams import seed_noise, stream_states
 
 NEAR_ZERO = 5e-4
-# Users seed their data with small numbers, and noise from the same seed would equal that data.
-_NOISE = 0x5EED_D1CE
 # With these, what a model does to an example can depend on how many others are like it.
 _ROUTING = {
     "__bool__", "__index__", "__int__", "argmax", "argmin", "argsort", "argwhere", "bincount",
@@ -36,11 +33,6 @@ _POLES = {
     "reciprocal", "rtruediv", "sinc", "slogdet", "svd",
 }  # fmt: skip
 _LEAVING = {"__float__", "item", "register_hook", "tolist"}
-
-
-def seed_noise(draw: int, device: torch.device) -> None:
-    """Make the next pass take this draw of the model's noise."""
-    seed_streams(derive_seed(_NOISE, draw), device)
 
 
 def _comparison(name: str) -> Any:
@@ -133,9 +125,9 @@ class Trial:
             return tensor.detach()
 
         seed_noise(0, snapshot.device)
-        streams = stream_states(snapshot.device)
         hooks = torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor)
         with snapshot.running(weights, rules, count) as (program, self.mode):
+            streams = stream_states(snapshot.device)
             with hooks if counting else nullcontext():
                 result = program.predict(data)
                 with _unwatched(self.mode):

@@ -23,9 +23,8 @@ from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.calling import Program
 from sgd_dynamics.objective.model.parameters import Selection, module_modes, select_parameters
 from sgd_dynamics.objective.model.snapshot import placed
-from sgd_dynamics.objective.model.trial import seed_noise
 from sgd_dynamics.objective.per_example.loss_hessian_sqrt import curvature_root
-from sgd_dynamics.objective.random_streams import stream_states
+from sgd_dynamics.objective.random_streams import seed_noise, stream_states
 from sgd_dynamics.objective.sharded.head import Head
 from sgd_dynamics.objective.sharded.layout import common_mesh, shards_on, stored_weights
 from sgd_dynamics.objective.sharded.rounds import Round, Rounds

@@ -21,6 +21,7 @@ from sgd_dynamics.objective.model.calling import Program, make_plain
 from sgd_dynamics.objective.model.class_state import copy_class_state, standing_in
 from sgd_dynamics.objective.model.copying import Copier, clone
 from sgd_dynamics.objective.model.device_guard import device_guard
+from sgd_dynamics.objective.random_streams import with_own_streams
 from sgd_dynamics.objective.sharded.layout import common_mesh, is_unit, stored_weights
 
 
@@ -46,7 +47,7 @@ class Twin:
         self.device = stored[measured[0]].device
         copier = Copier(clone, self._empty_weights(source.model, stored, measured))
         self._program: Program = copier(source)
-        self._class_state = copy_class_state(copier)
+        self._class_state, self._streams = copy_class_state(copier), copier.streams
         model = self._program.model
         for module in copier.modules:
             make_plain(module)
@@ -111,6 +112,7 @@ class Twin:
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(standing_in(*self._class_state))
+            stack.enter_context(with_own_streams(self._streams, reused=True))
             stack.enter_context(device_guard(next(self._program.model.parameters()).device))
             yield self._program, stack.enter_context(rules)
 

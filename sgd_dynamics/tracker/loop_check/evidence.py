@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sgd_dynamics.objective.model.trial import seed_noise
-from sgd_dynamics.objective.random_streams import borrowed_streams, stream_states
+from sgd_dynamics.objective.random_streams import borrowed_streams, seed_noise, stream_states
 from sgd_dynamics.tracker.loop_check.arithmetic import HALVES
 from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.gradients import Fit, worst_layer

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from sgd_dynamics.linalg.precision import switched
-from sgd_dynamics.objective.data.trees import map_tensors, tensors
+from sgd_dynamics.objective.data.trees import map_tensors
 from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.calling import Program
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.random_streams import seed_streams, set_torch_states, stream_states
 from sgd_dynamics.tracker.loop_check.arithmetic import Arithmetic
 from sgd_dynamics.tracker.loop_check.outline import Outline
+from sgd_dynamics.tracker.loop_check.outputs import map_outputs, outputs_in
 from sgd_dynamics.tracker.loop_check.witness import Call, as_bytes, host_copy
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
@@ -98,14 +99,14 @@ class Replay:
         def after(_: nn.Module, args: Any, output: Any) -> Any:
             if held:
                 theirs = iter(self.calls[len(calls) - 1].outputs)
-                output = map_tensors(lambda t: _with_value(t, theirs), output)
-            outputs, call = [t for t in tensors(output) if t.requires_grad], calls[-1]
+                output = map_outputs(lambda t: t - t.detach() + next(theirs).to(t), output)
+            outputs, call = outputs_in(output), calls[-1]
             call.outputs = list(map(host_copy, outputs))
             for index, tensor in enumerate(outputs):
                 tensor.register_hook(partial(_note_cotangent, call, index, room))
             if again:
                 seed_streams(1, self._snapshot.device)
-            return map_tensors(_cut, output) if detached else output if held else None
+            return map_outputs(_cut, output) if detached else output if held else None
 
         with self._running(before, after) as (program, weights):
             for _ in range(1 + again):
@@ -150,7 +151,7 @@ class Replay:
             for call in self.calls:
                 set_torch_states(call.streams)
                 args, kwargs = self._placed(call.inputs)
-                outputs = [t for t in tensors(program.model(*args, **kwargs)) if t.requires_grad]
+                outputs = outputs_in(program.model(*args, **kwargs))
                 if output_distance(outputs, call.outputs) > max(SAME_OUTPUTS, slack):
                     return None
                 for index, cotangent in call.cotangents.items():
@@ -169,7 +170,7 @@ class Replay:
             for call in [*self.calls[:1]] * 2:
                 set_torch_states(call.streams)
                 args, kwargs = self._placed(call.inputs)
-                results.append(list(map(as_bytes, tensors(program.model(*args, **kwargs)))))
+                results.append(list(map(as_bytes, outputs_in(program.model(*args, **kwargs)))))
             return (
                 bool(results) and results[0] == results[1] and stream_states(device)[:-2] == before
             )
@@ -226,9 +227,5 @@ def _note_cotangent(call: Call, index: int, room: float, cotangent: Tensor | Non
         call.cotangents[index] = room * host_copy(cotangent)
 
 
-def _with_value(tensor: Tensor, values: Iterator[Tensor]) -> Tensor:
-    return tensor - tensor.detach() + next(values).to(tensor) if tensor.requires_grad else tensor
-
-
 def _cut(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_().clone() if tensor.requires_grad else tensor
+    return tensor.detach().requires_grad_().clone()

@@ -1,8 +1,8 @@
 """Finds a loss that the loop switches from step to step, by running one batch at fixed weights.
 
-A loop may pick a path for each step, or set a variable that the loss reads. It then descends the
-mean over its choices, but a measurement sees only the latest. A schedule or a teacher drifts
-instead, so that neighbouring steps are more alike than distant ones.
+A loop may pick a path for each step or set a variable that the loss reads, and a model may count
+its calls. The loop then descends the mean over the choices, but a measurement sees only the latest.
+A schedule or a teacher drifts instead, so that neighbouring steps are more alike than distant ones.
 """
 
 import torch
@@ -42,22 +42,22 @@ class Switches:
 
     def _look(self) -> bool:
         """Returns whether to go on."""
-        self._gradients.append(self._gradient(again=False))
+        self._gradients.append(self._gradient())
         table = torch.stack(self._gradients).double()
         count, between = len(table), torch.pdist(table).square().mean()
         if not between > (HARMLESS * table[0].norm()) ** 2:
             return count < QUIET
         share = table.diff(dim=0).square().sum(1).mean() / between
         if count >= FEWEST and share > (LEVEL if count == MOST else EARLY_LEVEL):
-            # A model with a state or a generator of its own also changes from call to call.
-            change = (self._gradient(again=True) - table[-1]).square().sum()
+            # Noise that no seed reaches also changes it without a step.
+            change = (self._gradient() - table[-1]).square().sum()
             self.found = bool(change < between / 100)
             return False
         return count < MOST
 
-    def _gradient(self, again: bool) -> Tensor:
+    def _gradient(self) -> Tensor:
         trained = self._loss.trained
         with untouched(trained[0].device):
             replay = Replay(self._loss, trained, [], 1.0)
             self._theta = replay.theta = replay.theta if self._theta is None else self._theta
-            return folded(replay.seeded_gradient(*[self._loss.groups[0].data] * (1 + again)))
+            return folded(replay.seeded_gradient(self._loss.groups[0].data))

@@ -8,7 +8,7 @@ from typing import Any
 from sgd_dynamics import torch_private
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import tensors, with_tensors
-from sgd_dynamics.objective.model.trial import seed_noise
+from sgd_dynamics.objective.random_streams import seed_noise
 from sgd_dynamics.tracker.frames import holds_a_generator, tensors_in
 from sgd_dynamics.tracker.loop_check import inputs, sizes
 from sgd_dynamics.tracker.loop_check.census import DUE_ROWS, Look

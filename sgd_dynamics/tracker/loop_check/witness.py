@@ -22,6 +22,7 @@ from sgd_dynamics.objective.random_streams import stream_states, torch_states
 from sgd_dynamics.tracker.frames import running_loss, site, variables
 from sgd_dynamics.tracker.loop_check.arithmetic import Arithmetic
 from sgd_dynamics.tracker.loop_check.outline import Outline
+from sgd_dynamics.tracker.loop_check.outputs import outputs_in
 from sgd_dynamics.tracker.loop_check.tap import Tap
 from sgd_dynamics.tracker.sketches import sketch
 
@@ -238,7 +239,7 @@ class Witness:
     def after_call(self, output: Any) -> None:
         if not self._open or (call := self._open.pop()) is None:
             return
-        outputs = [tensor for tensor in tensors(output) if tensor.requires_grad]
+        outputs = outputs_in(output)
         call.outputs = [host_copy(tensor) for tensor in outputs]
         for index, tensor in enumerate(outputs):
             tensor.register_hook(partial(self._on_cotangent, call, index))

@@ -15,9 +15,9 @@ SKIPS = (
     "Take such examples out of the data, or make loss_fn give zero for such a batch."
 )
 SWITCHED = (
-    "The loop sets something anew for each batch that the model or the loss reads, such as a path "
-    "or a batch's indices, and only its latest value is measured. Draw it in forward=, or put it "
-    "into the batch."
+    "The loop sets something anew for each batch that the model or the loss reads, such as a path, "
+    "a counter or a batch's indices, and only its latest value is measured. Draw it at random in "
+    "forward=, or put it into the batch."
 )
 REMEMBERS = (
     "The model carries a state from each batch to the next, but every batch is measured from its "

@@ -1,0 +1,48 @@
+"""The tensors in what a model returns, which may be a distribution or an object of the user's."""
+
+import copy
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from sgd_dynamics.objective.data.trees import map_leaves
+from sgd_dynamics.objective.model.copying import is_library
+
+DEEPEST = 4  # objects within objects, which may refer back to their owners
+
+
+def map_outputs(function: Callable[[Tensor], Tensor], output: Any, depth: int = DEEPEST) -> Any:
+    """A copy of `output` with `function` applied to each tensor that has a gradient."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf) if leaf.requires_grad else leaf
+        if not (depth and _holds_outputs(leaf)):
+            return leaf
+        other = copy.copy(leaf)
+        vars(other).update(map_outputs(function, vars(leaf), depth - 1))
+        return other
+
+    return map_leaves(visit, output)
+
+
+def outputs_in(output: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def visit(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_outputs(visit, output)
+    return found
+
+
+def _holds_outputs(item: Any) -> bool:
+    if isinstance(item, Distribution | SimpleNamespace):
+        return True
+    # A copy's finalizer would close what the original still uses.
+    plain = hasattr(item, "__dict__") and not hasattr(item, "__del__")
+    return plain and not (isinstance(item, nn.Module | type) or is_library(type(item).__module__))
