@@ -16,6 +16,7 @@ ORDER = "order"  # The topic of the alert for badly mixed data.
 SCOPE = "The values are for "  # A note that begins so is shown in the verdict's opening.
 CHANGED = f"{SCOPE}the data as it was at each step"
 REDEFINED = f"{SCOPE}the loss as it was at each step"
+SMALLER_SUM = "A short step's summed loss is smaller, which lowers steps/loss."
 SETTLED = 0.2  # A spike has passed once the loss is within this share of its level before.
 LEAP = 1.5  # Learning rates that differ by this factor are not the same rate.
 _BLOW_UP = 100

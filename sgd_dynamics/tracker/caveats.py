@@ -10,7 +10,7 @@ from sgd_dynamics.callbacks import Context
 from sgd_dynamics.linalg import random_signs
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.run import Record
-from sgd_dynamics.run.history import SCOPE
+from sgd_dynamics.run.history import SCOPE, SMALLER_SUM
 from sgd_dynamics.samplers import Incremental, SingleShuffle
 
 # A last step that lacks this share of an epoch is worth a word.
@@ -66,6 +66,8 @@ def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:
             yield f"{SCOPE}a full step. Each epoch ends on the same few examples, which count more."
         else:
             yield ENDS_SHORT
+            if not objective.sharded and objective.chunks.is_sum:
+                yield SMALLER_SUM
     if objective.noisy:
         yield "The loss is random, as under dropout. Each measurement holds one draw of it fixed."
     if objective.sharded:
@@ -79,7 +81,10 @@ def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:
             "gradients, and nothing that needs a term for each example was measured."
         )
     elif not objective.separable:
-        yield "The loss has no term for each example, so nothing that needs one was measured."
+        yield (
+            "The model's outputs do not give each example a loss term of its own, so nothing that "
+            "needs one was measured."
+        )
     if not optimizers:
         return
     ascending = {bool(g.get("maximize")) for one in optimizers for g in one.param_groups}

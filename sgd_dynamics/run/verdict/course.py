@@ -21,6 +21,10 @@ DROP_LAST = "pass drop_last=True to the loader, to leave out an epoch's short la
 AVOID_LEAP = "avoid the leap in the learning rate's schedule"
 PASSED = "The spike has passed, so training can go on."
 _TRAIN_ON = "If the loss is falling again, training for longer may also make up for the spike."
+_HARD_EXAMPLES = (
+    "A few hard examples can do that. If the data has none, training may have been unstable "
+    "between measurements: try a lower learning rate."
+)
 _NORMAL_AT_EDGE = (
     "Training at or near the edge is normal, as are bumps in the loss there. It needs no action "
     "while the loss falls overall."
@@ -62,7 +66,8 @@ def course(judged: Judgement, at_edge: bool) -> tuple[str, str]:
         lower = f"around step {best.step:,} ({best}{_whose_mean(judged, best)})"
         return f"{fell}, but was lower {lower}.", cure
     if top:
-        return f"{fell}, but only after {height}.", cure
+        alone = calm and judged.flat and of_batches(judged.run, top)
+        return f"{fell}, but only after {height}.", _HARD_EXAMPLES if alone else cure
     if judged.unrecovered or judged.badly_mixed:
         return f"{fell}.", cure
     ratio = judged.lately(RATIO)
@@ -124,7 +129,7 @@ def prevention(judged: Judgement, spike: Spike) -> str:
         return AVOID_LEAP
     if judged.short_batch_before(spike):
         return f"{DROP_LAST}, or else {lower}"
-    if before and before[-1].value < NEAR:
+    if before and before[-1].value < NEAR and not judged.setting.full_batch:
         return f"look for a bad batch near step {spike.step:,}, or {lower}"
     return lower
 

@@ -93,8 +93,12 @@ class Judgement:
         # Some losses, such as a policy gradient's surrogate, have one value for all weights.
         if all(math.isclose(one.value, losses[0].value, rel_tol=1e-6) for one in losses):
             return False
-        # A few bad batches in a run that has hardly moved wreck nothing.
-        if all(_is_steady(self.run.readings(key)) for key in ("probe/loss", self.sharpness_key)):
+        # A few bad batches in a run that has hardly moved wreck nothing. A preconditioned
+        # sharpness moves with the optimizer's state even then.
+        sharpness = self.run.readings("hessian/lambda_1") or self.run.readings(self.sharpness_key)
+        worst = self.run.readings("steps/loss_max")
+        recur = any(one.value > CLIMBED * losses[0].value for one in worst[len(worst) // 2 :])
+        if _is_steady(losses) and (_is_steady(sharpness) or (recur and self.flat)):
             return False
         level, means = UNLEARNT * losses[0].value, self.run.series("steps/loss")[1]
         # One last step does not undo what the run had learnt.

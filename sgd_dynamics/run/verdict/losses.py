@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from statistics import fmean, stdev
 
-from sgd_dynamics.run.history import ORDER, SCOPE, SETTLED, History, Spike
+from sgd_dynamics.run.history import ORDER, SCOPE, SETTLED, SMALLER_SUM, History, Spike
 from sgd_dynamics.stability.readings import Reading, readings
 
 LOSS, MEAN, WORST = "probe/loss", "steps/loss", "steps/loss_max"
@@ -27,7 +27,7 @@ def settled(run: History, spike: Spike) -> Spike:
 
 def still_far_above(run: History, spike: Spike) -> bool:
     """Whether the loss never came back from `spike`, and all that is newest shows it far above."""
-    newest = [kind[-1].value for kind in _since(run, spike) if kind]
+    newest = [kind[-1].value - 2 * kind[-1].stderr for kind in _since(run, spike) if kind]
     far = bool(newest) and min(newest) - spike.before > (SETBACK - 1) * abs(spike.before)
     return far and spike.recovered is None and spike.quantity == "loss" and not run.changed
 
@@ -103,7 +103,7 @@ def of_batches(run: History, loss: Reading) -> bool:
 
 def _means(run: History) -> list[Reading]:
     """The steps' mean losses, unless they may be of other examples or another loss."""
-    scoped = any(note.startswith(SCOPE) for note in run.notes)
+    scoped = any(note.startswith((SCOPE, SMALLER_SUM)) for note in run.notes)
     comparable = run.setting.uniform and not (run.doubts or ORDER in run.alerts or scoped)
     return readings(run.watched, MEAN) if comparable else []
 
@@ -111,9 +111,12 @@ def _means(run: History) -> list[Reading]:
 def _levels(run: History) -> list[Reading]:
     """The mean loss in each part of the run, at its middle step."""
     means, levels = _means(run), []
+    # A part's few values can agree by chance, so the scatter between all neighbours counts too.
+    changes = sorted(abs(a.value - b.value) for a, b in pairwise(means))
+    scatter = changes[3 * len(changes) // 4] if changes else 0.0
     for _, part in groupby(means, lambda one: (one.step - 1) * PARTS // means[-1].step):
         steps, values, _ = zip(*part, strict=True)
         if len(values) > 1:
-            stderr = stdev(values) / math.sqrt(len(values))
+            stderr = max(stdev(values), scatter) / math.sqrt(len(values))
             levels.append(Reading(steps[len(steps) // 2], fmean(values), stderr))
     return levels
