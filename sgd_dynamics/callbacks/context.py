@@ -52,7 +52,8 @@ class Context:
     `update` is the optimizer's rule at the latest step, or None if none is known. `records` are the
     earlier measurements. `state` lives on between measurements and goes into the tracker's
     `state_dict`, so a callback keeps its memory there, as tensors and plain values. `draws` tells
-    whether figures are shown anywhere.
+    whether figures are shown anywhere. `lone_loss` is the part of the last epoch's mean loss that
+    lay in a few batches.
     """
 
     step: int
@@ -71,6 +72,7 @@ class Context:
     accuracy: float | None = None
     seed: int = 0
     advance: Callable[[float, str], None] = lambda work, note: None
+    lone_loss: float = 0.0
     _shared: dict[Hashable, Any] = field(default_factory=dict, init=False)
     _demands: dict[str, _Demand] = field(default_factory=dict, init=False)
     _solved: dict[str, tuple[_Demand, Spectrum]] = field(default_factory=dict, init=False)
@@ -122,6 +124,7 @@ class Context:
             seed=seed,
             state=self.state,
             report=lambda note: advance(0, note),
+            lone_loss=self.lone_loss,
         )
 
     # The loss and its gradients

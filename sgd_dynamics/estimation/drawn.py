@@ -21,6 +21,7 @@ from sgd_dynamics.estimation.pool import Pool
 from sgd_dynamics.estimation.sample import Sample
 from sgd_dynamics.linalg import Eigenpairs, Estimate
 from sgd_dynamics.objective import Objective
+from sgd_dynamics.objective.data.outliers import MOST_WITH_OUTLIERS
 from sgd_dynamics.seeds import torch_generator
 from sgd_dynamics.statistics import Design, Reading, Terms
 
@@ -29,6 +30,7 @@ SPECTRUM_TOL, VALUE_TOL = 0.4, 0.3
 # On a further sample, if the start holds several vectors or has already been tried on another.
 FURTHER_PRODUCTS = 3
 CELLS = 24
+LONE_SHARE = 0.25  # of the first examples' loss. Beyond it, they may lack the rare hard ones.
 _MOMENTS = ("covariance", "empirical_fisher")
 
 
@@ -37,6 +39,7 @@ class DrawnSamples:
     """Aims at a relative standard error of `accuracy` in each Hessian's λ₁ and in each trace.
 
     `objective` and `objective_on` are those of a `Pool`. `report` is told what is being worked on.
+    `lone_loss` is the part of the loss that training has lately met in a few batches.
     """
 
     objective: Objective
@@ -46,6 +49,7 @@ class DrawnSamples:
     seed: int
     state: dict[str, Any]
     report: Callable[[str], None]
+    lone_loss: float = 0.0
 
     @property
     def examples(self) -> int:
@@ -136,7 +140,11 @@ class DrawnSamples:
     @cached_property
     def _pool(self) -> Pool:
         self.report("scoring examples")
-        return Pool(self.objective, self.objective_on, self.population)
+        pool = Pool(self.objective, self.objective_on, self.population)
+        missed = self.lone_loss > LONE_SHARE * abs(pool.loss.value) + 2 * pool.loss.stderr
+        if missed and self.objective.regroupable and pool.size < self.population:
+            return Pool(self.objective_on(MOST_WITH_OUTLIERS), self.objective_on, self.population)
+        return pool
 
     @cached_property
     def _pairs(self) -> Pairs:

@@ -3,19 +3,22 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from itertools import cycle, islice
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from sgd_dynamics.estimation.sample import Sample, batch_numbers, by_steps, uniform_design, varies
 from sgd_dynamics.estimation.scores import Scores, score
-from sgd_dynamics.linalg import Estimate
+from sgd_dynamics.linalg import Estimate, random_signs
 from sgd_dynamics.objective import Objective, untouched
 from sgd_dynamics.objective.chunking.outputs import Outputs, scan
 from sgd_dynamics.objective.data.batch import Batch, merge
 from sgd_dynamics.objective.data.evenness import by_kind
 from sgd_dynamics.objective.data.examples import Examples
+from sgd_dynamics.seeds import torch_generator
 from sgd_dynamics.statistics import Design, Terms, batch_variance_factor, on_host, skewed
 
 # The shares of the chances that follow the curvature and the noise. The rest is spread evenly.
@@ -25,6 +28,8 @@ INTERACTING_SHARES = (0.5, 0.2)
 DRAWN_BATCHES = 6  # in a sample whose error is taken from whole batches
 # The same where a kind of batch may be rare, as a branch under noise that a batch shares.
 SHARED_DRAWS, SHARED_EXAMPLES = 24, 4096
+# The same where a rare draw has so many times the usual curvature.
+STEEP_DRAWS, STEEP = 144, 3.0
 LOSS_PARTS = 32
 
 
@@ -155,7 +160,7 @@ class Pool:
         count = max(math.ceil(size / batch_size), 1 if mixed else DRAWN_BATCHES)
         many = min(SHARED_DRAWS, SHARED_EXAMPLES // batch_size) * self._has_kinds
         self.grow(4 * max(count * batch_size, SHARED_EXAMPLES * self._has_kinds))
-        count = max(count, many, SHARED_DRAWS * self._shares_noise)
+        count = max(count, many, self._shared_draws)
         examples = self.batches(batch_size, 0, count, generator, spread=effect > 1)
         if objective.noisy:
             examples = replace(examples, batches=list(islice(cycle(examples.groups()), count)))
@@ -167,6 +172,22 @@ class Pool:
         )
         draw = _first_draw(generator)
         return Sample(objective.part(examples, draw), design, draw)
+
+    @cached_property
+    def _shared_draws(self) -> int:
+        """How many draws of noise a sample needs, if one draw serves a whole batch."""
+        if not self._shares_noise:
+            return 0
+        objective, generator = self._objective, torch_generator(0, device=self._objective.device)
+        batch = replace(objective.examples, batches=objective.examples.groups()[:1])
+        signs = random_signs((objective.dim,), objective.theta, generator)
+
+        def steepness(draw: int) -> Tensor:
+            product = objective.part(batch, draw).hessian_product
+            return product(normalize(product(signs), dim=0)).norm()
+
+        sizes = torch.stack(list(map(steepness, range(2 * SHARED_DRAWS))))
+        return STEEP_DRAWS if sizes.max() > STEEP * sizes.median() else SHARED_DRAWS
 
     def _by_kind(self, batches: list[Batch]) -> Tensor:
         return self._objective.shared(("kinds", len(batches)), lambda: by_kind(batches))

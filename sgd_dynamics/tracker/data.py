@@ -22,14 +22,13 @@ from sgd_dynamics.objective.data.loader import (
     read_batches,
     read_loader,
 )
-from sgd_dynamics.objective.data.outliers import has_outliers, is_small
+from sgd_dynamics.objective.data.outliers import MOST_WITH_OUTLIERS, has_outliers, is_small
 from sgd_dynamics.objective.data.pool import Pool
 from sgd_dynamics.stability import Setting
 
 AUTO_EXAMPLES = 2048
 # More examples than the measured ones are read only as far as they fit in this much memory.
 MOST_BYTES = 2 * 2**30
-MOST_WITH_OUTLIERS = 2**17
 STREAM = "stream of unknown length"
 
 
@@ -182,7 +181,7 @@ class TrainingData:
         if self._endless:
             notes.append("The stream has no length: n, k and epochs count only what was read.")
         if self._reading.epochs > 1:
-            notes.append("The examples are independent draws from the sampler, with its weights.")
+            notes.append("The examples are independent draws from the sampler.")
         if self._pool.regrouped and source.mixed:
             notes.append(
                 "The loop's batches hold like examples. Values for single batches, such as batch "

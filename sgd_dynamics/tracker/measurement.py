@@ -25,6 +25,7 @@ from sgd_dynamics.run.history import ERROR
 from sgd_dynamics.seeds import derive_seed
 from sgd_dynamics.stability import Update, read_update
 from sgd_dynamics.tracker.caveats import ON_A_KINK, caveats, doubts, sits_on_a_kink
+from sgd_dynamics.tracker.watch.rows import lone_loss
 
 _FIRST = "Raised in the tracker's first measurement"
 
@@ -151,6 +152,7 @@ def measure(
             accuracy=accuracy,
             seed=seed,
             advance=advance,
+            lone_loss=lone_loss(run.watched, moment.step - run.setting.steps_per_epoch),
         )
         context.shared(OWN_BATCHES, lambda: moment.batches)
         for callback in callbacks:

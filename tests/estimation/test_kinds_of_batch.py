@@ -85,3 +85,17 @@ def test_a_fixed_subsets_error_covers_how_it_spreads_a_flat_spectrum():
     for record in records(model, F.mse_loss, (x, Y), 3, examples=512, callbacks=callbacks):
         for key, value in (("hessian/lambda_1", highest), ("hessian/lambda_min", lowest)):
             assert 0.5 < abs(record[key] - value) / record[f"{key}_stderr"] < 3
+
+
+def test_a_rare_branch_that_is_steep_in_another_direction():
+    """Too few draws of it leave the usual direction on top, with a small error."""
+    stretch = torch.tensor([1.0, 9.0, 1.0])
+
+    def forward(model, x):
+        return model.body(x.sum(1) * (stretch if random.random() < 0.1 else 1))
+
+    model = Net(forward, body=nn.Linear(3, 1, bias=False))
+    expected = truth(0.9 * moment(X) + 0.1 * moment(X * stretch))["hessian/lambda_1"]
+    for record in records(model, F.mse_loss, (X, Y), 12, callbacks=[HessianEigenvalues(1)]):
+        stderr = record["hessian/lambda_1_stderr"]
+        assert abs(record["hessian/lambda_1"] - expected) < 3 * stderr < 1.5 * expected

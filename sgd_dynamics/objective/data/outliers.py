@@ -12,6 +12,7 @@ from sgd_dynamics.objective.data.trees import tensors
 
 EXPECTED, SHARE = 3, 0.25
 SMALL_VALUES = 2**21
+MOST_WITH_OUTLIERS = 2**17  # examples that are read to find them
 
 
 def has_outliers(dataset: Any, sample: int) -> bool:

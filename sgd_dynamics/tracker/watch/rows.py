@@ -1,12 +1,15 @@
 """Sums steps up into the rows of `Run.watched`, whose windows grow with the run."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from sgd_dynamics.run import Record
 
 SHORTEST, ROWS_PER_DOUBLING = 8, 32
+LONE = 10  # times the mean loss of its window's other batches
 
 
 class Step(NamedTuple):
@@ -27,6 +30,17 @@ class Step(NamedTuple):
 def ends_window(step: int) -> bool:
     """Windows have 8 steps up to step 512, and then double in length whenever the step does."""
     return step % max(SHORTEST, 2 ** (step.bit_length() - 1) // ROWS_PER_DOUBLING) == 0
+
+
+def lone_loss(rows: Sequence[Record], since: int) -> float:
+    """The part of the mean loss after step `since` that lies in batches far above the rest."""
+    total = steps = 0
+    for row in takewhile(lambda row: row["step"] > since, reversed(rows)):
+        if (count := row.get("steps/count", 0)) > 1 and "steps/loss" in row:
+            worst = row["steps/loss_max"]
+            rest = (count * row["steps/loss"] - worst) / (count - 1)
+            total, steps = total + (worst - rest) * (worst > LONE * abs(rest)), steps + count
+    return total / max(steps, 1)
 
 
 @dataclass
