@@ -186,15 +186,25 @@ def seed_training(seed: int, device: torch.device) -> None:
         _cuda_generator(device).manual_seed(seed)
 
 
-def torch_states(device: torch.device) -> dict[torch.device, torch.Tensor]:
-    """Where PyTorch's streams stand, on the host and on `device`."""
-    return {each: (_thread.streams or _GLOBAL).torch_state(each) for each in {CPU, device}}
+def saved_streams(device: torch.device) -> Callable[[], None]:
+    """A function that makes the streams that `untouched` lends draw again what follows now."""
+    now = _thread.streams or _GLOBAL
+    python, numpy = now.python.getstate(), now.numpy.get_state()
+    states = {each: now.torch_state(each) for each in {CPU, device}}
+
+    def rewind() -> None:
+        streams = _thread.streams or _GLOBAL
+        streams.python.setstate(python)
+        streams.numpy.set_state(numpy)
+        for each, state in states.items():
+            streams.set_torch_state(each, state)
+
+    return rewind
 
 
-def set_torch_states(states: dict[torch.device, torch.Tensor]) -> None:
-    """Make the streams that `untouched` lends draw again what followed `torch_states`."""
-    for device, state in states.items():
-        (_thread.streams or _GLOBAL).set_torch_state(device, state)
+def own_states() -> tuple[Any, ...]:
+    """Where the generators of the running program stand."""
+    return tuple(map(position, _thread.own))
 
 
 def stream_states(device: torch.device) -> tuple[Any, ...]:
@@ -202,7 +212,7 @@ def stream_states(device: torch.device) -> tuple[Any, ...]:
     streams = _thread.streams or _GLOBAL
     _, key, *place = streams.numpy.get_state()
     states = (streams.torch_state(each).numpy().tobytes() for each in (CPU, device))
-    return *map(position, _thread.own), streams.python.getstate(), key.tobytes(), *place, *states
+    return *own_states(), streams.python.getstate(), key.tobytes(), *place, *states
 
 
 def _others_may_draw() -> bool:

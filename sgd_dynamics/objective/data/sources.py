@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset, default_collate
 from sgd_dynamics.objective.data.batch import Batch, collated, counted
 from sgd_dynamics.objective.data.loader import Reading
 from sgd_dynamics.objective.data.seeded_reads import Seeder, on_copy
-from sgd_dynamics.objective.data.trees import equal
+from sgd_dynamics.objective.data.trees import equal, leaves
 from sgd_dynamics.seeds import numpy_generator
 
 GOLDEN = (math.sqrt(5) - 1) / 2
@@ -58,6 +58,12 @@ def permutation(n: int, seed: int) -> Tensor:
     return torch.randperm(n, generator=torch.Generator().manual_seed(seed), device="cpu")
 
 
+def _stored(reading: Reading) -> list[tuple[int, ...]]:
+    """Which of the user's objects each batch of a list holds."""
+    listed = reading.dataset if reading.items == "batches" and reading.collate is None else ()
+    return [tuple(map(id, leaves(batch.data))) for batch in listed]
+
+
 class Indexed:
     """A data set, tensors or a list of batches."""
 
@@ -97,7 +103,9 @@ class Indexed:
         if not equal(self._plan, self._plan_of(reading)):
             return None
         other = copy.copy(self)
-        other._reading, other._ready = reading, None
+        now, before = _stored(reading), _stored(self._reading)
+        reordered = now != before and sorted(now) == sorted(before)
+        other._reading, other._ready = self._reading if reordered else reading, None
         return other
 
     def read(self, numbers: Sequence[int]) -> list[Batch]:

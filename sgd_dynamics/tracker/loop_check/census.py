@@ -27,6 +27,7 @@ DUE_ROWS = 16  # None is found by chance once in nine million times.
 FEWEST_LOOKS, MOST_LOOKS = 8, 256
 KEY_VALUES = 256
 DISTINCT = 0.9  # A tensor with a smaller share of distinct rows does not tell examples apart.
+MISTAKEN = 0.02  # of the rows that are found
 
 
 def row_keys(tensor: Tensor) -> Iterator[int]:
@@ -64,6 +65,11 @@ class Index:
     def distinct(self) -> list[int]:
         """The places of the examples that have no twin."""
         return sorted(set(self._places.values()) - self.twins)
+
+    @property
+    def mistakes_others(self) -> bool:
+        """Whether many rows that we do not hold will be taken for ours, as short texts are."""
+        return 2 * len(self.twins) * (1 - self.share) > MISTAKEN * len(self) * self.share
 
     @cached_property
     def deviations(self) -> Tensor:

@@ -82,7 +82,7 @@ class Coverage:
             found = look.given or len(look.places)
             self.due += look.due * (len(new or look.places) / found if found else 1)
             self._count_returns(step, new or set(look.places))
-            if shuffled and new:
+            if shuffled and new and not index.mistakes_others:
                 self._tilt(step, index.scores[list(new)])
             for place in look.places:
                 times, drawn = self.seen.get(place, 0), place in new or not new

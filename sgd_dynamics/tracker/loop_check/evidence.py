@@ -13,7 +13,7 @@ from sgd_dynamics.tracker.loop_check.arithmetic import HALVES
 from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.gradients import Fit, worst_layer
 from sgd_dynamics.tracker.loop_check.replay import Replay, Trial, as_layer, output_distance
-from sgd_dynamics.tracker.loop_check.witness import Witness
+from sgd_dynamics.tracker.loop_check.witness import Witness, stay
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 TOLERANCE, HALF_TOLERANCE = 0.02, 0.08
@@ -87,7 +87,7 @@ class Evidence:
         if not (arithmetic.is_coarse or arithmetic.own_kernels):
             return Blur(0.0, 0.0)
         replay, trials = copy.copy(self.replay), []
-        replay.calls = [replace(call, streams={}) for call in self.calls]
+        replay.calls = [replace(call, rewind=stay) for call in self.calls]
         for rounding in (0.0, arithmetic.rounding / 2):
             with borrowed_streams(device):
                 seed_noise(0, device)

@@ -34,6 +34,7 @@ from sgd_dynamics.tracker.loop_check.evidence import (
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import Fit, norm, rounded, whole_ratio
 from sgd_dynamics.tracker.loop_check.replay import SAME_OUTPUTS, Trial, output_distance
+from sgd_dynamics.tracker.loop_check.witness import Rewind, stay
 
 LOOKUP = 16  # The loop's examples are looked for among this many times the measured ones.
 
@@ -87,9 +88,9 @@ class Examination(Evidence):
         if not (self.first or known or batches > len(self.portions)):
             resemblance.compare(self, fit.factor if fit else self.measured_share, turn)
 
-    def _fit_on(self, batch: Any, streams: Any = None) -> Fit | None:
+    def _fit_on(self, batch: Any, rewind: Rewind = stay) -> Fit | None:
         try:
-            self.trials.append(self.replay.trial(batch, streams=streams))
+            self.trials.append(self.replay.trial(batch, rewind=rewind))
             self.tried.append(batch)
         except Exception:  # The guess was no batch at all.
             return None
@@ -124,11 +125,11 @@ class Examination(Evidence):
         if self.calls or not self.portions[0].told or not (told := self.last.told):
             return None
         tried = len(self.trials)
-        fit = self._fit_on(told.batch, told.streams)
-        *_, on_host, on_device = stream_states(self.weights[0].device)
+        fit = self._fit_on(told.batch, told.rewind)
+        drew_alike = told.after == stream_states(self.weights[0].device)
         for trial in () if fit else self.trials[tried:]:
-            if told.after == (*told.before[:-2], on_host, on_device) and not self.is_blurred(trial):
-                repeated = self.replay.trial(told.batch, again=True, streams=told.streams)
+            if drew_alike and not self.is_blurred(trial):
+                repeated = self.replay.trial(told.batch, again=True, rewind=told.rewind)
                 if math.isclose(repeated.loss, trial.loss, rel_tol=1e-5):
                     self._refuse(Fit.of(self.last.loss, self.gradient, trial), trial)
         return fit

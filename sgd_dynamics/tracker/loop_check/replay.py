@@ -15,11 +15,11 @@ from sgd_dynamics.objective.data.trees import map_tensors
 from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.calling import Program
 from sgd_dynamics.objective.model.snapshot import Snapshot
-from sgd_dynamics.objective.random_streams import seed_streams, set_torch_states, stream_states
+from sgd_dynamics.objective.random_streams import own_states, seed_streams
 from sgd_dynamics.tracker.loop_check.arithmetic import Arithmetic
 from sgd_dynamics.tracker.loop_check.outline import Outline
 from sgd_dynamics.tracker.loop_check.outputs import map_outputs, outputs_in
-from sgd_dynamics.tracker.loop_check.witness import Call, as_bytes, host_copy
+from sgd_dynamics.tracker.loop_check.witness import Call, Rewind, as_bytes, host_copy, stay
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 HEADROOM, SAME_OUTPUTS = 256.0, 5e-3
@@ -72,28 +72,28 @@ class Replay:
         batch: Any,
         detached: bool = False,
         again: bool = False,
-        streams: Any = None,
+        rewind: Rewind = stay,
         held: bool = False,
     ) -> Trial:
         """If `detached`, no gradient passes the model's outputs. If `held`, they are the loop's.
 
         With `again` it is the second pass on one copy, and the loss draws other random numbers.
-        `streams` are where PyTorch's stand at its start.
+        `rewind` sets the random streams at its start.
         """
-        run = partial(self._trial, batch, detached, again, streams, held)
+        run = partial(self._trial, batch, detached, again, rewind, held)
         trial = run(1.0)
         # A loop that divides its loss keeps a scale at which the undivided one may overflow.
         overflows = self.scale != 1 and not all(g.isfinite().all() for g in trial.gradient)
         return run(HEADROOM) if overflows else trial
 
     def _trial(
-        self, batch: Any, detached: bool, again: bool, streams: Any, held: bool, room: float
+        self, batch: Any, detached: bool, again: bool, rewind: Rewind, held: bool, room: float
     ) -> Trial:
         calls: list[Call] = []
 
         def before(_: nn.Module, args: Any, kwargs: Any) -> None:
             if len(calls) < len(self.calls):
-                set_torch_states(self.calls[len(calls)].streams)
+                self.calls[len(calls)].rewind()
             calls.append(Call.of(args, kwargs))
 
         def after(_: nn.Module, args: Any, output: Any) -> Any:
@@ -111,7 +111,7 @@ class Replay:
         with self._running(before, after) as (program, weights):
             for _ in range(1 + again):
                 calls.clear()
-                set_torch_states(streams or {})
+                rewind()
                 loss = self.scale * program.loss(*program.predict(self._placed(batch)))
         gradient = [room * layer for layer in _gradient([loss / room], weights)]
         outline = Outline.of(loss, weights, list(self.weights.values()))
@@ -125,13 +125,18 @@ class Replay:
                 loss = program.loss(*program.predict(self._placed(batch)))
         return _gradient([loss], weights)
 
+    def may_train(self, call: Call) -> bool:
+        """Not if it only probes the model, as an attack does, where the loop's first does not."""
+        return not (call.probing and self.calls) or self.calls[0].probing
+
     def first_calls(self, batches: Sequence[Any]) -> list[Call]:
         """What the model would be given for each batch, at no cost of running it."""
         calls = []
 
         def before(_: nn.Module, args: Any, kwargs: Any) -> None:
-            calls.append(Call.of(args, kwargs))
-            raise _Reached
+            if self.may_train(call := Call.of(args, kwargs)):
+                calls.append(call)
+                raise _Reached
 
         with self._running(before) as (program, _):
             for batch in batches:
@@ -149,7 +154,7 @@ class Replay:
         roots = []
         with self._running() as (program, weights):
             for call in self.calls:
-                set_torch_states(call.streams)
+                call.rewind()
                 args, kwargs = self._placed(call.inputs)
                 outputs = outputs_in(program.model(*args, **kwargs))
                 if output_distance(outputs, call.outputs) > max(SAME_OUTPUTS, slack):
@@ -161,19 +166,17 @@ class Replay:
         return _gradient(roots, weights)
 
     def is_repeatable(self) -> bool:
-        """Whether the model's outputs follow from its inputs, its weights and PyTorch's streams."""
-        results, device = [], self._snapshot.device
+        """Whether the model's outputs follow from its inputs, weights and the global streams."""
+        results = []
         with self._running() as (program, _):
             if any(isinstance(module, nn.SyncBatchNorm) for module in program.model.modules()):
                 return False
-            before = stream_states(device)[:-2]
+            before = own_states()
             for call in [*self.calls[:1]] * 2:
-                set_torch_states(call.streams)
+                call.rewind()
                 args, kwargs = self._placed(call.inputs)
                 results.append(list(map(as_bytes, outputs_in(program.model(*args, **kwargs)))))
-            return (
-                bool(results) and results[0] == results[1] and stream_states(device)[:-2] == before
-            )
+            return bool(results) and results[0] == results[1] and own_states() == before
 
     def _placed(self, tree: Any) -> Any:
         return self._snapshot.place(map_tensors(lambda tensor: tensor.detach().clone(), tree))

@@ -41,10 +41,11 @@ def compare(step: Evidence, factor: float, turn: int) -> None:
     # A loop's loss may differ from loss_fn's by a constant.
     theirs = step.last.loss / factor if step.matched is None else step.trials[-1].loss
     ours, calls = next(trials), step.calls[:1]
+    trained = list(filter(step.replay.may_train, ours.calls))
     sides = [
         [[torch.tensor([value], device="cpu")] for value in (theirs, ours.loss)],
         [_inputs(calls), _inputs(step.replay.first_calls(batches))],
-        [[slopes / factor for slopes in _slopes(calls)], _slopes(ours.calls[:1])],
+        [[slopes / factor for slopes in _slopes(calls)], _slopes(trained[:1])],
         [tensors(step.matched)[-1:], [tensors(batch)[-1] for batch in batches]],
     ]
     table = torch.cat([_differences(*pair) for pair in sides], dim=1)

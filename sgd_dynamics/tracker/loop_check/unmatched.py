@@ -21,6 +21,7 @@ from sgd_dynamics.tracker.loop_check.witness import Call, as_bytes
 
 SUM_TOLERANCE = 1e-3
 GRADIENT_BATCHES = 6  # So many of our batches show the range of losses and gradients.
+DRAWS = 48  # The same where the model may have drawn a rare branch that we cannot repeat.
 
 
 def examine(step: Evidence, our_calls: int, batches: int) -> None:
@@ -156,8 +157,8 @@ def _sums_agree(theirs: Call, ours: Call, factor: float, tolerance: float) -> bo
 
 
 def _compare_sizes(step: Evidence, batches: int) -> None:
-    ours = []
-    for draw, group in zip(range(GRADIENT_BATCHES), cycle(step.groups)):
+    ours, count = [], GRADIENT_BATCHES if step.replay.is_repeatable() else DRAWS
+    for draw, group in zip(range(count), cycle(step.groups)):
         seed_noise(draw, step.weights[0].device)  # The last trial left the streams at the loop's.
         ours.append(step.replay.trial(group.data))
     *others, targets = tensors(step.groups[0].data)

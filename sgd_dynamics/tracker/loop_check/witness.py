@@ -4,7 +4,7 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from sgd_dynamics.linalg.precision import shortcuts
 from sgd_dynamics.objective import plain_module
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import map_tensors, tensors
-from sgd_dynamics.objective.random_streams import stream_states, torch_states
+from sgd_dynamics.objective.random_streams import saved_streams, stream_states
 from sgd_dynamics.tracker.frames import running_loss, site, variables
 from sgd_dynamics.tracker.loop_check.arithmetic import Arithmetic
 from sgd_dynamics.tracker.loop_check.outline import Outline
@@ -28,6 +28,11 @@ from sgd_dynamics.tracker.sketches import sketch
 
 # Only so many of the latest calls are kept whole, and on the host, so that memory stays small.
 KEPT_CALLS, MOST_CALLS = 8, 1024
+Rewind = Callable[[], None]
+
+
+def stay() -> None:
+    """Leaves the random streams where they are."""
 
 
 @dataclass(eq=False)
@@ -47,7 +52,7 @@ class Call:
     number: int = 0
     site: int = 0
     reached: bool = False
-    streams: Any = None
+    rewind: Rewind = stay
     autocast: torch.dtype | None = None
     variables: list[Any] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
@@ -79,8 +84,7 @@ class Told:
     """A batch that the loop handed over, with the random streams then and at its backward pass."""
 
     batch: Any
-    streams: Any
-    before: tuple[Any, ...]
+    rewind: Rewind
     after: tuple[Any, ...] = ()
 
 
@@ -204,9 +208,7 @@ class Witness:
     def tell(self, batch: Any) -> None:
         if self._detailed:
             device = self.trained[0].device
-            self._told = Told(
-                map_tensors(host_copy, batch), torch_states(device), stream_states(device)
-            )
+            self._told = Told(map_tensors(host_copy, batch), saved_streams(device))
 
     def before_call(self, args: Any, kwargs: Any) -> None:
         self._open.append(None)
@@ -221,7 +223,7 @@ class Witness:
             call = Call.of(args, kwargs)
         except (RuntimeError, TypeError):  # Such as sparse inputs, or those of torch.func.
             return
-        call.streams, call.variables = torch_states(device), variables()
+        call.rewind, call.variables = saved_streams(device), variables()
         if self._first_step:
             call.buffers = {name: host_copy(b) for name, b in running_buffers(self.tap.model)}
         self._note_draws()

@@ -1,0 +1,143 @@
+"""Outputs, noise and data of kinds that could hide a mistake, or look like one."""
+
+import random
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributions import Independent, Normal
+from torch.utils.data import DataLoader, TensorDataset
+
+import sgd_dynamics as sgd
+from tests.curvature.models import Net
+from tests.frameworks.alarms import false_alarms
+from tests.tracker.training import dataset, loader, network, train
+
+
+def run(model, loss_fn, batches, epochs=1, lr=0.05, loop_loss=None, **options):
+    optimizer = torch.optim.SGD(model.parameters(), lr)
+    options = {"callbacks": [], "every": [], **options}
+    with sgd.track(model, optimizer, loss_fn, batches, **options) as tracker:
+        train(model, optimizer, batches, epochs, loop_loss or loss_fn)
+    return tracker
+
+
+class Box:
+    def __init__(self, mean):
+        self.mean, self.owner = mean, self
+
+
+BOXES = [Box, lambda mean: SimpleNamespace(mean=mean), lambda mean: Independent(Normal(mean, 1), 1)]
+
+
+@pytest.mark.parametrize("box", BOXES)
+def test_a_model_that_returns_an_object_is_checked_exactly(box):
+    def loss_fn(output, y):
+        return F.cross_entropy(output.mean, y)
+
+    def penalized(output, y):
+        return loss_fn(output, y) + 0.3 * output.mean.square().mean()
+
+    model = Net(lambda m, x: box(m.body(x)), body=network())
+    assert false_alarms(run(model, loss_fn, loader())) == []
+    with pytest.raises(ValueError, match="another loss term"):
+        run(model, loss_fn, loader(), loop_loss=penalized)
+
+
+@pytest.mark.parametrize("source", [random, np.random])
+def test_a_step_with_noise_from_python_or_numpy_is_repeated_exactly(source):
+    source.seed(0)
+    model = Net(lambda m, x: m.body(x) * (1 + source.random()), body=network())
+    assert false_alarms(run(model, F.cross_entropy, loader())) == []
+    with pytest.raises(ValueError, match=r"multiple|function of that loss"):
+        run(model, F.cross_entropy, loader(), loop_loss=lambda *p: F.cross_entropy(*p) ** 2)
+
+
+def test_a_model_that_counts_its_calls_to_pick_a_path_is_marked():
+    def forward(model, x):
+        model.calls += 1
+        return model.body(x) * (1 + model.calls % 2)
+
+    model = Net(forward, body=network())
+    model.calls = 0
+    with pytest.warns(RuntimeWarning, match="a counter"):
+        tracker = run(model, F.cross_entropy, loader(), epochs=4)
+    assert tracker.records[-1]["loop/differs"]
+
+
+def test_a_list_of_batches_that_is_shuffled_is_the_same_data():
+    model, batches = network(), list(DataLoader(dataset(), 8))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with sgd.track(model, optimizer, F.cross_entropy, batches, callbacks=[], every=6) as tracker:
+        for epoch in range(3):
+            random.Random(epoch).shuffle(batches)
+            train(model, optimizer, batches)
+        assert not tracker.run.changed
+        batches.reverse()
+        batches[0][0].mul_(2)
+        expected = sum(F.cross_entropy(model(x), y).item() for x, y in batches) / len(batches)
+        assert tracker.measure()["probe/loss"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_short_texts_that_recur_are_no_uneven_draw(seed):
+    torch.manual_seed(seed)
+    x = torch.randint(1, 12, (20_000, 12))
+    x *= torch.arange(12) < torch.randint(2, 13, (len(x), 1))
+    model = nn.Sequential(nn.Embedding(12, 2), nn.Flatten(), nn.Linear(24, 2))
+    batches = DataLoader(TensorDataset(x, x[:, 0] % 2), 64, shuffle=True)
+    assert false_alarms(run(model, F.cross_entropy, batches, examples=2048, every=30)) == []
+
+
+def test_an_attack_inside_forward_is_no_augmentation():
+    def forward(model, batch):
+        x = batch[0].clone().requires_grad_()
+        (slopes,) = torch.autograd.grad(F.cross_entropy(model(x), batch[1]), x)
+        return model((x + 2 * slopes.sign()).detach()), batch[1]
+
+    model, batches = network(), DataLoader(dataset(2000), 100, shuffle=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    options = {"forward": forward, "callbacks": [], "every": 20}
+    with sgd.track(model, optimizer, F.cross_entropy, batches, **options) as tracker:
+        for batch in [*batches] * 3:
+            optimizer.zero_grad()
+            F.cross_entropy(*forward(model, batch)).backward()
+            optimizer.step()
+    assert false_alarms(tracker) == []
+
+
+def test_a_short_step_of_a_summed_loss_is_no_setback():
+    x = torch.randn(280, 4)
+    batches = DataLoader(TensorDataset(x, x[:, :1] + torch.randn(280, 1)), 256, shuffle=True)
+    tracker = run(nn.Linear(4, 1), nn.MSELoss(reduction="sum"), batches, 50, lr=3e-4, every=34)
+    assert not re.search("setback|The last step", str(tracker.summary()))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rare_positives_with_a_large_weight_are_no_collapse(seed):
+    torch.manual_seed(seed)
+    x, y = torch.randn(20_000, 4), (torch.rand(20_000, 1) < 0.0005).float()
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+    loss_fn = nn.BCEWithLogitsLoss(pos_weight=(1 - y).sum() / y.sum())
+    optimizer, callbacks = torch.optim.Adam(model.parameters()), sgd.callbacks.defaults()
+    batches = DataLoader(TensorDataset(x, y), 200, shuffle=True)
+    with sgd.track(model, optimizer, loss_fn, batches, every=34, callbacks=callbacks) as tracker:
+        train(model, optimizer, batches, loss_fn=loss_fn)
+    assert not re.search("COLLAPSED|setback|Not healthy", str(tracker.summary()))
+
+
+def test_a_few_wrong_labels_that_training_has_met_are_in_the_loss():
+    x = torch.randn(20_000, 2).sign()
+    y = (x[:, 0] > 0).long()
+    y[[5, 7_000, 13_000]] ^= 1
+    model = nn.Linear(2, 2, bias=False)
+    model.weight.data = torch.tensor([[-5.0, 0], [5, 0]])
+    rows = torch.utils.data.ConcatDataset([TensorDataset(x + torch.randn_like(x) / 100, y)])
+    expected = F.cross_entropy(model(rows.datasets[0].tensors[0]), y).item()
+    first, last = run(model, F.cross_entropy, DataLoader(rows, 100, True), lr=1e-6).records
+    assert first["probe/loss"] < expected / 10, "The first examples must lack them for this test."
+    assert last["probe/loss"] == pytest.approx(expected, rel=1e-3)
