@@ -183,7 +183,7 @@ class Pool:
         signs = random_signs((objective.dim,), objective.theta, generator)
 
         def steepness(draw: int) -> Tensor:
-            product = objective.part(batch, draw).hessian_product
+            product = objective.part(batch, objective.first_draw + draw).hessian_product
             return product(normalize(product(signs), dim=0)).norm()
 
         sizes = torch.stack(list(map(steepness, range(2 * SHARED_DRAWS))))

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
+import sgd_dynamics as sgd
 from sgd_dynamics.callbacks import BottomEigenvalue, FisherTrace, HessianEigenvalues
 from sgd_dynamics.tracker import sampling
 from tests.curvature.models import Net
-from tests.estimation.test_drawn import assert_honest, records
+from tests.estimation.test_drawn import assert_honest, closed_forms, problem, records
 
 N, B = 9600, 48
 X = torch.randn(N, 8, 3, generator=torch.Generator().manual_seed(0)) * torch.tensor([2, 1, 0.5])
@@ -99,3 +100,29 @@ def test_a_rare_branch_that_is_steep_in_another_direction():
     for record in records(model, F.mse_loss, (X, Y), 12, callbacks=[HessianEigenvalues(1)]):
         stderr = record["hessian/lambda_1_stderr"]
         assert abs(record["hessian/lambda_1"] - expected) < 3 * stderr < 1.5 * expected
+
+
+def test_a_rare_term_of_a_model_that_returns_its_loss():
+    def forward(model, x, y):
+        penalty = model.body.weight.square().sum() * 400 * (random.random() < 0.05)
+        return F.mse_loss(model.body(x.sum(1)), y) + penalty
+
+    model = Net(forward, body=nn.Linear(3, 1, bias=False))
+    expected = truth(moment(X))["hessian/lambda_1"] + 2 * 400 * 0.05
+    for record in records(model, None, (X, Y), 6, callbacks=[HessianEigenvalues(1)]):
+        assert abs(record["hessian/lambda_1"] - expected) < 3 * record["hessian/lambda_1_stderr"]
+
+
+@pytest.mark.parametrize("first", [None, torch.ones(3)])
+def test_class_weights_that_are_set_between_measurements(first):
+    model, x, y = problem()
+    loss_fn, optimizer = nn.CrossEntropyLoss(first), torch.optim.SGD(model.parameters(), 0.1)
+    options = {"batch_size": 32, "callbacks": [HessianEigenvalues(1), FisherTrace()]}
+    tracker = sgd.track(model, optimizer, loss_fn, (x, y), check_loop=False, **options)
+    tracker.measure()
+    loss_fn.weight = torch.tensor([0.01, 0.03, 0.002])
+    weights = loss_fn.weight[y] / loss_fn.weight[y].mean()
+    hessian, _ = closed_forms(model, x, y, weights[:, None, None])
+    record = tracker.measure()
+    for key, value in truth(hessian).items():
+        assert abs(record[key] - value) < 3 * record[f"{key}_stderr"] < value / 4

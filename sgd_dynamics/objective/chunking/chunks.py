@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,8 @@ from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.model.survey import Survey
+
+T = TypeVar("T")
 
 
 def default_memory(device: torch.device, distributed: bool) -> int:
@@ -83,6 +85,12 @@ class Chunks:
         self._cutter = Cutter(snapshot, survey, examples, memory, ranks)
         self._by_batch = False  # whether every batch counts the same, whatever the loss
         self._cut(self._first_cut())
+
+    def once(self, key: str, check: Callable[[], T]) -> T:
+        """`check()`, once at these weights. A loss can change and keep all its operations."""
+        if key not in self.findings:
+            self.findings[key] = check()
+        return self.findings[key]
 
     def arguments(
         self, examples: Examples, draw: int
@@ -274,7 +282,7 @@ class Chunks:
             return self.parent._additive
         if math.isnan(self.weigh(self.probe)):
             return False
-        return self.survey.once("additive for single examples", self._additive_singly)
+        return self._additive_singly()
 
     def _additive_singly(self) -> bool:
         """A function of the mean passes for a mean where the two sides' losses happen to agree."""

@@ -57,12 +57,12 @@ def _always_additive(chunks: Chunks) -> bool:
         graphs = (chunks.graph(index, keep=False) for index in range(len(chunks.parts)))
         return not any(math.isnan(chunks.weigh(one)) and one.loss.isfinite() for one in graphs)
 
-    return chunks.survey.once("additive on all examples", check)
+    return chunks.once("additive on all examples", check)
 
 
 def _divisors(chunks: Chunks, examples: Examples) -> list[float]:
     """For one example: in the probe, and then in some batches."""
-    return chunks.survey.once("divisors", lambda: _weigh_batches(chunks, examples.groups()))
+    return chunks.once("divisors", lambda: _weigh_batches(chunks, examples.groups()))
 
 
 def _weigh_batches(chunks: Chunks, batches: list[Batch]) -> list[float]:

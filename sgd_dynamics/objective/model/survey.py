@@ -133,10 +133,10 @@ def _survey(
         and other is None
         and any(map(operator.eq, plain.mode.dropped, third.mode.dropped))
     )
-    varies = plain.noisy and other is None and any(layouts)
+    varies = plain.noisy and other is None
     # As many numbers for fewer examples are drawn for the batch, if only for a rare branch.
     per_batch = any(end == third.drawn.get(stream) for stream, end in plain.drawn.items())
-    shares_noise = varies and (per_batch or _shares_noise(calm, probe, layouts))
+    shares_noise = varies and (per_batch or (any(layouts) and _shares_noise(calm, probe, layouts)))
     return Survey(
         probe=probe,
         program=program,

@@ -74,7 +74,8 @@ class Watching(Rewrites):
                 "Nested tensors are not supported. Pad the sequences, and mask the padding."
             )
         # A term whose weight is still 0 hides what it will do later.
-        self.calls.append((name, carried, *(not x for x in given if isinstance(x, float | bool))))
+        idle = (not x for x in given if isinstance(x, float | bool))
+        self.calls.append((name, carried, len(inputs), *idle))
         self.routes |= name in _ROUTING or (name == "__getitem__" and len(inputs) > 1)
         self.samples |= carried and name in _SAMPLING
         self.poles |= carried and _has_poles(name.strip("_"), inputs)
