@@ -141,3 +141,49 @@ def test_a_few_wrong_labels_that_training_has_met_are_in_the_loss():
     first, last = run(model, F.cross_entropy, DataLoader(rows, 100, True), lr=1e-6).records
     assert first["probe/loss"] < expected / 10, "The first examples must lack them for this test."
     assert last["probe/loss"] == pytest.approx(expected, rel=1e-3)
+
+
+def padded(rows):
+    x, y = zip(*rows, strict=True)
+    return nn.utils.rnn.pad_sequence(x, batch_first=True), torch.stack(y)
+
+
+def with_a_name(rows):
+    x, y = padded(rows)
+    return {"x": x, "task": torch.tensor(1), "name": "first"}, y
+
+
+@pytest.mark.parametrize("collate", [padded, with_a_name])
+@pytest.mark.parametrize("kind", ["in order", "listed", "batch sampler"])
+def test_batches_that_cannot_be_joined_are_tracked_over_epochs(kind, collate):
+    rows = [(torch.randn(2 + place % 7, 3), torch.randn(1)) for place in range(60)]
+    cut = [list(range(start, start + 5)) for start in range(0, 60, 5)]
+    order = {"batch_sampler": cut} if kind == "batch sampler" else {"batch_size": 5}
+    batches = DataLoader(rows, collate_fn=collate, **order)
+    model = Net(
+        lambda m, x: m.body((x if collate is padded else x["x"]).sum(1)), body=nn.Linear(3, 1)
+    )
+    tracker = run(model, F.mse_loss, list(batches) if kind == "listed" else batches, 3, lr=0.01)
+    expected = sum(F.mse_loss(model(x), y).item() for x, y in batches) / 12
+    assert false_alarms(tracker) == []
+    assert tracker.records[-1]["probe/loss"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rollout_of_random_length_inside_forward_is_no_change(seed):
+    def forward(model, batch):
+        x = batch[0]
+        for _ in range(random.choice([1, 1, 1, 2, 8])):
+            x = model(x)
+        return x, batch[0].flip(1)
+
+    random.seed(seed)
+    model, batches = nn.Linear(4, 4), DataLoader(dataset(640), 16, shuffle=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    options = {"forward": forward, "callbacks": [], "every": 20}
+    with sgd.track(model, optimizer, F.mse_loss, batches, **options) as tracker:
+        for batch in batches:
+            optimizer.zero_grad()
+            F.mse_loss(*forward(model, batch)).backward()
+            optimizer.step()
+    assert not tracker.run.doubts and tracker.run.setting.batch_size == 16

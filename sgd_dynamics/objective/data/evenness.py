@@ -49,7 +49,7 @@ def design_effect(batches: Sequence[Batch]) -> float:
 
 def by_kind(batches: Sequence[Batch]) -> Tensor:
     """Their order by the statistic that tells them apart best, as a few rows of each show it."""
-    firsts = ([row_statistics(t[:KIND_ROWS]) for t in _numeric(b) if t.dim()] for b in batches)
+    firsts = ([row_statistics(t[:KIND_ROWS]) for t in _numeric(b)] for b in batches)
     means, spreads = [], []
     for column in zip(*firsts, strict=False):
         means.append(torch.stack([rows.mean(0) for rows in column]))
@@ -62,7 +62,8 @@ def by_kind(batches: Sequence[Batch]) -> Tensor:
 
 
 def _numeric(batch: Batch) -> list[Tensor]:
-    return [t for t in tensors(batch.data) if t.layout == torch.strided and not t.is_complex()]
+    dense = (t for t in tensors(batch.data) if t.layout == torch.strided and not t.is_complex())
+    return [t if t.dim() else t[None] for t in dense]
 
 
 def row_statistics(tensor: Tensor) -> Tensor:

@@ -48,6 +48,7 @@ class Index:
         self.share, runs = len(examples) / examples.population, merge(examples.batches)
         self.column: int | None = None
         self.twins: set[int] = set()
+        self._places: dict[int, int] = {}
         self._tensors = tensors(runs[0].data)
         whole = len(runs) == 1 and runs[0].divisible
         for column, rows in enumerate(tensors(runs[0].data) if whole else ()):

@@ -108,10 +108,9 @@ class Evidence:
         """A model or a loss with a state of its own is never repeated."""
         if self.last.arithmetic.own_kernels and self.blur.gradient == math.inf:
             return False
-        losses = (self.replay.trial(self.groups[0].data, again=one).loss for one in (False, True))
-        return math.isclose(*losses, rel_tol=1e-6) and (
-            not self.calls or self.replay.is_repeatable()
-        )
+        once, twice = (self.replay.trial(self.groups[0].data, again=one) for one in (False, True))
+        same = not once.drew and math.isclose(once.loss, twice.loss, rel_tol=1e-6)
+        return same and (not self.calls or self.replay.is_repeatable())
 
     def doubt_hooks(self, layer: int) -> None:
         self.findings.doubt = f"A hook, such as a mask, changes the gradient of {self.name(layer)}."

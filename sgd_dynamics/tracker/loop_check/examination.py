@@ -47,6 +47,8 @@ class Examination(Evidence):
         ours, batches = given.first_trial(self), len(self.portions)
         calls = [call for portion in self.portions for call in portion.calls]
         if calls and ours.calls:
+            if ours.drew and len({call.batch for call in calls}) > len(self.portions):
+                calls = [one.calls[0] for one in self.portions if one.calls]  # as in a rollout
             rows = self.findings.count_batches(calls, ours.calls)
             batches = self.findings.accumulate
             self.by_rows = ours.calls[0].rows == self.groups[0].size
@@ -143,7 +145,7 @@ class Examination(Evidence):
         for trial in () if fit else self.trials[tried:]:
             outputs = ([t for c in calls for t in c.outputs] for calls in (trial.calls, self.calls))
             redrawn = self.replay.trial(batch, again=True).loss
-            if not math.isclose(redrawn, trial.loss, rel_tol=1e-5):
+            if trial.drew or not math.isclose(redrawn, trial.loss, rel_tol=1e-5):
                 continue
             if self.is_blurred(trial):
                 blurred.refuse(self, batch, trial)

@@ -15,7 +15,7 @@ from sgd_dynamics.objective.data.trees import map_tensors
 from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.calling import Program
 from sgd_dynamics.objective.model.snapshot import Snapshot
-from sgd_dynamics.objective.random_streams import own_states, seed_streams
+from sgd_dynamics.objective.random_streams import own_states, seed_streams, stream_states
 from sgd_dynamics.tracker.loop_check.arithmetic import Arithmetic
 from sgd_dynamics.tracker.loop_check.outline import Outline
 from sgd_dynamics.tracker.loop_check.outputs import map_outputs, outputs_in
@@ -28,12 +28,16 @@ Layers = list[Tensor]  # A gradient on the host, with one flat tensor for each w
 
 @dataclass
 class Trial:
-    """Our loss on one batch, with its gradient and its calls of the model."""
+    """Our loss on one batch, with its gradient and its calls of the model.
+
+    If it `drew` before the first call, the loop's numbers are unknown, and with them its calls.
+    """
 
     loss: float
     gradient: Layers
     calls: list[Call]
     outline: Outline | None = None
+    drew: bool = False
 
 
 class _Reached(BaseException):
@@ -90,8 +94,11 @@ class Replay:
         self, batch: Any, detached: bool, again: bool, rewind: Rewind, held: bool, room: float
     ) -> Trial:
         calls: list[Call] = []
+        states: list[Any] = []  # of the streams, at the start and at the first call
 
         def before(_: nn.Module, args: Any, kwargs: Any) -> None:
+            if not calls:
+                states.append(stream_states(self._snapshot.device))
             if len(calls) < len(self.calls):
                 self.calls[len(calls)].rewind()
             calls.append(Call.of(args, kwargs))
@@ -112,10 +119,11 @@ class Replay:
             for _ in range(1 + again):
                 calls.clear()
                 rewind()
+                states[:] = [stream_states(self._snapshot.device)]
                 loss = self.scale * program.loss(*program.predict(self._placed(batch)))
         gradient = [room * layer for layer in _gradient([loss / room], weights)]
         outline = Outline.of(loss, weights, list(self.weights.values()))
-        return Trial(float(loss.detach()), gradient, calls, outline)
+        return Trial(float(loss.detach()), gradient, calls, outline, states[0] != states[-1])
 
     def seeded_gradient(self, *batches: Any) -> Layers:
         """That of the last of these batches on one copy. All take the same noise."""
@@ -127,7 +135,7 @@ class Replay:
 
     def may_train(self, call: Call) -> bool:
         """Not if it only probes the model, as an attack does, where the loop's first does not."""
-        return not (call.probing and self.calls) or self.calls[0].probing
+        return not (call.carries and self.calls) or self.calls[0].carries
 
     def first_calls(self, batches: Sequence[Any]) -> list[Call]:
         """What the model would be given for each batch, at no cost of running it."""

@@ -40,14 +40,16 @@ class Call:
     """One call of the model. `cotangents` are the loss's gradients in `outputs`, by position.
 
     Calls with the same `batch` seem to work on the same examples. `digest` tells inputs apart.
-    It is `probing` if an input asks for a gradient. `site` stands for the place in the loop's code,
-    and for the model's mode. In a run's first step, `buffers` are the model's as it found them.
+    It is `probing` if an input asks for a gradient, and `carries` one if an input passes one on.
+    `site` stands for the place in the loop's code, and for the model's mode. In a run's first step,
+    `buffers` are the model's as it found them.
     """
 
     inputs: tuple[tuple[Any, ...], dict[str, Any]]
     digest: int
     rows: int | None
     probing: bool = False
+    carries: bool = False
     batch: int = 0
     number: int = 0
     site: int = 0
@@ -64,8 +66,9 @@ class Call:
         inputs = map_tensors(host_copy, (args, kwargs))
         given = [tensor for tensor in tensors(inputs) if tensor.dim()]
         digest = hash(tuple(as_bytes(tensor) for tensor in given))
-        probing = any(t.requires_grad and t.is_leaf for t in tensors((args, kwargs)))
-        return cls(inputs, digest, len(given[0]) if given else None, probing)
+        carried = [t for t in tensors((args, kwargs)) if t.requires_grad]
+        probing = any(t.is_leaf for t in carried)
+        return cls(inputs, digest, len(given[0]) if given else None, probing, bool(carried))
 
     @property
     def options(self) -> str:
