@@ -99,6 +99,7 @@ class LoopLoss:
         self._like: Objective | None = None
         self.redefinition = Redefinition()
         self._is_sum: bool | None = None
+        self._setting: tuple[TrainingData, dict[str, Any], Setting] | None = None
         self._groups: tuple[object, list[Batch]] = None, []
 
     @property
@@ -163,8 +164,12 @@ class LoopLoss:
         return self.told_factor * self.rate_factor * added
 
     def setting(self) -> Setting:
-        names = (type(optimizer).__name__ for optimizer in self.optimizers)
-        return replace(self.data.setting(" + ".join(names) or "no optimizer"), **self.described)
+        """It is kept, since the checks ask for it many times in a step."""
+        if self._setting is None or self._setting[:2] != (self.data, self.described):
+            names = " + ".join(type(optimizer).__name__ for optimizer in self.optimizers)
+            setting = replace(self.data.setting(names or "no optimizer"), **self.described)
+            self._setting = self.data, dict(self.described), setting
+        return self._setting[2]
 
     def has_changed(self) -> bool:
         """Whether `adopt` has changed the measured function since the last time this was asked."""
