@@ -54,6 +54,7 @@ class Rewrites(TorchFunctionMode):
         F.embedding: "embedding",
         F.hardsigmoid: "hard_sigmoid",
         torch.view_as_complex: "as_complex",
+        **dict.fromkeys((torch.logcumsumexp, Tensor.logcumsumexp), "running_logsumexp"),
         F.multi_head_attention_forward: "attention_layer",
         F.scaled_dot_product_attention: "attention",
         torch_private.fused_weight_norm(): "weight_norm",
@@ -266,6 +267,14 @@ class Rewrites(TorchFunctionMode):
     def hard_sigmoid(self, input: Tensor, inplace: bool = False) -> Tensor:
         result = F.relu6(input + 3) / 6
         return input.copy_(result) if inplace else result
+
+    def running_logsumexp(self, input: Tensor, dim: int) -> Tensor:
+        """PyTorch's own has no second derivative where the loss ignores an entry."""
+        x, reach = input.movedim(dim, 0), 1
+        while x.dim() and reach < len(x):
+            x = torch.cat([x[:reach], torch.stack([x[reach:], x[:-reach]]).logsumexp(0)])
+            reach *= 2
+        return x.movedim(0, dim).contiguous()
 
     def as_complex(self, input: Tensor) -> Tensor:
         """A view needs pairs at even places, which the parts of a flat vector do not have."""
