@@ -13,8 +13,10 @@ from torch.distributions import Independent, Normal
 from torch.utils.data import DataLoader, TensorDataset
 
 import sgd_dynamics as sgd
+from sgd_dynamics.tracker.loop_check.examination import Examination
 from tests.curvature.models import Net
 from tests.frameworks.alarms import false_alarms
+from tests.tracker.dense import top_eigenvalue
 from tests.tracker.training import dataset, loader, network, train
 
 
@@ -187,3 +189,43 @@ def test_a_rollout_of_random_length_inside_forward_is_no_change(seed):
             F.mse_loss(*forward(model, batch)).backward()
             optimizer.step()
     assert not tracker.run.doubts and tracker.run.setting.batch_size == 16
+
+
+def test_a_weight_among_the_outputs_is_no_other_loss_and_keeps_no_hook():
+    def loss_fn(output, y):
+        return F.cross_entropy(output[0], y) * (-output[1]).exp().sum() + output[1].sum()
+
+    model = Net(lambda m, x: (m.body(x), m.scale), body=network())
+    model.scale = nn.Parameter(torch.zeros(1))
+    assert false_alarms(run(model, loss_fn, loader(), 8, every=16)) == []
+    assert not model.scale._backward_hooks
+
+
+@pytest.mark.parametrize("sparse", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
+def test_a_loop_over_a_sparse_graph_is_checked(sparse):
+    x, y = dataset().tensors
+    graph = sparse(torch.eye(48) + torch.eye(48).roll(1, 0))
+    model = Net(lambda m, pair: m.body(pair[1] @ pair[0]), body=network())
+    batches = [((x, graph), y)]
+    assert false_alarms(run(model, F.cross_entropy, batches, 12)) == []
+    tenfold = run(model, F.cross_entropy, batches, 4, 1e-3, lambda *p: 10 * F.cross_entropy(*p))
+    expected = 10 * F.cross_entropy(model((x, graph)), y).item()
+    assert tenfold.records[-1]["probe/loss"] == pytest.approx(expected)
+
+
+def test_a_check_that_fails_opens_the_verdict(monkeypatch):
+    monkeypatch.setattr(Examination, "run", lambda *_: 1 / 0)
+    verdict = str(run(network(), F.cross_entropy, loader()).summary())
+    assert "could not be checked" in " ".join(verdict.split("\n\n")[0].split())
+
+
+def test_a_running_logsumexp_of_which_the_loss_ignores_entries():
+    def loss_fn(output, y, running=lambda scores: scores.logcumsumexp(1)):
+        return running(output).gather(1, y[:, None]).mean()
+
+    def plain(model, batch):
+        return loss_fn(model(batch[0]), batch[1], lambda scores: scores.exp().cumsum(1).log())
+
+    model, data = network(), dataset().tensors
+    found = sgd.Hessian(sgd.Objective(model, loss_fn, data)).top(1).values
+    assert float(found) == pytest.approx(top_eigenvalue(model, plain, [data]), rel=1e-3)

@@ -38,7 +38,8 @@ def from_variables(portion: Portion, ours: Batch, largest: int, by_rows: bool) -
 
     def pool(slot: Tensor) -> list[Tensor]:
         """Those of the slot's own shape come first, and of equal tensors only one."""
-        fitting = {as_bytes(t): t for t in (*given, *loose) if fits(t, slot) and not t.is_sparse}
+        alike = (t for t in (*given, *loose) if fits(t, slot) and t.layout == slot.layout)
+        fitting = {as_bytes(tensor): tensor for tensor in alike}
         return sorted(fitting.values(), key=lambda tensor: tensor.shape[1:] != slot.shape[1:])
 
     whole = [parts for item in held if (parts := _unpacked(item, ours.data))]

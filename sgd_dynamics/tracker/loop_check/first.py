@@ -197,7 +197,7 @@ class FirstCheck:
         except Exception as error:  # If the set-up is at fault, the first measurement says how.
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             findings.batch_size = None
-            findings.notes.append(f"The loss could not be checked against the loop's ({cause}).")
+            findings.notes.append(words.UNCHECKED.format(cause=cause))
 
     def _adopt(self, findings: Findings, passes: int) -> list[str]:
         """Take every step to be like the first, but with so many backward passes."""

@@ -24,7 +24,8 @@ def difference(
     other near that of single rows.
     """
     alike = (t.is_floating_point() and t.dim() == theirs.dim() for t in (theirs, *ours))
-    if not (all(alike) and theirs.dim() and theirs.numel() and ours):
+    dense = theirs.layout == torch.strided
+    if not (all(alike) and dense and theirs.dim() and theirs.numel() and ours):
         return None
     first, second = torch.cat([_moments(tensor) for tensor in ours], dim=1)
     centre, (their_first, their_second) = first.mean(), _moments(theirs)

@@ -15,11 +15,14 @@ DEEPEST = 4  # objects within objects, which may refer back to their owners
 
 
 def map_outputs(function: Callable[[Tensor], Tensor], output: Any, depth: int = DEEPEST) -> Any:
-    """A copy of `output` with `function` applied to each tensor that has a gradient."""
+    """A copy of `output` with `function` applied to each tensor that the call has computed.
+
+    A weight that the model hands on is none, and a hook on it would outlive the step.
+    """
 
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return function(leaf) if leaf.requires_grad else leaf
+            return leaf if leaf.is_leaf else function(leaf)
         if not (depth and _holds_outputs(leaf)):
             return leaf
         other = copy.copy(leaf)

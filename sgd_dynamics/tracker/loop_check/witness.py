@@ -346,4 +346,7 @@ def host_copy(tensor: Tensor) -> Tensor:
 
 
 def as_bytes(tensor: Tensor) -> bytes:
+    if tensor.layout != torch.strided:
+        entries = tensor.detach().to_sparse().coalesce()
+        return as_bytes(entries.indices()) + as_bytes(entries.values())
     return tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()

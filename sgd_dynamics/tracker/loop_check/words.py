@@ -6,6 +6,10 @@ BY_HAND = (
     f"{SCOPE}the plain gradient of loss_fn, without any clipping or noise. The loop makes its "
     "gradients without backward(), and they could not be checked."
 )
+UNCHECKED = (
+    f"{SCOPE}loss_fn as you passed it, so make sure that your loop descends just that. It could "
+    "not be checked against the loop's loss ({cause})."
+)
 CARRIED = (
     "The gradients are not cleared between steps, so a step uses earlier ones again. Call "
     "optimizer.zero_grad() before backward()."
