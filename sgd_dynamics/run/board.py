@@ -127,7 +127,7 @@ def _own_folder(log_dir: Path) -> Path:
         sub_run.mkdir(exist_ok=True)
         for file in ours:
             file.replace(sub_run / file.name)
-        return sub_run
+        return _own_folder(sub_run)  # The files that were moved may be of this second.
     # Files are read in the order of their names, which tell time only to the second.
     if any(re.search(rf"\.{int(time.time()):010d}\.", file.name) for file in ours):
         time.sleep(1 - time.time() % 1)

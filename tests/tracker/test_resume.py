@@ -104,6 +104,8 @@ def test_the_users_own_scalars_in_the_folder_survive_a_resume(tmp_path):
     Job(tmp_path, callbacks=[]).load(saved).train_to(5).tracker.close()
     assert board_steps(tmp_path, "mine") == [7]
     assert board_steps(tmp_path / "dynamics") == [0, 4, 5]
+    seconds = {file.name.split(".")[3] for file in (tmp_path / "dynamics").iterdir()}
+    assert len(seconds) == 2, "TensorBoard reads the files in the order of their names."
 
 
 def test_measuring_twice_at_one_step_keeps_the_later_values(tmp_path):
