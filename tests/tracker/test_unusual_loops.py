@@ -229,3 +229,11 @@ def test_a_running_logsumexp_of_which_the_loss_ignores_entries():
     model, data = network(), dataset().tensors
     found = sgd.Hessian(sgd.Objective(model, loss_fn, data)).top(1).values
     assert float(found) == pytest.approx(top_eigenvalue(model, plain, [data]), rel=1e-3)
+
+
+def test_an_iterator_among_the_loops_variables_is_not_taken_for_a_batch():
+    x, y = dataset().tensors
+    model, batches = Net(lambda m, pair: m.body(pair[0] + pair[1]), body=network()), [((x, x), y)]
+    pending = iter(range(3)), "validation"
+    run(model, F.cross_entropy, batches, 4)
+    assert list(pending[0]) == [0, 1, 2]
