@@ -130,7 +130,7 @@ class Objective(Products):
             return False
 
         pair = self.examples.recollated
-        return pair is not None and self._survey.once("collation", partial(differs, pair))
+        return pair is not None and self._survey.findings.once("collation", partial(differs, pair))
 
     def _loss_of(self, weights: list[Tensor], data: Any, draw: int) -> Tensor:
         return pass_loss(self._snapshot, weights, data, draw if self.noisy else None)

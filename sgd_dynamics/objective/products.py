@@ -201,7 +201,7 @@ class Products(Definition):
         if not self._snapshot.theta.isfinite().all():
             return Derivatives()
         check = functools.partial(check_derivatives, self._snapshot, self._survey)
-        return self._survey.once("derivatives", check)
+        return self._survey.findings.once("derivatives", check)
 
     @cached_property
     def _differences(self) -> Differences:

@@ -67,7 +67,6 @@ def _set_data(tensor: Tensor, values: Tensor) -> None:
 
 TABLES = Kind(methodcaller("copy"), _fill)
 _SEQUENCES = Kind(_short_copy, _overwrite, methodcaller("copy"))
-_ARRAYS = Kind(methodcaller("copy"), _overwrite)
 _SLOTS = Kind(Slot.get, Slot.set)
 _TENSORS = Kind(lambda tensor: tensor.detach().clone(), _set_data, attrgetter("data"))
 _TRAINED = Kind(attrgetter("requires_grad"), Tensor.requires_grad_)
@@ -141,7 +140,7 @@ class Places(Copier):
         """Until the stack closes, it has other values. Whole numbers may be indices or labels."""
         if isinstance(array, np.ndarray):
             values = 1.5 * array + 0.1 if array.dtype.kind == "f" else np.roll(array, 1)
-            stand_in(_ARRAYS, array, values, stack)
+            stand_in(_SEQUENCES, array, values, stack)
         else:
             other = 1.5 * array.detach() + 0.1 if array.is_floating_point() else array.roll(1)
             stand_in(_TENSORS, array, other, stack)

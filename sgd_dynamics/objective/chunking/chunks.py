@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,9 +21,7 @@ from sgd_dynamics.objective.collectives import all_reduce
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.model.snapshot import Snapshot
-from sgd_dynamics.objective.model.survey import Survey
-
-T = TypeVar("T")
+from sgd_dynamics.objective.model.survey import Checks, Survey
 
 
 def default_memory(device: torch.device, distributed: bool) -> int:
@@ -59,7 +56,8 @@ class Chunks:
     ) -> None:
         self.parent = parent
         self.importance: Tensor | None = None
-        self.findings: dict[str, Any] = parent.findings if parent else {}  # at these weights
+        # Only at these weights, since a loss can change and keep all its operations.
+        self.findings: Checks = parent.findings if parent else Checks()
         self._given = snapshot, survey, memory, distributed, per_batch
         self.snapshot, self.survey, self.memory, self.per_batch = (
             snapshot,
@@ -85,12 +83,6 @@ class Chunks:
         self._cutter = Cutter(snapshot, survey, examples, memory, ranks)
         self._by_batch = False  # whether every batch counts the same, whatever the loss
         self._cut(self._first_cut())
-
-    def once(self, key: str, check: Callable[[], T]) -> T:
-        """`check()`, once at these weights. A loss can change and keep all its operations."""
-        if key not in self.findings:
-            self.findings[key] = check()
-        return self.findings[key]
 
     def arguments(
         self, examples: Examples, draw: int

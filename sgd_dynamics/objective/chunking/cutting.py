@@ -85,7 +85,7 @@ class Cutter:
         # Else only on the sizes.
         batch, pieces = cuts[0]
         key = ("same outputs", batch.size, pieces[0].size)
-        return self.survey.once(key, lambda: check([(batch, pieces)]))
+        return self.survey.findings.once(key, lambda: check([(batch, pieces)]))
 
     def _affordable(self, batch: Batch, pieces: list[Batch]) -> tuple[Batch, list[Batch]]:
         """All the data as one batch may not fit the budget, even without a graph."""

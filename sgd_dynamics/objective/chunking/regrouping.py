@@ -26,7 +26,9 @@ def may_regroup(chunks: Chunks, examples: Examples) -> bool:
     if chunks.interacting:
         large = survey.interacting and chunks.batch_size >= SMALLEST_NORMALIZED_BATCH
         large = large and examples.mixed and not survey.shares_noise
-        if not (large and survey.once("weighted statistics", lambda: _weights_repeat(chunks))):
+        if not (
+            large and survey.findings.once("weighted statistics", lambda: _weights_repeat(chunks))
+        ):
             return False
     if not _always_additive(chunks):
         return False
@@ -57,12 +59,12 @@ def _always_additive(chunks: Chunks) -> bool:
         graphs = (chunks.graph(index, keep=False) for index in range(len(chunks.parts)))
         return not any(math.isnan(chunks.weigh(one)) and one.loss.isfinite() for one in graphs)
 
-    return chunks.once("additive on all examples", check)
+    return chunks.findings.once("additive on all examples", check)
 
 
 def _divisors(chunks: Chunks, examples: Examples) -> list[float]:
     """For one example: in the probe, and then in some batches."""
-    return chunks.once("divisors", lambda: _weigh_batches(chunks, examples.groups()))
+    return chunks.findings.once("divisors", lambda: _weigh_batches(chunks, examples.groups()))
 
 
 def _weigh_batches(chunks: Chunks, batches: list[Batch]) -> list[float]:

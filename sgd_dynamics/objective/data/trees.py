@@ -53,14 +53,14 @@ def cloned(tree: Any) -> Any:
     return map_leaves(clone, tree)
 
 
-def leaves(tree: Any) -> list[Any]:
+def leaves(tree: Any, walk: Callable[..., Any] = map_leaves) -> list[Any]:
     found: list[Any] = []
 
     def visit(leaf: Any) -> Any:
         found.append(leaf)
         return leaf
 
-    map_leaves(visit, tree)
+    walk(visit, tree)
     return found
 
 

@@ -26,6 +26,15 @@ COPIES, DRAWS = 16, 16
 MASKED = -1e3  # an output below this may be a mask, and tells nothing of the others' size
 
 
+class Checks(dict[Hashable, Any]):
+    """The results of checks that are too dear to repeat."""
+
+    def once(self, key: Hashable, check: Callable[[], T]) -> T:
+        if key not in self:
+            self[key] = check()
+        return self[key]
+
+
 @dataclass(frozen=True)
 class Survey:
     probe: Batch
@@ -51,13 +60,7 @@ class Survey:
     leaves_autograd: bool  # some value or gradient may take a way that autograd does not see
     saved_bytes: float  # that a forward pass keeps, for each element of the batch
     largest_bytes: float  # the same for the largest activation alone
-    findings: dict[Hashable, Any] = field(default_factory=dict)
-
-    def once(self, key: Hashable, check: Callable[[], T]) -> T:
-        """`check()`, once for as long as the program stays the same."""
-        if key not in self.findings:
-            self.findings[key] = check()
-        return self.findings[key]
+    findings: Checks = field(default_factory=Checks)  # for as long as the program stays the same
 
     def layouts_in(self, result: list[Tensor], n: int) -> list[Layout | None]:
         """None throughout if a result has lost or gained rows, as when `forward` drops examples."""

@@ -143,9 +143,11 @@ class Examination(Evidence):
             return None
         fit = self._fit_on(batch)
         for trial in () if fit else self.trials[tried:]:
+            if trial.drew:
+                continue
             outputs = ([t for c in calls for t in c.outputs] for calls in (trial.calls, self.calls))
             redrawn = self.replay.trial(batch, again=True).loss
-            if trial.drew or not math.isclose(redrawn, trial.loss, rel_tol=1e-5):
+            if not math.isclose(redrawn, trial.loss, rel_tol=1e-5):
                 continue
             if self.is_blurred(trial):
                 blurred.refuse(self, batch, trial)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from sgd_dynamics.objective.data.trees import map_leaves
+from sgd_dynamics.objective.data.trees import leaves, map_leaves
 from sgd_dynamics.objective.model.copying import is_library
 
 DEEPEST = 4  # objects within objects, which may refer back to their owners
@@ -33,14 +33,7 @@ def map_outputs(function: Callable[[Tensor], Tensor], output: Any, depth: int = 
 
 
 def outputs_in(output: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def visit(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_outputs(visit, output)
-    return found
+    return leaves(output, map_outputs)
 
 
 def _holds_outputs(item: Any) -> bool:

@@ -224,7 +224,7 @@ class Witness:
         self._called, device = True, self.trained[0].device
         try:
             call = Call.of(args, kwargs)
-        except (RuntimeError, TypeError):  # Such as sparse inputs, or those of torch.func.
+        except (RuntimeError, TypeError):  # Such as the inputs of torch.func.
             return
         call.rewind, call.variables = saved_streams(device), variables()
         if self._first_step:
