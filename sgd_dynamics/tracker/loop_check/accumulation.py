@@ -4,11 +4,11 @@ import math
 from contextlib import suppress
 
 from sgd_dynamics.tracker.loop_check import candidates, words
+from sgd_dynamics.tracker.loop_check.calls import Portion
 from sgd_dynamics.tracker.loop_check.census import DUE_ROWS, Look
 from sgd_dynamics.tracker.loop_check.evidence import TOLERANCE, Evidence
 from sgd_dynamics.tracker.loop_check.findings import WHOLE_LOSS, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import Fit
-from sgd_dynamics.tracker.loop_check.witness import Portion
 
 HARMLESS = 0.05  # of a step's weight
 

@@ -11,8 +11,8 @@ from sgd_dynamics.objective import Examples
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import is_text_column, map_leaves, tensors, with_tensors
 from sgd_dynamics.tracker.data import TrainingData
-from sgd_dynamics.tracker.loop_check.census import index_of
-from sgd_dynamics.tracker.loop_check.witness import Portion, as_bytes
+from sgd_dynamics.tracker.loop_check.calls import Portion, as_bytes
+from sgd_dynamics.tracker.loop_check.index import index_of
 
 MOST_GUESSES = 12
 VOUCHING_ROWS = 8  # So many targets do not agree by chance.

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from sgd_dynamics.tracker.loop_check.census import Index, Look
+from sgd_dynamics.tracker.loop_check.census import Look
 from sgd_dynamics.tracker.loop_check.chance import FALSE_ALARMS, at_least
+from sgd_dynamics.tracker.loop_check.index import Index
 
 DEVIATIONS, HARMLESS, UNEVEN = 4.0, 0.03, 1.15
 ECHOED = 4  # So many batches with further steps, beside as many without, are an uneven draw.

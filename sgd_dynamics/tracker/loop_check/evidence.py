@@ -10,10 +10,11 @@ import torch
 
 from sgd_dynamics.objective.random_streams import borrowed_streams, seed_noise, stream_states
 from sgd_dynamics.tracker.loop_check.arithmetic import HALVES
+from sgd_dynamics.tracker.loop_check.calls import stay
 from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.gradients import Fit, worst_layer
 from sgd_dynamics.tracker.loop_check.replay import Replay, Trial, as_layer, output_distance
-from sgd_dynamics.tracker.loop_check.witness import Witness, stay
+from sgd_dynamics.tracker.loop_check.witness import Witness
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 TOLERANCE, HALF_TOLERANCE = 0.02, 0.08

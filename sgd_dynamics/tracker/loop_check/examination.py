@@ -25,7 +25,7 @@ from sgd_dynamics.tracker.loop_check import (
     unmatched,
     words,
 )
-from sgd_dynamics.tracker.loop_check.census import index_of, row_keys
+from sgd_dynamics.tracker.loop_check.calls import Rewind, stay
 from sgd_dynamics.tracker.loop_check.evidence import (
     NOTICEABLE,
     TOLERANCE,
@@ -33,8 +33,8 @@ from sgd_dynamics.tracker.loop_check.evidence import (
 )
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import Fit, norm, rounded, whole_ratio
+from sgd_dynamics.tracker.loop_check.index import index_of, row_keys
 from sgd_dynamics.tracker.loop_check.replay import SAME_OUTPUTS, Trial, output_distance
-from sgd_dynamics.tracker.loop_check.witness import Rewind, stay
 
 LOOKUP = 16  # The loop's examples are looked for among this many times the measured ones.
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sgd_dynamics.tracker.loop_check.witness import Call
+from sgd_dynamics.tracker.loop_check.calls import Call
 
 _CURE = "If the difference is intended, pass check_loop=False."
 PREPARE = f"If the loop prepares each batch, pass that function as prepare=. {_CURE}"

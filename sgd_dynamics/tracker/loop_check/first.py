@@ -13,10 +13,11 @@ from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.tracker.frames import loss_scale, stepping_scaler
 from sgd_dynamics.tracker.loop_check import afterwards, preparation, words
-from sgd_dynamics.tracker.loop_check.census import Census, Look, index_of
+from sgd_dynamics.tracker.loop_check.census import Census, Look
 from sgd_dynamics.tracker.loop_check.coverage import Coverage
 from sgd_dynamics.tracker.loop_check.examination import Examination
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, Findings, Mismatch
+from sgd_dynamics.tracker.loop_check.index import index_of
 from sgd_dynamics.tracker.loop_check.switches import Switches
 from sgd_dynamics.tracker.loop_check.witness import Witness
 from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss, factor_note

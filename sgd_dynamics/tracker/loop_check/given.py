@@ -6,13 +6,14 @@ from typing import Any
 from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.tracker.frames import holds_a_generator, tensors_in
 from sgd_dynamics.tracker.loop_check import inputs, preparation, words
-from sgd_dynamics.tracker.loop_check.census import Look, index_of
+from sgd_dynamics.tracker.loop_check.census import Look
 from sgd_dynamics.tracker.loop_check.evidence import (
     FEWEST_DRAWS,
     INPUT_BATCHES,
     Evidence,
 )
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, Mismatch
+from sgd_dynamics.tracker.loop_check.index import index_of
 from sgd_dynamics.tracker.loop_check.replay import Trial
 
 MOST_BATCHES, OWN_ROWS = 512, 4

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.tracker.frames import running_loss, tensors_in, variables
-from sgd_dynamics.tracker.loop_check.census import Look, row_keys
+from sgd_dynamics.tracker.loop_check.census import Look
+from sgd_dynamics.tracker.loop_check.index import row_keys
 from sgd_dynamics.tracker.loop_check.tap import Tap
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 

@@ -7,11 +7,12 @@ from scipy.special import chdtri
 
 from sgd_dynamics.objective.data.batch import Batch, merge
 from sgd_dynamics.objective.data.trees import equal, map_tensors
-from sgd_dynamics.tracker.loop_check.census import Index, Look
+from sgd_dynamics.tracker.loop_check.calls import host_copy
+from sgd_dynamics.tracker.loop_check.census import Look
 from sgd_dynamics.tracker.loop_check.chance import departs
 from sgd_dynamics.tracker.loop_check.evidence import Evidence
 from sgd_dynamics.tracker.loop_check.gradients import norm
-from sgd_dynamics.tracker.loop_check.witness import host_copy
+from sgd_dynamics.tracker.loop_check.index import Index
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 REPEATS, FEWEST_LOOKS, KEPT = 3, 32, 64

@@ -10,12 +10,13 @@ from torch.optim import Optimizer
 from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.run import Run
 from sgd_dynamics.tracker.loop_check import changes, level, words
-from sgd_dynamics.tracker.loop_check.census import Census, Look, index_of
+from sgd_dynamics.tracker.loop_check.census import Census, Look
 from sgd_dynamics.tracker.loop_check.changes import Shape
 from sgd_dynamics.tracker.loop_check.coverage import Coverage
 from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.first import COUNTED_STEPS, SAME_AS_TOLD, FirstCheck
 from sgd_dynamics.tracker.loop_check.handmade import Favour, Grouping, matters
+from sgd_dynamics.tracker.loop_check.index import index_of
 from sgd_dynamics.tracker.loop_check.loaders import Loaders
 from sgd_dynamics.tracker.loop_check.pattern import IN_A_ROW, Pattern
 from sgd_dynamics.tracker.loop_check.resemblance import Resemblance

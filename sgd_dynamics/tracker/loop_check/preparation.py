@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sgd_dynamics.tracker.loop_check.census import row_keys
+from sgd_dynamics.tracker.loop_check.index import row_keys
 
 MILDEST = 0.02  # A change that is smaller than this share of the inputs' spread does no harm.
 MOST_ROWS, MOST_VALUES = 64, 2**24

@@ -17,9 +17,9 @@ from sgd_dynamics.objective.model.calling import Program
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.random_streams import own_states, seed_streams, stream_states
 from sgd_dynamics.tracker.loop_check.arithmetic import Arithmetic
+from sgd_dynamics.tracker.loop_check.calls import Call, Rewind, as_bytes, host_copy, stay
 from sgd_dynamics.tracker.loop_check.outline import Outline
 from sgd_dynamics.tracker.loop_check.outputs import map_outputs, outputs_in
-from sgd_dynamics.tracker.loop_check.witness import Call, Rewind, as_bytes, host_copy, stay
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 HEADROOM, SAME_OUTPUTS = 256.0, 5e-3

@@ -15,10 +15,10 @@ from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.evenness import SLICES, row_statistics
 from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.tracker.loop_check import words
+from sgd_dynamics.tracker.loop_check.calls import Call
 from sgd_dynamics.tracker.loop_check.chance import departs
 from sgd_dynamics.tracker.loop_check.evidence import FEWEST_DRAWS, Evidence
 from sgd_dynamics.tracker.loop_check.findings import Findings
-from sgd_dynamics.tracker.loop_check.witness import Call
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 FEWEST_STEPS, KEPT_STEPS = 6, 32

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from sgd_dynamics.objective.data.loader import UNKNOWN_ORDER
 from sgd_dynamics.objective.data.trees import tensors
-from sgd_dynamics.tracker.loop_check.census import Look, index_of
+from sgd_dynamics.tracker.loop_check.census import Look
+from sgd_dynamics.tracker.loop_check.index import index_of
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 

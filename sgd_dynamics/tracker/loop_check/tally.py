@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.tracker.loop_check import words
-from sgd_dynamics.tracker.loop_check.census import Index, Look
+from sgd_dynamics.tracker.loop_check.census import Look
 from sgd_dynamics.tracker.loop_check.chance import at_least
+from sgd_dynamics.tracker.loop_check.index import Index
 
 EPOCHS, FEWEST_STEPS, MOST_STEPS = 2, 8, 2048
 UNSEEN_STEPS = 2  # The first check only counts the passes of so many.

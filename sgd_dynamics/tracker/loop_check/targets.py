@@ -12,9 +12,9 @@ from sgd_dynamics.objective import Examples
 from sgd_dynamics.objective.data.loader import GIVEN_BATCHES
 from sgd_dynamics.objective.data.trees import equal, tensors, with_tensors
 from sgd_dynamics.samplers import Incremental
-from sgd_dynamics.tracker.loop_check.census import index_of
 from sgd_dynamics.tracker.loop_check.evidence import NOTICEABLE, Evidence
 from sgd_dynamics.tracker.loop_check.gradients import Fit
+from sgd_dynamics.tracker.loop_check.index import index_of
 
 _FIXED = Incremental.name, GIVEN_BATCHES, "full-batch"  # The loop takes our very batches.
 

@@ -11,13 +11,13 @@ from sgd_dynamics.objective.data.trees import tensors, with_tensors
 from sgd_dynamics.objective.random_streams import seed_noise
 from sgd_dynamics.tracker.frames import holds_a_generator, tensors_in
 from sgd_dynamics.tracker.loop_check import inputs, sizes
+from sgd_dynamics.tracker.loop_check.calls import Call, as_bytes
 from sgd_dynamics.tracker.loop_check.census import DUE_ROWS, Look
 from sgd_dynamics.tracker.loop_check.evidence import TOLERANCE, Evidence
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, WHOLE_LOSS, Mismatch
 from sgd_dynamics.tracker.loop_check.gradients import norm, worst_layer
 from sgd_dynamics.tracker.loop_check.replay import Trial, same_outputs
 from sgd_dynamics.tracker.loop_check.targets import depend_on_the_batch
-from sgd_dynamics.tracker.loop_check.witness import Call, as_bytes
 
 SUM_TOLERANCE = 1e-3
 GRADIENT_BATCHES = 6  # So many of our batches show the range of losses and gradients.
