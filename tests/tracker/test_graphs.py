@@ -13,7 +13,7 @@ import sgd_dynamics as sgd
 from sgd_dynamics.tracker.loop_check import words
 from tests.frameworks.alarms import false_alarms
 from tests.tracker.dense import EIGENVALUE
-from tests.tracker.test_other_calls import marked, plain, run
+from tests.tracker.loops import marked, plain, run
 from tests.tracker.training import network, train
 
 
