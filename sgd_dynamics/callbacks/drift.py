@@ -116,7 +116,9 @@ class DriftSize(_Sampling):
         for part, other in zip(parts, (second, first), strict=True):
             on_drift.append(2 * _drift_terms(part, epoch, found, other.drift.value))
             pulled = found.series.apply(local.product, other.gd_step[None].to(part.dtype))[0]
-            on_gd.append(2 * epoch.c * part.slopes(pulled))
+            # An example's gradient where the steps end, as errors in g and in H both move that.
+            at_end = part.slopes(pulled) + part.curvatures(pulled, other.gd_step.to(part.dtype))
+            on_gd.append(2 * epoch.c * at_end)
         return (
             _shortened(length, share * drift_gap, context.stderr(torch.cat(on_drift))),
             _shortened(gd, share * gd_gap, context.stderr(torch.cat(on_gd))),

@@ -138,3 +138,13 @@ def test_a_subsets_errors_cover_its_eigenvalue_its_gradient_and_its_vectors_turn
     for key, value in truth.items():
         scores = torch.tensor([(r[key] - value) / r[f"{key}_stderr"] for r in records])
         assert 0.1 < scores.square().mean().sqrt() < 2, key
+
+
+def test_the_error_of_gds_step_includes_that_of_the_subsets_hessian():
+    """The gradients hardly vary, and the steps end near the minimum at H⁻¹g."""
+    problem = Quadratics.random([20.0, 30.0], 1600, spread=10.0, slope=300.0)
+    gd, orders = float(problem.gd(5, 0.02).norm()), [torch.randperm(1600) for _ in range(8)]
+    for order in orders:
+        shuffled = Quadratics(problem.hessians[order], problem.gradients[order])
+        record = first_record(shuffled, 320, 100, callbacks=[DriftSize()])
+        assert_within(record, "drift/gd_length", gd, 0.1)
