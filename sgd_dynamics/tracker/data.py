@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -22,7 +22,12 @@ from sgd_dynamics.objective.data.loader import (
     read_batches,
     read_loader,
 )
-from sgd_dynamics.objective.data.outliers import MOST_WITH_OUTLIERS, has_outliers, is_small
+from sgd_dynamics.objective.data.outliers import (
+    MOST_WITH_OUTLIERS,
+    has_outliers,
+    is_small,
+    stored_columns,
+)
 from sgd_dynamics.objective.data.pool import Pool
 from sgd_dynamics.stability import Setting
 
@@ -98,10 +103,11 @@ class TrainingData:
             limit = max(AUTO_EXAMPLES, len(reading.dataset))
         self.examples = self._pool.sample(None if whole else limit)
         partly = self._auto and ranks == 1 and len(self.examples) < self.examples.population
-        small = partly and reading.epochs == 1 and is_small(reading.dataset)
+        plain = reading.epochs == 1 and not (reading.streams or self.examples.augmented)
+        small = partly and plain and is_small(self.examples)
         if small and steep and steep(self.examples, partial(self._pool.sample, None)):
             self.examples, self._auto = self._pool.sample(None), False
-        self._outliers = self._auto and has_outliers(reading.dataset, len(self.examples))
+        self._outliers = self._auto and has_outliers(reading.dataset, self.examples)
         if self._outliers:
             self.examples = self.pool(MOST_WITH_OUTLIERS)
         self._measure_a_full_batch_whole()
@@ -128,6 +134,11 @@ class TrainingData:
         """All the examples, if they were given as tensors."""
         data = self._reading.dataset
         return data if isinstance(data, Batch) and data.divisible else None
+
+    @property
+    def columns(self) -> Sequence[torch.Tensor]:
+        """Tensors in memory that hold a row for each example, before any collator or `prepare`."""
+        return stored_columns(self._reading.dataset)
 
     @property
     def streams(self) -> bool:

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
 import sgd_dynamics as sgd
 from sgd_dynamics.callbacks import CovarianceSpectrum, FisherTrace, HessianEigenvalues
@@ -403,3 +403,26 @@ def test_a_resumed_run_draws_the_same_samples():
     assert [record["step"] for record in unbroken] == [0, 4, 8]
     assert unbroken == resumed
     assert all(map(math.isfinite, unbroken[-1].values()))
+
+
+@pytest.mark.parametrize("small_model", [False, True])
+def test_heavy_tailed_weights_inside_a_data_set_of_ones_own_are_not_missed(
+    small_model, monkeypatch
+):
+    if not small_model:
+        monkeypatch.setattr("sgd_dynamics.tracker.sampling.SMALL_WORK", 0)
+        monkeypatch.setattr("sgd_dynamics.estimation.pairs.SMALL_WORK", 0)
+    torch.manual_seed(0)
+    x, weights = torch.randn(20_000, 1), (2.5 * torch.randn(20_000, 1)).exp()
+    model, rows = nn.Linear(1, 1, bias=False), StackDataset(x, weights)
+    loss = (model(x) - 1).detach().double().square() * weights
+    truth = {
+        "probe/loss": loss.mean(),
+        "hessian/lambda_1": (2 * weights * x**2).mean(),
+        "empirical_fisher/trace": (4 * loss * weights * x**2).mean(),
+    }
+    options = {"callbacks": [HessianEigenvalues(1), FisherTrace()]}
+    for record in records(model, lambda z, w: (w * (z - 1) ** 2).mean(), rows, 3, **options):
+        for key, value in truth.items():
+            assert abs(record[key] - value) < 1e-3 * value + 3 * record.get(f"{key}_stderr", 0)
+            assert record.get(f"{key}_stderr", 0) < 0.1 * value

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.data.trees import tensors
 
 EXPECTED, SHARE = 3, 0.25
@@ -15,21 +16,27 @@ SMALL_VALUES = 2**21
 MOST_WITH_OUTLIERS = 2**17  # examples that are read to find them
 
 
-def has_outliers(dataset: Any, sample: int) -> bool:
-    """Of tensors in memory. A squared gradient grows about as the fourth power of a row's norm."""
-    for column in _columns(dataset):
-        dense = column.is_floating_point() and not column.is_sparse and column.dim()
-        if dense and len(column) > sample:
+def has_outliers(dataset: Any, sample: Examples) -> bool:
+    """As the tensors in memory show, or else the sample, whose tail then is heavy too.
+
+    A squared gradient grows about as the fourth power of a row's norm.
+    """
+    if len(sample) >= sample.population:
+        return False
+    first, *other_shapes = sample.batches
+    own = tensors(first.data) if first.divisible and not other_shapes else ()
+    for column in (*stored_columns(dataset), *own):
+        if column.is_floating_point() and not column.is_sparse and column.dim():
             norms = torch.linalg.vector_norm(column.detach().reshape(len(column), -1), dim=1)
-            if is_concentrated(norms.cpu().double() ** 4, sample):
+            if is_concentrated(norms.cpu().double() ** 4, len(sample)):
                 return True
     return False
 
 
-def is_small(dataset: Any) -> bool:
-    """Whether it is tensors in memory, and reading them all costs next to nothing."""
-    parts = dataset if isinstance(dataset, list) and isinstance(dataset[0], Batch) else [dataset]
-    return 0 < sum(column.numel() for part in parts for column in _columns(part)) <= SMALL_VALUES
+def is_small(sample: Examples) -> bool:
+    """Whether all the data holds so few values that reading it costs next to nothing."""
+    values = sum(t.numel() for batch in sample.batches for t in tensors(batch.data))
+    return 0 < values * sample.population <= SMALL_VALUES * len(sample)
 
 
 def is_concentrated(terms: Tensor, sample: int) -> bool:
@@ -38,7 +45,8 @@ def is_concentrated(terms: Tensor, sample: int) -> bool:
     return bool(terms.topk(rare).values.sum() > SHARE * terms.sum())
 
 
-def _columns(dataset: Any) -> Sequence[Tensor]:
+def stored_columns(dataset: Any) -> Sequence[Tensor]:
+    """The tensors in memory that its examples are rows of, if that is known."""
     while type(dataset) is Subset:
         dataset = dataset.dataset
     if isinstance(dataset, TensorDataset):
