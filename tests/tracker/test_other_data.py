@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSa
 
 import sgd_dynamics as sgd
 from tests.tracker.loops import FEW, OTHER_X, OTHER_Y, Jittered, X, Y, marked, plain, run
-from tests.tracker.training import network, train
+from tests.tracker.training import dataset, network, train
 
 
 def replays(model, x, y, _):
@@ -274,3 +274,33 @@ def test_given_batches_of_very_unequal_size_are_all_seen():
     with sgd.track(model, optimizer, F.cross_entropy, batches, callbacks=[]) as tracker:
         train(model, optimizer, batches, 6)
     assert not any(marked(tracker))
+
+
+class Rows(torch.utils.data.Dataset):
+    """Its tensors cannot be seen from outside."""
+
+    def __init__(self, x, y, jitter=0.0):
+        self.rows, self.jitter = list(zip(x, y, strict=True)), jitter
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        x, y = self.rows[index]
+        return (x + self.jitter * torch.randn(4) if self.jitter else x), y
+
+
+@pytest.mark.parametrize("mixes_in", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "shift"), [(TensorDataset, 0), (Rows, 3), (lambda x, y: Rows(x, y, 0.1), 3)]
+)
+def test_a_few_batches_of_other_data_are_said_to_be_left_out(kind, shift, mixes_in):
+    """Tensors in memory show any other rows. Otherwise those must be unlike the sample's."""
+
+    def body(model, x, y, index):
+        other = mixes_in and index in (57, 83)
+        plain(model, torch.randn(16, 4) + shift if other else x, y).backward()
+
+    tracker = run(body, 100, data=kind(*dataset(4000).tensors), examples=256, every=50)
+    assert ("take some from other data" in str(tracker.summary())) == mixes_in
+    assert not tracker.run.doubts

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sgd_dynamics.tracker.loop_check.index import index_of
+from sgd_dynamics.tracker.loop_check.strangers import is_strange
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 DUE_ROWS = 16  # None is found by chance once in nine million times.
@@ -23,12 +24,14 @@ class Look(NamedTuple):
     """Of our examples, so many were `due` in one batch, and the model was `given` so many.
 
     `given` is None if its inputs were not seen, or are of another kind. `places` are those of ours
-    that it was given, or else those in the loop's variables.
+    that it was given, or else those in the loop's variables. The inputs are `strange` if they
+    cannot be a batch of the data.
     """
 
     due: float
     given: int | None
     places: list[int]
+    strange: bool = False
 
     @classmethod
     def at(
@@ -45,7 +48,10 @@ class Look(NamedTuple):
         direct = max(map(index.found, given), key=len, default=None)
         others = (t for t in held if all(t is not one for one in given))
         places = set(direct or (place for t in others for place in index.found(t)))
-        return cls(rows * index.share, None if direct is None else len(direct), sorted(places))
+        if direct is None:
+            return cls(rows * index.share, None, sorted(places))
+        strange = all(is_strange(tensor, loss, index) for tensor in given)
+        return cls(rows * index.share, len(direct), sorted(places), strange)
 
 
 @dataclass
@@ -55,6 +61,7 @@ class Census:
     `fickle` says that they were once missed and came back. `inputs` and `anywhere` are the counted
     rows and those due, in the model's inputs and in all that the loop holds. `rate` is the second's
     ratio up to the latest find, and is small if the data set augments at random.
+    So many steps had `strange` inputs, and so many `usual` ones.
     """
 
     found_at: int | None = None
@@ -65,11 +72,19 @@ class Census:
     inputs: tuple[int, float] = (0, 0.0)
     anywhere: tuple[int, float] = (0, 0.0)
     rate: float = 0.0
+    strange: int = 0
+    usual: int = 0
 
-    def see(self, step: int, looks: Sequence[Look], whole: bool) -> None:
-        """The looks at one step's batches, which may be the `whole` data and so never change."""
+    def see(self, step: int, looks: Sequence[Look], whole: bool, batches: int) -> None:
+        """The looks at a step of so many `batches`, which may be the `whole` data.
+
+        Further looks may be at passes of another model's step, as of a GAN's generator.
+        """
         if not looks:
             return
+        strange = sum(not look.strange for look in looks) < min(batches, len(looks))
+        self.strange += strange
+        self.usual += any(look.given is not None and not look.strange for look in looks)
         for look in looks:
             if look.given is not None:
                 self.inputs = self.inputs[0] + look.given, self.inputs[1] + look.due
@@ -89,7 +104,7 @@ class Census:
 
     def restart(self) -> None:
         """The data is another now, so what was missing says nothing."""
-        self.due, self.looks, self.inputs = 0.0, 0, (0, 0.0)
+        self.due, self.looks, self.inputs, self.strange = 0.0, 0, (0, 0.0), 0
 
     @property
     def lost(self) -> bool:
@@ -113,6 +128,11 @@ class Census:
         """Whether the model is clearly given too few of our examples as they stand."""
         given, due = self.inputs
         return self.due >= DUE_ROWS or (due > 0 and given <= due - 4 * math.sqrt(due))
+
+    @property
+    def diluted(self) -> bool:
+        """Whether some batches are from the data, and others cannot be."""
+        return bool(self.strange and self.usual)
 
     @property
     def overdue(self) -> bool:

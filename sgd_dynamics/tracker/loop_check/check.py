@@ -74,11 +74,12 @@ class LoopCheck(LaterCheck):
         self._due = bool(self._odd or spiked or changed or wanted or in_a_row or lost)
         awaited = self._awaited if self._loss.together else self._rhythm.awaits(step)
         self._waiting = awaited and not self._due
+        looks = census.recognizes or (data.examples.augmented and self._loss.shuffled)
         if self._due or self._waiting:
             self._witness.watch(self._loss.trained, detailed=True)
-        elif _glances_at(step) or (census.recognizes and (census.undecided or young or turning)):
+        elif _glances_at(step) or (looks and (census.undecided or young or turning)):
             direct = bool(self._first and self._first.direct)
-            tap = self._witness.tap if census.recognizes else None
+            tap = self._witness.tap if looks else None
             self._glance = Glance(self._loss, Shape.measured(self._loss).size, tap, direct)
 
     def count(self, step: int) -> None:

@@ -134,7 +134,7 @@ class FirstCheck:
 
     def _take_looks(self, step: int, seen: Sequence[Sequence[Any]]) -> None:
         looks, examples = list(map(Look._make, seen)), self._loss.data.examples
-        self._census.see(step, looks, self._loss.setting().full_batch)
+        self._census.see(step, looks, self._loss.setting().full_batch, self._loss.data.accumulate)
         whole_step = len(looks) >= min(self._loss.data.accumulate, self._loss.batches)
         if whole_step and self._loss.ranks == 1:  # A rank of several may keep to its own shard.
             turning = (step - 1) % self._loss.setting().steps_per_epoch == 0

@@ -19,10 +19,10 @@ DISTINCT = 0.9  # A tensor with a smaller share of distinct rows does not tell e
 MISTAKEN = 0.02  # of the rows that are found
 
 
-def row_keys(tensor: Tensor) -> Iterator[int]:
-    """From at most about KEY_VALUES of each row's values, so that little leaves the device."""
+def row_keys(tensor: Tensor, values: int = KEY_VALUES) -> Iterator[int]:
+    """From at most about so many of each row's values, so that little leaves the device."""
     rows = tensor.detach().reshape(len(tensor), -1) if tensor.numel() else tensor
-    data = as_bytes(rows[:, :: rows.shape[1] // KEY_VALUES | 1]) if tensor.numel() else b""
+    data = as_bytes(rows[:, :: rows.shape[1] // values | 1]) if tensor.numel() else b""
     width = max(1, len(data) // max(1, len(tensor)))
     return (hash(data[start : start + width]) for start in range(0, len(data), width))
 
@@ -50,6 +50,11 @@ class Index:
 
     def __len__(self) -> int:
         return len(self._places)
+
+    @property
+    def rows(self) -> Tensor:
+        assert self.column is not None
+        return self._tensors[self.column]
 
     @property
     def distinct(self) -> list[int]:

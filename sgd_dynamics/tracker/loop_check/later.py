@@ -125,7 +125,8 @@ class LaterCheck(FirstCheck):
 
     def caveats(self) -> list[str]:
         first, data = self._first or Findings(), self._loss.data
-        scarce = self._census.scarce and self._counted is data and not data.examples.augmented
+        scarce = (self._census.scarce and not data.examples.augmented) or self._census.diluted
+        scarce = scarce and self._counted is data
         unrepeated = self._pattern.unrepeated + 2 * (first.altered and not first.random) > 1
         changed = (scarce or unrepeated or self._resemblance.unlike) and not self.doubt
         notes = [words.AS_PASSED] * changed + [words.ON_AVERAGE] * (

@@ -52,7 +52,8 @@ GROUPED = (
 )
 AS_PASSED = (
     f"{SCOPE}the data as you passed it. The loop seems to change its batches, as mixup or "
-    "augmentation does, and that is left out. To include it, pass that function as prepare=."
+    "augmentation does, or to take some from other data. That is left out. To include it, pass the "
+    "change as prepare=, or as the data a function that draws a batch as the loop does."
 )
 DORMANT = (
     f"{SCOPE}loss_fn, but the loop's loss has a further penalty or hinge. That was idle in the "
