@@ -126,7 +126,7 @@ class Watch:
             after = self._first_step if self._last_absent is None else self._last_absent
             return Finding("seen", step, after)
         if self._unsound_at_edge >= STREAK or (self._unsound and self._peak is None):
-            reason = f"{self._unsound:,} of its measurements did not converge"
+            reason = f"{self._unsound:,} of its measurements are marked as not converged"
             return Finding("undetermined", reason=reason)
         if self._peak is None:
             return Finding("undetermined", reason=self._why_unmeasured())

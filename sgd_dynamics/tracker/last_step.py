@@ -25,7 +25,7 @@ class LastStep:
     def __init__(self, weights: Sequence[Tensor]) -> None:
         matrices = [p for p in weights if p.dim() > 1] or list(weights)
         self._watched = list(dict.fromkeys(matrices[:1] + matrices[-1:]))
-        self._columns: deque[list[Tensor]] = deque(maxlen=2)
+        self._columns: deque[list[Tensor]] = deque(maxlen=3)
         self._weights = weights
         self.measured: Tensor | None = None
         self._stretches: list[float] = []
@@ -62,6 +62,15 @@ class LastStep:
         """Since the last step, by over so many times its length and a change of precision."""
         return bool(self.moved(steps))
 
+    def has_jumped(self) -> bool:
+        """Whether they have moved, and by more than the loop moved them before the last step."""
+        if len(self._columns) < 3:
+            return self.has_moved()
+        moves = self._moves()
+        gaps = zip(self._watched, self._columns[0], self._columns[1], strict=True)
+        usual = {w: (b.cpu() - a.cpu()).norm() for w, a, b in gaps if a.shape == b.shape}
+        return any(moves[w][1].norm() > STEPS * usual.get(w, 0) for w in self.moved())
+
     def moved(self, steps: float = STEPS) -> list[Tensor]:
         """The matrices that have."""
         moves = self._moves().items()
@@ -72,8 +81,8 @@ class LastStep:
     def _moves(self) -> dict[Tensor, tuple[Tensor, Tensor, Tensor]]:
         """Each column's change in the last step, its change since, and its rounding error."""
         moves = {}
-        histories = zip(self._watched, *self._columns, strict=True)
-        for weight, *kept in histories if len(self._columns) == 2 else ():
+        histories = zip(self._watched, *list(self._columns)[-2:], strict=True)
+        for weight, *kept in histories if len(self._columns) > 1 else ():
             before, after, now = (c.cpu().double().flatten() for c in (*kept, _column(weight)))
             if before.shape == after.shape == now.shape:
                 rounding = torch.finfo(weight.dtype).eps * after.norm()

@@ -185,8 +185,11 @@ class LoopLoss:
 
     def follow(self, habits: Habits) -> None:
         """Take these as its habits from now on."""
+        factor, size = self.factor, self.groups[0].size
         self._take(habits)
-        self.moved = True
+        self.moved, growth = True, self.groups[0].size / size
+        self.redefinition.scale *= self.factor / factor
+        self.redefinition.scale *= growth if growth != 1 and self.is_sum else 1
 
     def refresh(self) -> bool:
         """Read the data again if it has changed, and say so. All ranks call it together."""

@@ -79,7 +79,7 @@ class Measurer:
         if self.run.records and self.run.records[-1]["step"] == self.step:
             self._measure_if_adjusted()
             return
-        if self._on_any_rank(self._last_step.has_moved() or not intact):
+        if self._on_any_rank(self._last_step.has_jumped() or not intact):
             self.check.doubt = self.check.doubt or MOVED
         self.measure()
 

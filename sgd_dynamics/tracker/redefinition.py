@@ -14,10 +14,11 @@ class Redefinition:
 
     def __init__(self) -> None:
         self._change = self._largest = 0.0
+        self.scale = 1.0  # Steps have come to descend this multiple of the first ones' loss.
 
     @property
     def found(self) -> bool:
-        return abs(self._change) > NOTICEABLE * self._largest
+        return abs(self._change) > NOTICEABLE * self._largest or abs(self.scale - 1) > NOTICEABLE
 
     def see(self, earlier: Objective, now: Objective, batch: Batch) -> None:
         if self.found or earlier.slices != now.slices:

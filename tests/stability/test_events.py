@@ -130,7 +130,7 @@ def test_a_watch_that_is_kept_reads_each_record_once_and_answers_alike():
 def test_a_solve_that_did_not_converge_calls_no_event_unless_the_release_called_it():
     run = [record | {"stability/converged": 0.0} for record in records([1, 1, 1])]
     finding = find_event(EDGE, EXACT, [*run, {"step": 30, "stability/ratio": 0.1}])
-    assert finding.status == "undetermined" and "did not converge" in finding.reason
+    assert finding.status == "undetermined" and "not converged" in finding.reason
     assert find_event(EDGE, replace(EXACT, edition=1), run).step == 0
 
 

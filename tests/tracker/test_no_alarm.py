@@ -1,6 +1,7 @@
 """Loops that look as if they left the tracker's loss or data, and do not."""
 
 import random
+import warnings
 
 import pytest
 import torch
@@ -256,3 +257,32 @@ def test_noise_from_a_generator_of_the_models_own_is_no_change_of_the_loss():
     model.generator = torch.Generator().manual_seed(0)
     tracker = run(lambda m, x, y, _: plain(m, x, y).backward(), 48, model, every=4)
     assert tracker.run.changed is None
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_a_summed_loss_that_grows_with_the_batch_is_no_collapse(reduction):
+    model, loss_fn = network(), torch.nn.CrossEntropyLoss(reduction=reduction)
+    optimizer, options = torch.optim.SGD(model.parameters(), 1e-3), {"callbacks": [], "every": 16}
+    tracker = sgd.track(model, optimizer, loss_fn, (X, Y), batch_size=8, **options)
+    with warnings.catch_warnings(action="ignore"), tracker:
+        for size in [8, 32, 32, 32, 32, 32, 32]:
+            batches = [(X[rows], Y[rows]) for rows in torch.randperm(256).split(size)]
+            train(model, optimizer, batches, loss_fn=loss_fn)
+    verdict = " ".join(str(tracker.summary()).split())
+    assert tracker.records[-1]["loop/batch_size"] == 32 and "COLLAPSED" not in verdict
+    assert ("the loss as it was at each step" in verdict) == (reduction == "sum")
+
+
+@pytest.mark.parametrize("restored", [False, True])
+def test_noise_that_follows_every_step_does_not_mark_the_closing_record(restored):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    tracker = sgd.track(model, optimizer, F.cross_entropy, [(X, Y)], callbacks=[], every=[])
+    with warnings.catch_warnings(action="ignore"), tracker:
+        for _ in range(8):
+            train(model, optimizer, [(X, Y)])
+            for weight in model.parameters():
+                weight.data += 0.01 * torch.randn_like(weight)
+        if restored:
+            model[0].reset_parameters()
+    assert marked(tracker) == [False, restored]

@@ -85,6 +85,8 @@ def _measured(judged: Judgement) -> str:
 
 def _sharpness(judged: Judgement) -> Iterator[str]:
     name = "Preconditioned sharpness" if judged.setting.update == "adaptive" else "Sharpness"
+    if name == "Sharpness" and judged.run.series("stability/left_out")[0]:
+        name = "Sharpness, weighted by each group's rate over η,"
     if judged.sharpness_key == "hessian/lambda_1":
         name = "The Hessian's top eigenvalue"
     values = readings(judged.run.records, judged.sharpness_key)

@@ -32,7 +32,7 @@ def doubts(judged: Judgement) -> list[str]:
 def failures(judged: Judgement) -> Iterator[str]:
     steps: dict[str, list[int]] = {}
     for step, record in judged.at.items():
-        for problem in _problems(record):
+        for problem in _problems(record, bool(judged.run.doubts)):
             steps.setdefault(problem, []).append(step)
     for problem, (first, *others) in steps.items():
         later = f" and {len(others):,} later measurement{'s' * (len(others) > 1)}" if others else ""
@@ -41,11 +41,15 @@ def failures(judged: Judgement) -> Iterator[str]:
         yield f"At step {first:,}{later}, {what}"
 
 
-def _problems(record: Record) -> Iterator[str]:
-    """The record's error keys, and a phrase for anything else that went wrong in it."""
+def _problems(record: Record, doubted: bool) -> Iterator[str]:
+    """The record's error keys, and a phrase for anything else that went wrong in it.
+
+    In a `doubted` run, values may be marked although their solves converged.
+    """
     yield from (key for key in record if key.startswith(ERROR))
     if not math.isfinite(record.get("probe/loss", 0)):
         yield "the loss was not finite"
     flags = (key for key in record if key.endswith(("/converged", "_converged")))
     if unmet := [key for key in flags if not record[key]]:
-        yield f"a solve did not converge (see {', '.join(unmet)})"
+        what = "values are marked as not converged" if doubted else "a solve did not converge"
+        yield f"{what} (see {', '.join(unmet)})"
