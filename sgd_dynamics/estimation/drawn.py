@@ -18,12 +18,12 @@ from sgd_dynamics.estimation.estimator import Spectrum, Subject, covariance_term
 from sgd_dynamics.estimation.fixed import FixedSubset
 from sgd_dynamics.estimation.pairs import Pairs
 from sgd_dynamics.estimation.pool import Pool
-from sgd_dynamics.estimation.sample import Sample
+from sgd_dynamics.estimation.sample import Sample, uniform_design
 from sgd_dynamics.linalg import Eigenpairs, Estimate
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.objective.data.outliers import MOST_WITH_OUTLIERS
 from sgd_dynamics.seeds import torch_generator
-from sgd_dynamics.statistics import Design, Reading, Terms
+from sgd_dynamics.statistics import Reading, Terms
 
 # The solver's tolerance over the accuracy. A single value has no neighbours to show its gap.
 SPECTRUM_TOL, VALUE_TOL = 0.4, 0.3
@@ -92,14 +92,10 @@ class DrawnSamples:
 
         def on_all(whole: Objective) -> list[Reading]:
             pairs = solve(whole, contenders(found, math.inf))
-            value, redrawn = float(pairs.values[0]), 0.0
-            sample = found[-1].sample if whole.interacting else Sample(whole, Design(0.0))
-            found.append(Spectrum(subject, pairs, sample))
-            if whole.interacting:  # Other batches would give every example another term.
-                design, terms = found[-1].leading
-                single = design.cells is None
-                spread = design.variance(terms) if single else design.read(terms).drawn * len(terms)
-                redrawn = spread / whole.n
+            value, design = float(pairs.values[0]), uniform_design(whole, self.population)
+            found.append(Spectrum(subject, pairs, Sample(whole, design)))
+            # Where the grouping matters, other batches would give every example another term.
+            redrawn = found[-1].quotient(0).pooled if design.factor else 0.0
             return [Reading(value, redrawn + (VALUE_TOL * self.accuracy * value) ** 2)]
 
         if subject.name.endswith("hessian"):

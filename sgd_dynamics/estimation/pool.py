@@ -46,6 +46,7 @@ class Pool:
         self._varies = varies(objective)
         self._shares_noise = not objective.sharded and objective.chunks.survey.shares_noise
         self._scores = torch.zeros(0, len(Scores._fields), dtype=torch.float64, device="cpu")
+        self._scaled: Scores | None = None
         self.loss = self._loss()
 
     @property
@@ -219,7 +220,9 @@ class Pool:
     def _all_scores(self) -> Scores:
         if len(self._scores) < self.size:
             self._scores = torch.cat([self._scores, self._scan(score)])
-        return Scores(*self._scores.T)
+        if self._scaled is None or len(self._scaled.noise) < self.size:
+            self._scaled = Scores(*self._scores.T).for_inputs(merge(self.examples.batches)[0])
+        return self._scaled
 
     def _scan(self, visit: Callable[[Outputs], Tensor], more_columns: int = 0) -> Tensor:
         """For the examples that have no scores yet."""

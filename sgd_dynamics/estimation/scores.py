@@ -1,7 +1,8 @@
-"""How much each example is likely to add to the curvature and the noise, from its outputs alone.
+"""How much each example is likely to add to the curvature and the noise, without a gradient.
 
 With Λ the loss's curvature in the outputs and r its slope, an example's Fisher matrix is about as
-large as tr Λ, and its squared gradient as ‖r‖². A poor score costs precision, and biases nothing.
+large as tr Λ, and its squared gradient as ‖r‖². Both also grow with the square of an input that is
+far larger than the rest. A poor score costs precision, and biases nothing.
 """
 
 from typing import NamedTuple
@@ -12,8 +13,13 @@ from torch import Tensor
 from sgd_dynamics.objective.autograd import or_zeros, pull
 from sgd_dynamics.objective.chunking.likelihood import class_axis
 from sgd_dynamics.objective.chunking.outputs import Outputs
+from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.objective.data.outliers import row_norms
+from sgd_dynamics.objective.data.trees import tensors
+from sgd_dynamics.statistics import on_host
 
 FEW_CLASSES = 16
+USUAL_SQUARE = 3.0  # An input's squared norm counts from so many times the median.
 
 
 class Scores(NamedTuple):
@@ -23,6 +29,21 @@ class Scores(NamedTuple):
     noise: Tensor
     kind: Tensor
     positions: Tensor  # the predictions that an example asks for, such as its tokens
+
+    def for_inputs(self, run: Batch) -> "Scores":
+        """The widest tensor of real numbers is taken for the input."""
+        real = (t for t in tensors(run.data) if t.is_floating_point() and t.layout == torch.strided)
+        if (inputs := max(real, key=Tensor.numel, default=None)) is None or not run.divisible:
+            return self
+        squares = on_host(row_norms(inputs)).square().nan_to_num(0, 0)
+        factors = (squares / (USUAL_SQUARE * squares[squares > 0].median())).nan_to_num(0).clamp(1)
+
+        def scaled(scores: Tensor) -> Tensor:
+            """Half is left as it is, since a model may normalize its inputs."""
+            grown = scores * factors
+            return (scores + grown * (scores.sum() / grown.sum()).nan_to_num(0)) / 2
+
+        return self._replace(curvature=scaled(self.curvature), noise=scaled(self.noise))
 
 
 def score(outputs: Outputs) -> Tensor:

@@ -426,3 +426,26 @@ def test_heavy_tailed_weights_inside_a_data_set_of_ones_own_are_not_missed(
         for key, value in truth.items():
             assert abs(record[key] - value) < 1e-3 * value + 3 * record.get(f"{key}_stderr", 0)
             assert record.get(f"{key}_stderr", 0) < 0.1 * value
+
+
+def test_the_few_large_inputs_that_hold_the_top_eigenvalues_are_drawn(monkeypatch):
+    monkeypatch.setattr("sgd_dynamics.tracker.sampling.SMALL_WORK", 0)
+    monkeypatch.setattr("sgd_dynamics.estimation.pairs.SMALL_WORK", 0)
+    torch.manual_seed(0)
+    x, model = (1.5 * torch.randn(N, 4)).exp(), nn.Linear(4, 1, bias=False)
+    values = torch.linalg.eigvalsh(2 * x.double().T @ x.double() / N).flip(0)
+    data = x, model(x).detach() + 1
+    found = records(model, F.mse_loss, data, 12, callbacks=[HessianEigenvalues(3)])
+    assert_honest(found, {f"hessian/lambda_{i + 1}": values[i] for i in range(3)})
+    assert max(record["probe/examples"] for record in found) < N / 4
+
+
+def test_a_solve_on_all_the_data_keeps_the_error_of_one_grouping():
+    """The loss is w² times the product of two means over a batch, whose expectation is known."""
+    torch.manual_seed(0)
+    n, x, model = 3200, torch.randn(3200, 1) + 0.05, nn.Linear(1, 1, bias=False)
+    truth = 2 * float(x.mean() ** 2 + x.var() * (n - 64) / (64 * n))
+    options = {"batch_size": 64, "callbacks": [HessianEigenvalues(1)]}
+    options["sampler"] = sgd.RandomReshuffle(n)
+    found = records(model, lambda z, _: z.mean() ** 2, (x, x), 12, **options)
+    assert_honest(found, {"hessian/lambda_1": truth}, ())

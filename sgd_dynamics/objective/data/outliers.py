@@ -25,12 +25,13 @@ def has_outliers(dataset: Any, sample: Examples) -> bool:
         return False
     first, *other_shapes = sample.batches
     own = tensors(first.data) if first.divisible and not other_shapes else ()
-    for column in (*stored_columns(dataset), *own):
-        if column.is_floating_point() and not column.is_sparse and column.dim():
-            norms = torch.linalg.vector_norm(column.detach().reshape(len(column), -1), dim=1)
-            if is_concentrated(norms.cpu().double() ** 4, len(sample)):
-                return True
-    return False
+    columns = (*stored_columns(dataset), *own)
+    real = (t for t in columns if t.is_floating_point() and not t.is_sparse and t.dim())
+    return any(is_concentrated(row_norms(t).cpu().double() ** 4, len(sample)) for t in real)
+
+
+def row_norms(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor.detach().reshape(len(tensor), -1), dim=1)
 
 
 def is_small(sample: Examples) -> bool:
