@@ -82,8 +82,8 @@ def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:
         )
     elif not objective.separable:
         yield (
-            "The model's outputs do not give each example a loss term of its own, so nothing that "
-            "needs one was measured."
+            "The loss ties a batch's examples together, or uses trained weights other than through "
+            "the model's outputs. So nothing that needs a term for each example was measured."
         )
     if not optimizers:
         return

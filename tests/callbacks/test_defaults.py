@@ -268,7 +268,7 @@ def test_a_loss_without_a_term_for_each_example_still_has_a_sharpness(model):
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     tracker = sgd.track(model, optimizer, root, loader(DATA), examples=24)
     record = tracker.measure()
-    assert "each example a loss term of its own" in str(tracker.summary())
+    assert "nothing that needs a term for each example" in str(tracker.summary())
     assert record["stability/sharpness"] == record["hessian/lambda_1"] > 0
     assert record["hessian/lambda_1_stderr"] > 0 and "prop8/u" not in record
 

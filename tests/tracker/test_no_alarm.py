@@ -286,3 +286,19 @@ def test_noise_that_follows_every_step_does_not_mark_the_closing_record(restored
         if restored:
             model[0].reset_parameters()
     assert marked(tracker) == [False, restored]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_scale_that_forward_draws_for_each_batch_is_no_change_of_the_inputs(seed):
+    def forward(model, batch):
+        return model(batch[0] * random.choice([0.5, 1, 3])), batch[1]
+
+    model, batches = network(), DataLoader(TensorDataset(X, Y), 128, shuffle=True)
+    optimizer, options = torch.optim.SGD(model.parameters(), 0.02), {"forward": forward}
+    random.seed(seed)
+    with sgd.track(model, optimizer, F.cross_entropy, batches, callbacks=[], **options) as tracker:
+        for batch in (batch for _ in range(12) for batch in batches):
+            optimizer.zero_grad()
+            F.cross_entropy(*forward(model, batch)).backward()
+            optimizer.step()
+    assert not tracker.run.doubts and "seems to change" not in str(tracker.summary())

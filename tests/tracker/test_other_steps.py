@@ -389,3 +389,8 @@ def test_the_first_record_has_the_running_statistics_that_the_first_step_found()
         train(model, optimizer, [batch])
     assert tracker.records[0]["hessian/lambda_1"] == pytest.approx(expected, rel=2e-3)
     assert torch.allclose(model.variance, 0.9 + 0.1 * batch[0].var(0))
+
+
+def test_flooding_is_told_before_the_loss_has_reached_its_level():
+    tracker = run(lambda m, x, y, _: ((plain(m, x, y) - 0.1).abs() + 0.1).backward(), 8)
+    assert "further penalty or hinge" in " ".join(str(tracker.summary()).split())

@@ -221,7 +221,8 @@ class Examination(Evidence):
                 f"On the loop's own batch, loss_fn gives {trial.loss / scale:.6g} where the loop "
                 f"descends {self.last.loss / scale:.6g}, and no constant factor explains it: the "
                 f"gradients of {self.name(fit.layer)} differ by {fit.distance:.1%}. So the loop "
-                f"has another loss term, or prepares its batches (prepare=). {WHOLE_LOSS}"
+                "has another loss term, reshapes the outputs, or prepares its batches (prepare=). "
+                f"{WHOLE_LOSS}"
             )
 
     def _require_our_targets(self) -> None:

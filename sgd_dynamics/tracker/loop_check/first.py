@@ -159,6 +159,7 @@ class FirstCheck:
         """The most telling of the ranks' findings. `floor` is given in a later check."""
         witness.join_pieces()
         findings = Findings(witness.passes, accumulate=max(1, len(witness.portions)))
+        findings.direct = self._first is None or self._first.direct
         self._compare_afterwards(findings, witness.left, optimizer)
         witness.tap.close()
         if floor is None and not witness.portions:

@@ -1,11 +1,16 @@
 """What the loop gives the model, beside what our examples would."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
+from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import tensors
+from sgd_dynamics.objective.random_streams import stream_states
 from sgd_dynamics.tracker.frames import holds_a_generator, tensors_in
 from sgd_dynamics.tracker.loop_check import inputs, preparation, words
+from sgd_dynamics.tracker.loop_check.calls import Call
 from sgd_dynamics.tracker.loop_check.census import Look
 from sgd_dynamics.tracker.loop_check.evidence import (
     FEWEST_DRAWS,
@@ -17,11 +22,12 @@ from sgd_dynamics.tracker.loop_check.index import index_of
 from sgd_dynamics.tracker.loop_check.replay import Trial
 
 MOST_BATCHES, OWN_ROWS = 512, 4
+DRAWN_BYTES = 2**26
 
 
 def first_trial(step: Evidence) -> Trial:
     compared = step.loss.groups[:MOST_BATCHES] if step.calls and step.first else []
-    if ours := step.replay.first_calls([group.data for group in compared]):
+    if ours := _first_calls(step, compared):
         require_alike(step, step.calls[0].inputs, [call.inputs for call in ours[:INPUT_BATCHES]])
         firsts = [tensors(call.inputs)[:1] for call in (step.calls[0], *ours)]
         if all(firsts) and not _may_scale_batches(step):
@@ -40,6 +46,24 @@ def first_trial(step: Evidence) -> Trial:
         ) from error
 
 
+def _first_calls(step: Evidence, groups: Sequence[Batch]) -> list[Call]:
+    """If `forward` draws random numbers, it may change a whole batch, and not every time."""
+    device = step.loss.trained[0].device
+    before = stream_states(device)
+    calls = step.replay.first_calls([group.data for group in groups])
+    if calls and stream_states(device) != before:
+        count = min(INPUT_BATCHES, DRAWN_BYTES // max(groups[0].nbytes, 1))
+        groups = list(islice(cycle(groups), max(count, len(groups))))
+        calls += step.replay.first_calls([group.data for group in groups[len(calls) :]])
+        step.findings.direct = all(map(partial(_gets_our_rows, step), calls, groups))
+    return calls
+
+
+def _gets_our_rows(step: Evidence, call: Call, group: Batch) -> bool:
+    look = Look.at(step.loss, group.size, [], tensors(call.inputs))
+    return not look or look.given == group.size
+
+
 def _may_scale_batches(step: Evidence) -> bool:
     """Whether the data's own augmentation may draw once for a batch, and we hold few such draws."""
     examples = step.loss.data.examples
@@ -47,9 +71,7 @@ def _may_scale_batches(step: Evidence) -> bool:
 
 
 def look_for_our_examples(step: Evidence, ours: Trial) -> None:
-    size = step.groups[0].size
-    own = [Look.at(step.loss, size, [], tensors(call.inputs)) for call in ours.calls]
-    step.findings.direct = all(look.given == size for look in own if look)
+    step.findings.direct &= all(_gets_our_rows(step, call, step.groups[0]) for call in ours.calls)
     for portion in step.portions:
         call = portion.calls[0] if portion.calls else None
         if call and not (step.by_rows and call.rows):

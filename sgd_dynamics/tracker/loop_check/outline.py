@@ -11,7 +11,18 @@ from torch import Tensor
 from sgd_dynamics import torch_private
 from sgd_dynamics.objective.autograd import node_uses
 
-_HINGES = ("Clamp", "Hardtanh", "Maximum", "Minimum", "Relu", "Threshold", "Where")
+# Operations that are linear on one side of a kink, by how their nodes' names begin.
+_HINGES: tuple[str, ...] = (
+    "Abs",
+    "Clamp",
+    "Copysign",
+    "Fmax",
+    "Fmin",
+    "Hardshrink",
+    "Hardtanh",
+    "LeakyRelu",
+)
+_HINGES += ("Maximum", "Minimum", "Relu", "Softshrink", "Threshold", "Where")
 
 
 class Outline(NamedTuple):
