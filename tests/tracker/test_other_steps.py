@@ -394,3 +394,12 @@ def test_the_first_record_has_the_running_statistics_that_the_first_step_found()
 def test_flooding_is_told_before_the_loss_has_reached_its_level():
     tracker = run(lambda m, x, y, _: ((plain(m, x, y) - 0.1).abs() + 0.1).backward(), 8)
     assert "further penalty or hinge" in " ".join(str(tracker.summary()).split())
+
+
+def test_a_penalty_that_returns_after_several_epochs_marks_the_records_between():
+    def body(model, x, y, index):
+        penalty = model[0].weight.square().sum() if index % 64 == 63 else 0
+        (plain(model, x, y) + penalty).backward()
+
+    with pytest.warns(RuntimeWarning, match="another loss term"):
+        assert marked(run(body, 240, every=[64, 120, 176]))[1:] == [True] * 4

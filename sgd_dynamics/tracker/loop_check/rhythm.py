@@ -59,6 +59,8 @@ class Rhythm:
             return None
         count = torch_private.operations_recorded() - self._mark
         if kind := self.kinds.get(count):
+            # What was doubted once, and taken for a single odd step, is worth a second check.
+            kind.examined &= not (kind.doubt and kind.last == kind.first < step - 1)
             kind.gap, kind.last = step - kind.last, step
         elif len(self.kinds) < MOST_KINDS:
             kind = self.kinds[count] = Kind(step, step, step)

@@ -34,8 +34,8 @@ class _Reference:
         if not self._shuffled or batch.is_complex():
             return False
         table, ours = row_statistics(batch).T.contiguous(), self._statistics
-        places = sum(torch.searchsorted(ours, table, right=right) for right in (False, True))
-        ranks = torch.as_tensor(places).double().mean(1) / (2 * ours.shape[1])
+        places = torch.searchsorted(ours, table) + torch.searchsorted(ours, table, right=True)
+        ranks = places.double().mean(1) / (2 * ours.shape[1])
         # A rank is sub-Gaussian with the variance 1/12 of an even draw, and ours are a draw too.
         variance = (1 / len(batch) + 1 / ours.shape[1]) / 12
         return bool((ranks - 0.5).abs().max() > math.sqrt(-2 * variance * math.log(CHANCE)))
