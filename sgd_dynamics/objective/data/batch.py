@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from sgd_dynamics.objective.data.trees import (
     cloned,
@@ -131,10 +132,11 @@ def counted(items: Sequence[Any]) -> list[Batch]:
 def collated(
     groups: Iterable[Any], sizes: Sequence[int], collate: Callable[[Any], Any]
 ) -> list[Batch]:
-    """A batch from each list of samples. The collator gets copies, which it may change."""
+    """A batch from each list of samples. The user's collator gets copies, which it may change."""
     batches, samples = [], None
     for samples, size in zip(groups, sizes, strict=True):
-        batches.append(Batch.of(collate(cloned(samples)), size).copy())
+        given = samples if collate is default_collate else cloned(samples)
+        batches.append(Batch.of(collate(given), size).copy())
     divisible = all(batch.divisible for batch in batches)
     if divisible and isinstance(samples, list):
         divisible = _collates_by_rows(samples[0], 3 if len(samples) == 2 else 2, collate)

@@ -50,7 +50,7 @@ class Look(NamedTuple):
         places = set(direct or (place for t in others for place in index.found(t)))
         if direct is None:
             return cls(rows * index.share, None, sorted(places))
-        strange = all(is_strange(tensor, loss, index) for tensor in given)
+        strange = len(direct) < rows and all(is_strange(tensor, loss, index) for tensor in given)
         return cls(rows * index.share, len(direct), sorted(places), strange)
 
 
