@@ -14,13 +14,11 @@ from torch.nn import Parameter
 from torch.utils.hooks import RemovableHandle
 
 from sgd_dynamics import torch_private
-from sgd_dynamics.objective import untouched
 from sgd_dynamics.tracker.last_step import LastStep
-from sgd_dynamics.tracker.loop_check.replay import Replay
+from sgd_dynamics.tracker.loop_check.fingerprint import Fingerprints
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.places import ROUNDING, TABLES, Places, stand_in
 from sgd_dynamics.tracker.renewals import Renewals
-from sgd_dynamics.tracker.sketches import folded
 
 _DELETED = LookupError, AttributeError, ValueError  # Reading a deleted variable raises these.
 
@@ -99,17 +97,12 @@ class LeftState:
 
     def _reads_what_has_moved(self, places: Places) -> bool:
         """Longer arrays cannot be put back. A teacher that moves at every step has not `moved`."""
-        loss, moved = self._loss, [array for others in self._others for array in others.moved()]
-
-        def gradient() -> Tensor:
-            return folded(Replay(loss, loss.trained, [], 1.0).seeded_gradient(batch))
-
-        if not moved:
+        if not (moved := [array for others in self._others for array in others.moved()]):
             return False
-        with ExitStack() as stack, suppress(Exception), untouched(loss.trained[0].device):
-            batch = loss.groups[0].data
-            before = gradient()
+        with ExitStack() as stack, suppress(Exception):
+            fingerprints = Fingerprints(self._loss)
+            before = fingerprints.take()
             for array in moved:
                 places.disturb(array, stack)
-            return not (gradient() - before).norm() <= ROUNDING * before.norm()
+            return not (fingerprints.take() - before).norm() <= ROUNDING * before.norm()
         return True

@@ -14,9 +14,12 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Rebuild `tree` with `function` applied to each leaf and its peers in `others`.
 
     A list of strings is one leaf, since that is how a loader collates a column of text.
+    A peer that is built otherwise raises `TypeError` unopened, as it may be a user's iterator.
     """
     if isinstance(tree, Tensor) or is_text_column(tree):
         return function(tree, *others)
+    if others and not all(_opens_as(other, tree) for other in others):
+        raise TypeError("The batches are not built alike.")
     if isinstance(tree, Mapping):
         result = copy.copy(tree) if isinstance(tree, MutableMapping) else {}
         for key in tree:
@@ -32,6 +35,14 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
             object.__setattr__(record, field.name, map_leaves(function, *peers))
         return record
     return function(tree, *others)
+
+
+def _opens_as(other: Any, tree: Any) -> bool:
+    if isinstance(tree, Mapping):
+        return isinstance(other, Mapping) and tree.keys() <= other.keys()
+    if isinstance(tree, list | tuple):
+        return isinstance(other, list | tuple) and len(other) == len(tree)
+    return type(other) is type(tree) or not dataclasses.is_dataclass(tree)
 
 
 def is_text_column(tree: Any) -> bool:

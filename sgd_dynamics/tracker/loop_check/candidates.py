@@ -1,7 +1,7 @@
 """Guesses at the loop's own batch. A guess counts only once its gradient is the loop's."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sgd_dynamics.objective import Examples
 from sgd_dynamics.objective.data.batch import Batch
-from sgd_dynamics.objective.data.trees import is_text_column, map_leaves, tensors, with_tensors
+from sgd_dynamics.objective.data.trees import map_leaves, tensors, with_tensors
 from sgd_dynamics.tracker.data import TrainingData
 from sgd_dynamics.tracker.loop_check.calls import Portion, as_bytes
 from sgd_dynamics.tracker.loop_check.index import index_of
@@ -52,24 +52,12 @@ def from_variables(portion: Portion, ours: Batch, largest: int, by_rows: bool) -
 
 def _unpacked(item: Any, template: Any) -> list[Any] | None:
     """What `item` holds in the places of the template's tensors, if it is built like that."""
-    if not _is_built_like(item, template):
-        return None
     pairs: list[tuple[Any, Any]] = []
     try:
         map_leaves(lambda *pair: pairs.append(pair), template, item)
-    except (LookupError, TypeError, ValueError, AttributeError):
+    except TypeError:
         return None
     return [theirs for ours, theirs in pairs if isinstance(ours, Tensor)]
-
-
-def _is_built_like(item: Any, template: Any) -> bool:
-    """Only then may it be opened: the loop's other variables hold iterators that must not move."""
-    if isinstance(template, Mapping):
-        keys = isinstance(item, Mapping) and template.keys() <= item.keys()
-        return keys and all(_is_built_like(item[key], template[key]) for key in template)
-    if isinstance(template, list | tuple) and not is_text_column(template):
-        return isinstance(item, list | tuple) and all(map(_is_built_like, item, template))
-    return isinstance(item, Tensor) == isinstance(template, Tensor)
 
 
 def _combinations(pools: list[list[Tensor]], same_rows: bool) -> Iterator[Sequence[Tensor]]:

@@ -8,12 +8,10 @@ from contextlib import suppress
 
 import torch
 
-from sgd_dynamics.objective import untouched
-from sgd_dynamics.tracker.loop_check.replay import Replay
+from sgd_dynamics.tracker.loop_check.fingerprint import HARMLESS, Fingerprints
 from sgd_dynamics.tracker.loop_loss import LoopLoss
-from sgd_dynamics.tracker.sketches import folded
 
-PAIRS, HARMLESS = 4, 0.05  # of batches, and the change in their gradients
+PAIRS = 4  # of batches
 LOOKS = 2  # that find no state. At the first, weights that start at zero may hide it.
 
 
@@ -28,12 +26,10 @@ class Memory:
         loss = self._loss
         if not (self._looks and loss.trained) or loss.shuffled or len(loss.groups) < 2:
             return False
-        # The first measurement says why a pass fails.
-        with suppress(Exception), untouched(loss.trained[0].device):
-            replay, pairs = Replay(loss, loss.trained, [], 1.0), []
+        with suppress(Exception):  # The first measurement says why a pass fails.
+            take, pairs = Fingerprints(loss).take, []
             for before, batch in zip(loss.groups[:PAIRS], loss.groups[1:], strict=False):
-                runs = [batch.data], [before.data, batch.data]
-                pairs.append(torch.stack([folded(replay.seeded_gradient(*run)) for run in runs]))
+                pairs.append(torch.stack([take(batch), take(before, batch)]))
                 if torch.allclose(*pairs[0]):
                     self._looks -= 1
                     return False
