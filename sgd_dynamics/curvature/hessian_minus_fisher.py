@@ -69,7 +69,7 @@ def _probes(per_example: PerExample, graph: Graph) -> Any:
     """A function that draws, and does not keep the graph; None if there is nothing to draw."""
     if not (curved := curved_parameters(graph)):
         return None
-    if graph.penalized or graph.class_axes:
+    if graph.penalized or graph.heads.derived:
         return partial(_penalized, proxy(graph))
     return _Probes(per_example, graph, curved)
 
@@ -102,8 +102,10 @@ class _Probes:
         self.others = [position for position in curved if position not in covered]
         self.weights = [graph.weights[position] for position in self.others]
         self.places = [*self.layers, *self.weights]
-        residuals = pull([graph.loss], [torch.ones_like(graph.loss)], graph.heads)
-        self.gradient: Gradients = pull(graph.heads, residuals, self.places, differentiable=True)
+        residuals = pull([graph.loss], [torch.ones_like(graph.loss)], graph.heads.tensors)
+        self.gradient: Gradients = pull(
+            graph.heads.tensors, residuals, self.places, differentiable=True
+        )
 
     def __call__(self, generator: torch.Generator, entries: bool) -> Iterator[tuple[int, Tensor]]:
         """By parameter, terms that sum to its block's trace; with `entries`, its diagonal."""

@@ -25,10 +25,10 @@ _PRODUCT = re.compile(r"(Mul|Mm|Bmm|Addmm|Addcmul|Bilinear|Convolution)Backward\
 def curved_parameters(graph: Graph) -> list[int]:
     """Their positions. Sets of parameters are held as the bits of an integer."""
     positions = range(len(graph.weights))
-    if graph.penalized or graph.class_axes:
+    if graph.penalized or graph.heads.derived:
         return list(positions)
     upstream: dict[Any, int] = {w.grad_fn: 1 << i for i, w in enumerate(graph.weights)}
-    nodes = node_uses(graph.heads, stop=upstream).keys() - upstream.keys()
+    nodes = node_uses(graph.heads.tensors, stop=upstream).keys() - upstream.keys()
     inputs = {node: [child for child, _ in node.next_functions if child in nodes] for node in nodes}
     curved = 0
     for node in TopologicalSorter(inputs).static_order():

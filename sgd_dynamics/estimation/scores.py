@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.objective.autograd import or_zeros, pull
-from sgd_dynamics.objective.chunking.likelihood import class_axis
+from sgd_dynamics.objective.chunking.link import TOLERANCE, classes_of
 from sgd_dynamics.objective.chunking.outputs import Outputs
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.outliers import row_norms
@@ -82,4 +82,5 @@ def _softmax_axis(head: Tensor, slope: Tensor, examples: int) -> int | None:
         differs = axis != examples and head.shape[axis] > 1
         if differs and slope.sum(axis).abs().sum() < 1e-2 * slope.abs().sum():
             return axis
-    return class_axis(head)
+    classes = classes_of(head.exp()) if head.numel() and head.max() <= TOLERANCE else None
+    return classes.axis if classes else None

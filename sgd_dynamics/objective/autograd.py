@@ -70,3 +70,8 @@ def pull(
 def or_zeros(gradients: Gradients, like: Sequence[Tensor]) -> list[Tensor]:
     pairs = zip(gradients, like, strict=True)
     return [torch.zeros_like(shape) if gradient is None else gradient for gradient, shape in pairs]
+
+
+def slopes_of(loss: Tensor, places: Sequence[Tensor]) -> list[Tensor]:
+    """∂loss/∂place, differentiable."""
+    return or_zeros(pull([loss], [torch.ones_like(loss)], places, True), places)

@@ -50,7 +50,7 @@ class Products(Definition):
     @isolated
     def has_fisher(self) -> bool:
         """Whether there are outputs before the loss, in which the Fisher matrix is defined."""
-        return not (self.by_differences or self.chunks.probe.is_the_loss)
+        return not self.by_differences and self.chunks.probe.heads.define_fisher
 
     @cached_property
     @isolated
@@ -224,8 +224,8 @@ class Products(Definition):
         if self.twice_differentiable and not self.has_fisher:
             raise ValueError(
                 "The Fisher matrix needs the outputs from which the loss is computed, but it was "
-                "given only a loss. Let forward= return outputs such as logits. The Hessian works "
-                "without."
+                "given only a loss, or some of a distribution's probabilities. Let forward= return "
+                "outputs such as logits, and loss_fn do the rest. The Hessian works without."
             )
 
     def _directions(self, v: Tensor) -> list[list[Tensor]]:

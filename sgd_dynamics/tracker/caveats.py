@@ -80,6 +80,12 @@ def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:
             "An operation has no second derivative, so Hessian products are differences of "
             "gradients, and nothing that needs a term for each example was measured."
         )
+    elif not objective.has_fisher:
+        more = "" if objective.separable else ", nor anything that needs a term for each example"
+        yield (
+            f"The Fisher matrix was not measured{more}: the tracker sees only a loss, or some of a "
+            "distribution's probabilities. Let forward= return logits, and loss_fn do the rest."
+        )
     elif not objective.separable:
         yield (
             "The loss ties a batch's examples together, or uses trained weights other than through "

@@ -7,12 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sgd_dynamics.objective.autograd import Gradients, node_uses, or_zeros, pull
-from sgd_dynamics.objective.chunking.likelihood import (
-    class_axis,
-    logits_behind,
-    normalization_curvature,
-)
+from sgd_dynamics.objective.autograd import Gradients, node_uses, or_zeros, pull, slopes_of
+from sgd_dynamics.objective.chunking.heads import Heads
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.layout import Layout
 from sgd_dynamics.objective.data.trees import map_tensors, tensors
@@ -33,7 +29,9 @@ class Pullback(NamedTuple):
 
     gradient: Gradients
     example_weights: Tensor
-    at_heads: Gradients  # what flowed back through `heads`, in which the gradient is linear
+    at_heads: (
+        Gradients  # what flowed back through the heads' places, in which the gradient is linear
+    )
 
 
 class Graph:
@@ -114,10 +112,7 @@ class Graph:
     @cached_property
     def residuals(self) -> list[Tensor]:
         """∂loss/∂outputs, differentiable."""
-        return self._slopes_at(self.outputs)
-
-    def _slopes_at(self, places: list[Tensor]) -> list[Tensor]:
-        return or_zeros(pull([self.loss], [torch.ones_like(self.loss)], places, True), places)
+        return slopes_of(self.loss, self.outputs)
 
     def weigh(self, cotangents: list[Tensor], example_weights: Tensor) -> list[Tensor]:
         pairs = zip(self.layouts, cotangents, strict=True)
@@ -147,7 +142,7 @@ class Graph:
     def pull_back(self, example_weights: Tensor) -> Pullback:
         example_weights = example_weights.detach().requires_grad_()
         count = len(self.weights)
-        found = pull(*self.seeds(example_weights), [*self.weights, *self.heads], True)
+        found = pull(*self.seeds(example_weights), [*self.weights, *self.heads.places], True)
         return Pullback(found[:count], example_weights, found[count:])
 
     @cached_property
@@ -171,52 +166,21 @@ class Graph:
         return or_zeros(pull(weighted_sum, vector, weights), weights)[0]
 
     @cached_property
-    def heads(self) -> list[Tensor]:
-        """The outputs, or the logits if the model ends by turning them into probabilities."""
-        if len(self.outputs) != 1:
-            return self.outputs
-        logits = logits_behind(self.outputs[0], self._logits, self._loss_nodes)
-        return self.outputs if logits is None else [logits]
-
-    @cached_property
-    def class_axes(self) -> dict[int, int]:
-        """By position, the axes along which heads are log-probabilities and not logits."""
-        axes = {position: class_axis(head) for position, head in enumerate(self.heads)}
-        return {position: axis for position, axis in axes.items() if axis is not None}
-
-    @cached_property
-    def _head_residuals(self) -> list[Tensor]:
-        return self.residuals if self.heads is self.outputs else self._slopes_at(self.heads)
-
-    @cached_property
-    def is_the_loss(self) -> bool:
-        """Whether the outputs are losses already, which `loss_fn` only adds up."""
-        slopes = (slope.flatten() for slope in self._head_residuals)
-        constant = all(not s.requires_grad and (s == s[:1]).all() for s in slopes)
-        return not self.outputs or (constant and not self.class_axes)
-
-    def loss_curvature(self, directions: list[Tensor]) -> list[Tensor]:
-        """The loss's Hessian in the heads, times directions of their shapes."""
-        products = or_zeros(pull(self._head_residuals, directions, self.heads), self.heads)
-        for i, axis in self.class_axes.items():
-            more = normalization_curvature(
-                self.heads[i], axis, self._head_residuals[i], directions[i]
-            )
-            products[i] = products[i] + more
-        return products
+    def heads(self) -> Heads:
+        return Heads(self.outputs, self.loss, self._loss_nodes, self._logits)
 
     def _moved_heads(self, vector: list[Tensor]) -> list[Tensor]:
-        return or_zeros(pull(self.pullback.gradient, vector, self.pullback.at_heads), self.heads)
+        return self.heads.moved(pull(self.pullback.gradient, vector, self.pullback.at_heads))
 
     def fisher_product(self, vector: list[Tensor]) -> Gradients:
-        curved = self.loss_curvature(self._moved_heads(vector))
+        curved = self.heads.curvature(self._moved_heads(vector))
         curved = self.weigh(curved, self._importance) if self._weighted else curved
-        return pull(self.heads, curved, self.weights)
+        return pull(self.heads.tensors, curved, self.weights)
 
     def fisher_curvatures(self, vector: list[Tensor]) -> Tensor:
         """Each example's vectorᵀ·Fisher·vector."""
         moved = self._moved_heads(vector)
-        terms = zip(self.by_example().layouts, moved, self.loss_curvature(moved), strict=True)
+        terms = zip(self.by_example().layouts, moved, self.heads.curvature(moved), strict=True)
         parts = ((layout or Layout()).split(a * b, self.size) for layout, a, b in terms)
         return torch.stack([part.flatten(1).sum(1) for part in parts]).sum(0)
 

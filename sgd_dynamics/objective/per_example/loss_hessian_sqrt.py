@@ -5,23 +5,23 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sgd_dynamics.objective.chunking.graph import Graph
+from sgd_dynamics.objective.chunking.heads import Heads
 
 # Maps ε to pairs (sign, s), linear in ε, so that Σ sign·ssᵀ has mean Λ when εεᵀ has mean I.
 Root = Callable[[list[Tensor]], list[tuple[float, list[Tensor]]]]
 
 
-def curvature_root(graph: Graph) -> Root:
+def curvature_root(of: Heads) -> Root:
     """Tries the forms of squared errors and of cross-entropy, each checked on a random product."""
-    heads = [head.detach() for head in graph.heads]
+    heads = [head.detach() for head in of.tensors]
     generator = torch.Generator(heads[0].device).manual_seed(0)
     noise = [torch.empty_like(head).normal_(generator=generator) for head in heads]
-    product = graph.loss_curvature(noise)
+    product = of.curvature(noise)
     if len(heads) == 1 and heads[0].dim() > 1:
         for axis in {heads[0].dim() - 1, 1}:
-            if root := _softmax_root(graph, axis, noise[0], product[0]):
+            if root := _softmax_root(of, axis, noise[0], product[0]):
                 return root
-    diagonal = graph.loss_curvature([torch.ones_like(head) for head in heads])
+    diagonal = of.curvature([torch.ones_like(head) for head in heads])
     columns = zip(diagonal, noise, product, strict=True)
     if all(d.min() >= 0 and _agree(d * vector, image) for d, vector, image in columns):
         return lambda signs: [(1.0, [d.sqrt() * e for d, e in zip(diagonal, signs, strict=True)])]
@@ -29,7 +29,7 @@ def curvature_root(graph: Graph) -> Root:
     scale = size**0.25 or 1.0
 
     def polarized(signs: list[Tensor]) -> list[tuple[float, list[Tensor]]]:
-        pairs = list(zip(signs, graph.loss_curvature(signs), strict=True))
+        pairs = list(zip(signs, of.curvature(signs), strict=True))
         return [
             (sign, [(scale * e + sign * image / scale) / 2 for e, image in pairs])
             for sign in (1.0, -1.0)
@@ -38,13 +38,13 @@ def curvature_root(graph: Graph) -> Root:
     return polarized
 
 
-def _softmax_root(graph: Graph, axis: int, noise: Tensor, product: Tensor) -> Root | None:
+def _softmax_root(of: Heads, axis: int, noise: Tensor, product: Tensor) -> Root | None:
     """For Λ = w·(diag p − ppᵀ) along `axis`, with a weight w at each position."""
-    p = graph.heads[0].detach().softmax(axis)
+    p = of.tensors[0].detach().softmax(axis)
     top, likeliest = p.max(axis, keepdim=True)
     chosen = torch.zeros_like(p).scatter_(axis, likeliest, 1.0)
     # That class's own entry is lost to rounding when the model is sure, so w is read off the rest.
-    (column,) = graph.loss_curvature([chosen])
+    (column,) = of.curvature([chosen])
     rest = (p * (1 - chosen)).sum(axis, keepdim=True)
     weight = (-(column * (1 - chosen)).sum(axis, keepdim=True) / (top * rest)).nan_to_num(0, 0, 0)
     guess = weight * p * (noise - (p * noise).sum(axis, keepdim=True))

@@ -5,7 +5,6 @@ squared norm of a sum with random signs has the right mean, and taking the examp
 is exact. The Fisher matrix needs a pass for each output as well, or random signs on those too.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -30,7 +29,7 @@ class Passes:
     fisher: bool
 
     def __post_init__(self) -> None:
-        self.root = curvature_root(self.graph) if self.fisher else None
+        self.root = curvature_root(self.graph.heads) if self.fisher else None
 
     def sampled(self, generator: torch.Generator, scale: Tensor | None = None) -> Iterator[Pass]:
         """With each example's part times its `scale` (size,), if that is given."""
@@ -39,9 +38,10 @@ class Passes:
             signs = random_signs((graph.size,), graph.loss, generator)
             yield 1.0, *graph.seeds(signs if scale is None else signs * scale)
             return
-        noise = [random_signs(tuple(head.shape), head, generator) for head in graph.heads]
+        heads = graph.heads.tensors
+        noise = [random_signs(tuple(head.shape), head, generator) for head in heads]
         for sign, vector in self.root(noise):
-            yield sign, graph.heads, vector if scale is None else graph.weigh(vector, scale)
+            yield sign, heads, vector if scale is None else graph.weigh(vector, scale)
 
     def exact(self, chosen: Tensor) -> Iterator[Pass]:
         """For the examples at which `chosen` (size,) is 1."""
@@ -49,23 +49,15 @@ class Passes:
         if self.root is None:
             yield 1.0, *graph.seeds(chosen)
             return
-        for index, (head, layout) in enumerate(zip(graph.heads, graph.layouts, strict=True)):
+        heads = graph.heads.tensors
+        for index, (head, layout) in enumerate(zip(heads, graph.layouts, strict=True)):
             assert layout is not None
             for entry in range(head.numel() // graph.size):
-                basis = [torch.zeros_like(head) for head in graph.heads]
+                basis = [torch.zeros_like(head) for head in heads]
                 parts = layout.split(basis[index], graph.size)
                 place = torch.unravel_index(torch.tensor(entry), parts.shape[1:])
                 parts.movedim(0, -1)[place] = chosen
-                yield from ((sign, graph.heads, vector) for sign, vector in self.root(basis))
-
-
-def _outputs_per_example(graph: Graph) -> float:
-    """Infinite if the logits' examples cannot be told apart, which rules out an exact pass."""
-    for head, output, layout in zip(graph.heads, graph.outputs, graph.layouts, strict=True):
-        leading = (layout.axis if layout else 0) + 1
-        if head.shape[:leading] != output.shape[:leading]:
-            return math.inf
-    return sum(head.numel() for head in graph.heads) / graph.size
+                yield from ((sign, heads, vector) for sign, vector in self.root(basis))
 
 
 def pass_norms(splitter: Splitter, passes: Iterator[Pass]) -> tuple[Tensor, Tensor]:
@@ -90,7 +82,7 @@ class Norms:
         probe = self.chunks.probe
         self.pooled = bool(per_example.splitter(probe).others)
         largest = max(rows.stop - rows.start for rows in self.chunks.rows)
-        outputs = _outputs_per_example(probe) if fisher else 1
+        outputs = sum(map(torch.numel, probe.outputs)) / probe.size if fisher else 1
         self.exact_passes = outputs * (largest if self.pooled else 1)
         self.known: Tensor | None = None
 

@@ -25,7 +25,7 @@ from sgd_dynamics.objective.model.parameters import Selection, module_modes, sel
 from sgd_dynamics.objective.model.snapshot import placed
 from sgd_dynamics.objective.per_example.loss_hessian_sqrt import curvature_root
 from sgd_dynamics.objective.random_streams import seed_noise, stream_states
-from sgd_dynamics.objective.sharded.head import Head
+from sgd_dynamics.objective.sharded.head import bends, detached_heads
 from sgd_dynamics.objective.sharded.layout import common_mesh, shards_on, stored_weights
 from sgd_dynamics.objective.sharded.rounds import Round, Rounds
 from sgd_dynamics.objective.sharded.twin import Twin, backward
@@ -110,8 +110,8 @@ class Passes:
                 output, target = program.predict(data)
                 generator = torch_generator(draw, self._rank, device=self.device)
                 signs = [random_signs(output.shape, output, generator)]
-                head: Any = Head(program, output, target)
-                seeds = [seed for _, (seed,) in curvature_root(head)(signs)]
+                heads = detached_heads(program, output, target)
+                seeds = [seed for _, (seed,) in curvature_root(heads)(signs)]
                 backward(output, math.sqrt(weight) * [*seeds, 0 * output.detach()][term].detach())
             total += sign * self._ranks * self.shards.norm(twin.take_gradient()) ** 2
             if not self._on_any_rank(len(seeds) > 1)[0]:
@@ -127,7 +127,7 @@ class Passes:
             loss = program.loss(output, target)
             noisy, has_fisher = streams != stream_states(self.device), False
             with suppress(NoDerivative):
-                has_fisher = Head.bends(program, output, target)
+                has_fisher = bends(program, output, target)
             backward(loss, torch.ones_like(loss))
         is_sum = additive = False
         if batch.divisible and batch.size > 1 + 2 * self.interacting:
