@@ -116,6 +116,11 @@ class TrainingData:
         """Whether this rank's source still gives the examples that were read."""
         return self._pool.holds(self._read())
 
+    def has_other_targets_than(self, dataset: Any) -> bool:
+        """Only for augmented examples, which a checked step cannot recognize."""
+        alike = self.examples.augmented and self.stored == length_of(dataset)
+        return alike and self._pool.has_other_targets_than(dataset)
+
     def is_rest_of(self, earlier: "TrainingData") -> bool:
         """Whether this is what is left of a stream that training uses up."""
         shorter = self.examples.population < earlier.examples.population

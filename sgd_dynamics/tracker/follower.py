@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from sgd_dynamics.callbacks import Callback
 from sgd_dynamics.callbacks.context import START
+from sgd_dynamics.tracker.flips import Flips
 from sgd_dynamics.tracker.grid import Every
 from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.loop_check import Mismatch, words
@@ -48,7 +49,7 @@ class Follower(Measurer):
         recorder = Recorder(loss, journal, callbacks, accuracy, seed)
         schedule = Schedule(every, journal.run.setting, loss.model, accuracy)
         super().__init__(loss, journal, recorder, schedule, check_loop)
-        self._check_loop = check_loop
+        self._check_loop, self._flips = check_loop, Flips(loss) if check_loop else None
         self._on_refusal, self._probing = on_refusal, Probing(loss, callbacks)
         self._rule_check = RuleCheck(loss.optimizers, check_loop)
         self.hooks = StepHooks(loss.model, loss.optimizers, self._before, self._ready, self._after)
@@ -133,7 +134,9 @@ class Follower(Measurer):
 
     def _after(self) -> None:
         self.step, self._started = self.step + 1, True
-        self._left.note(search=self.step >= self._schedule.next_step)
+        self._left.note(self.step >= self._schedule.next_step, self._flips)
+        if self._flips and self._flips.found:
+            self.check.see_switch()
         self._last_step.note()
         if self._rule_check.compare():
             self._journal.amend_after(-1, drop_criteria)

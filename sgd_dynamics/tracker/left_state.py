@@ -14,6 +14,7 @@ from torch.nn import Parameter
 from torch.utils.hooks import RemovableHandle
 
 from sgd_dynamics import torch_private
+from sgd_dynamics.tracker.flips import Flips
 from sgd_dynamics.tracker.last_step import LastStep
 from sgd_dynamics.tracker.loop_check.fingerprint import Fingerprints
 from sgd_dynamics.tracker.loop_loss import LoopLoss
@@ -31,6 +32,13 @@ class _Kept(NamedTuple):
     context: contextvars.Context
 
 
+def _read(places: Places) -> _Kept | None:
+    with suppress(*_DELETED):
+        contents = {kind: list(map(kind.read, found)) for kind, found in places.found.items()}
+        return _Kept(contents, RemovableHandle.next_id, contextvars.copy_context())
+    return None
+
+
 class LeftState:
     """Keeps shallow copies, so that a step costs microseconds."""
 
@@ -41,20 +49,19 @@ class LeftState:
         self._others: list[LastStep | Renewals] = []
         self._data = Renewals([])
 
-    def note(self, search: bool) -> None:
-        """Call it after each step. With `search`, it first finds anew where the state lies."""
+    def note(self, search: bool, flips: Flips | None) -> None:
+        """Call it after each step. With `search`, it finds anew where the state lies."""
         if not self._enabled:
             return
+        before, self._kept = self._kept, _read(self._places) if self._places else None
+        if flips and self._places and before and self._kept:
+            flips.see(self._places, before.contents, self._kept.contents)
         if search or self._places is None:
             self._places = Places(self._loss)
             self._watch(self._places)
+            self._kept = _read(self._places)
         for others in (*self._others, self._data):
             others.note()
-        self._kept = None
-        with suppress(*_DELETED):
-            found = self._places.found.items()
-            contents = {kind: list(map(kind.read, places)) for kind, places in found}
-            self._kept = _Kept(contents, RemovableHandle.next_id, contextvars.copy_context())
 
     def within(self, measure: Callable[[bool], None]) -> None:
         """Call it in that state, only once. It is given False if the model was rebuilt since."""

@@ -66,8 +66,8 @@ def _set_data(tensor: Tensor, values: Tensor) -> None:
 
 
 TABLES = Kind(methodcaller("copy"), _fill)
-_SEQUENCES = Kind(_short_copy, _overwrite, methodcaller("copy"))
-_SLOTS = Kind(Slot.get, Slot.set)
+SEQUENCES = Kind(_short_copy, _overwrite, methodcaller("copy"))
+SLOTS = Kind(Slot.get, Slot.set)
 _TENSORS = Kind(lambda tensor: tensor.detach().clone(), _set_data, attrgetter("data"))
 _TRAINED = Kind(attrgetter("requires_grad"), Tensor.requires_grad_)
 
@@ -110,7 +110,7 @@ class Places(Copier):
         self(loss.sources)
         slots = copy_class_state(self)[0]
         self.data = self._long
-        self.found[_SLOTS] += slots
+        self.found[SLOTS] += slots
         if self.attributes & {"environ", "getenv"}:
             self.found[TABLES].append(os.environ)
 
@@ -140,7 +140,7 @@ class Places(Copier):
         """Until the stack closes, it has other values. Whole numbers may be indices or labels."""
         if isinstance(array, np.ndarray):
             values = 1.5 * array + 0.1 if array.dtype.kind == "f" else np.roll(array, 1)
-            stand_in(_SEQUENCES, array, values, stack)
+            stand_in(SEQUENCES, array, values, stack)
         else:
             other = 1.5 * array.detach() + 0.1 if array.is_floating_point() else array.roll(1)
             stand_in(_TENSORS, array, other, stack)
@@ -154,7 +154,7 @@ class Places(Copier):
         if small and item.is_leaf and not item.is_inference() and len(tensors) < MOST_TENSORS:
             tensors.append(item)
         elif type(item) is np.ndarray and item.ndim and item.size <= LONGEST:
-            self.found[_SEQUENCES] += [item] * item.flags.writeable
+            self.found[SEQUENCES] += [item] * item.flags.writeable
         elif _holds_numbers(item):
             self._long.append(item)
         elif isinstance(item, threading.local):
@@ -170,13 +170,13 @@ class Places(Copier):
         if type(item) is dict:
             self.found[TABLES].append(item)
         elif type(item) is list and item and all(isinstance(one, _SWITCH) for one in item):
-            self.found[_SEQUENCES].append(item)
+            self.found[SEQUENCES].append(item)
         return super()._container(item)
 
     def _object(self, item: Any, state: dict[str, Any]) -> Any:
         if type(own := getattr(item, "__dict__", None)) is dict:
             self.found[TABLES].append(own)
-        self.found[_SLOTS] += [Slot(item, name) for name in state.keys() - (own or ())]
+        self.found[SLOTS] += [Slot(item, name) for name in state.keys() - (own or ())]
         if isinstance(item, nn.Module) and not type(item).__module__.startswith("torch."):
             self._note_frozen(item)
         if "track_running_stats" in state:  # Its buffers change at each step.
@@ -195,9 +195,9 @@ class Places(Copier):
         scope = function.__globals__
         if not is_library(scope.get("__name__") or ""):
             named = code_names(function.__code__)[1] & scope.keys()
-            self.found[_SLOTS] += [Slot(function, name) for name in named]
+            self.found[SLOTS] += [Slot(function, name) for name in named]
             cells = function.__closure__ or ()
-            self.found[_SLOTS] += [Slot(cell, "cell_contents") for cell in cells]
+            self.found[SLOTS] += [Slot(cell, "cell_contents") for cell in cells]
         return super()._function(function)
 
     def _is_users(self, kind: type) -> bool:

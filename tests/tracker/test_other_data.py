@@ -304,3 +304,18 @@ def test_a_few_batches_of_other_data_are_said_to_be_left_out(kind, shift, mixes_
     tracker = run(body, 100, data=kind(*dataset(4000).tensors), examples=256, every=50)
     assert ("take some from other data" in str(tracker.summary())) == mixes_in
     assert not tracker.run.doubts
+
+
+@pytest.mark.parametrize("share", [0.0, 0.2])
+def test_other_labels_are_found_under_augmentation(share):
+    torch.manual_seed(0)
+    model, noisy = network(), torch.where(torch.rand(len(Y)) < share, Y.roll(1), Y)
+    clean, own = (DataLoader(Jittered(X, y), 16, shuffle=True) for y in (Y, noisy))
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    warns = pytest.warns(RuntimeWarning, match="other targets") if share else nullcontext()
+    with warns, sgd.track(model, optimizer, F.cross_entropy, clean, callbacks=[]) as tracker:
+        for batch in own:
+            optimizer.zero_grad()
+            plain(model, *batch).backward()
+            optimizer.step()
+    assert set(marked(tracker)) == {share > 0}

@@ -5,6 +5,7 @@ import re
 import warnings
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -403,3 +404,47 @@ def test_a_penalty_that_returns_after_several_epochs_marks_the_records_between()
 
     with pytest.warns(RuntimeWarning, match="another loss term"):
         assert marked(run(body, 240, every=[64, 120, 176]))[1:] == [True] * 4
+
+
+class Penalized(torch.nn.Module):
+    weight = 0.0
+
+    def forward(self, output, y):
+        return F.cross_entropy(output, y) + self.weight * output.square().mean()
+
+
+def setting(loss_fn, value_at, name="weight"):
+    def body(model, x, y, index):
+        setattr(loss_fn, name, value_at(index))
+        loss_fn(model(x), y).backward()
+
+    return body
+
+
+@pytest.mark.parametrize(
+    "value_at",
+    [
+        lambda index: float(index % 16 == 14),
+        lambda index: random.choice([0.0, 1.0, 2.0]) * (index > 32),
+    ],
+)
+def test_a_switch_that_is_rare_or_starts_late_is_found(value_at):
+    loss_fn = Penalized()
+    with pytest.warns(RuntimeWarning, match="sets something anew"):
+        tracker = run(setting(loss_fn, value_at), steps=64, loss_fn=loss_fn, every=16)
+    assert all(marked(tracker))
+
+
+@pytest.mark.parametrize(
+    ("name", "value_at"),
+    [
+        ("weight", lambda index: min(index % 16 / 8, 1.0)),  # a schedule in cycles
+        ("weight", lambda index: 1 - abs(index - 32) / 32),
+        ("weight", lambda index: float(index == 20)),
+        ("unused", lambda index: [index % 2] if index % 3 else np.float32(1)),
+    ],
+)
+def test_a_setting_that_returns_slowly_or_to_no_effect_is_no_switch(name, value_at):
+    loss_fn = Penalized()
+    tracker = run(setting(loss_fn, value_at, name), steps=64, loss_fn=loss_fn, every=16)
+    assert not any(marked(tracker))

@@ -213,7 +213,7 @@ class Examination(Evidence):
             raise Mismatch(
                 f"On the loop's own batch, its gradient is {fit.factor:.3g} times loss_fn's, but "
                 f"its loss is {fit.loss_factor:.3g} times. So it descends a function of that "
-                f"loss, such as its logarithm. {WHOLE_LOSS}"
+                f"loss, such as its logarithm, or it softens its targets. {WHOLE_LOSS}"
             )
         elif math.isfinite(fit.distance):
             scale = self.replay.scale

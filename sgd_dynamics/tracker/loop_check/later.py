@@ -151,6 +151,10 @@ class LaterCheck(FirstCheck):
         if self._first and not self._pattern.always:
             self._pattern.always, self.doubt, self.doubted_since = doubt, doubt, -1
 
+    def see_switch(self) -> None:
+        """The loop was seen to switch the loss from step to step."""
+        self._switches.found = True
+
     def see_later_optimizer(self, step: int, optimizer: Optimizer) -> None:
         if doubt := self.see_another(optimizer):
             self._raise_doubt(step, doubt, self._checked_at - 1)

@@ -1,6 +1,7 @@
 """Finds the `DataLoader` that a loop reads, which may be another than was passed."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -30,7 +31,7 @@ class Loaders:
         self._references = sys.getrefcount(loss.batch_sampler)
         self._sizes: list[int] = []  # of their data sets
         self._stored = 0  # and of ours, at that time
-        self._order: str | None = None
+        self._difference: str | None = None
 
     def see(self) -> None:
         if self._counts is None:
@@ -51,7 +52,10 @@ class Loaders:
             return
         self._sizes, self._stored = [len(data) for data, _ in moved], self._loss.data.stored or 0
         if len(moved) == 1:
-            self._order = self._other_order(getattr(moved[0][1], "sampler", None))
+            self._difference = self._other_order(getattr(moved[0][1], "sampler", None))
+            with suppress(Exception):  # Our collator may not take its examples.
+                if self._loss.data.has_other_targets_than(moved[0][0]):
+                    self._difference = "The loop's data set has other targets than the one passed."
         elif len({len(batches) for _, batches in moved}) == 1:  # They end an epoch together.
             self._sizes.append(sum(self._sizes))
 
@@ -65,7 +69,7 @@ class Loaders:
                 f"The loop reads a loader over {sizes} examples, but the data that was passed has "
                 f"{ours:,}. {_CURE}"
             )
-        return self._order and f"{self._order} {_CURE}"
+        return self._difference and f"{self._difference} {_CURE}"
 
     def _other_order(self, sampler: Any) -> str | None:
         setting = self._loss.setting()
