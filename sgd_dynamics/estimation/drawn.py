@@ -6,8 +6,8 @@ their two gradients has no part from either one's noise.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -29,6 +29,8 @@ from sgd_dynamics.statistics import Reading, Terms
 SPECTRUM_TOL, VALUE_TOL = 0.4, 0.3
 # On a further sample, if the start holds several vectors or has already been tried on another.
 FURTHER_PRODUCTS = 3
+# Such a start may hold little of the top vector, which then shows only as the second one settles.
+FURTHER_ANGLE = 0.05
 CELLS = 24
 LONE_SHARE = 0.25  # of the first examples' loss. Beyond it, they may lack the rare hard ones.
 _MOMENTS = ("covariance", "empirical_fisher")
@@ -75,9 +77,11 @@ class DrawnSamples:
             self.report(f"{subject.name} on {objective.n:,} examples")
             wanted = 1 if found else k
             tol = self.accuracy * (VALUE_TOL if wanted == 1 else SPECTRUM_TOL)
-            matrix = subject.matrix(objective)
+            top = partial(subject.matrix(objective).top, tol=tol, min_products=fewest)
             # Without the search, two eigenvalues that lie close together would count as one.
-            return matrix.top(wanted, first, tol=tol, search=wanted > 1, min_products=fewest)
+            return top(
+                wanted, first, search=wanted > 1, vector_tol=FURTHER_ANGLE if found else None
+            )
 
         def measure(own: Sample, other: Sample) -> list[Reading]:
             if found:
@@ -93,8 +97,10 @@ class DrawnSamples:
         def on_all(whole: Objective) -> list[Reading]:
             pairs = solve(whole, contenders(found, math.inf))
             value, design = float(pairs.values[0]), uniform_design(whole, self.population)
-            found.append(Spectrum(subject, pairs, Sample(whole, design)))
             # Where the grouping matters, other batches would give every example another term.
+            if not design.factor and whole.examples.mixed and whole.separable:
+                design = replace(design, factor=whole.divisor_spread / whole.n)
+            found.append(Spectrum(subject, pairs, Sample(whole, design)))
             redrawn = found[-1].quotient(0).pooled if design.factor else 0.0
             return [Reading(value, redrawn + (VALUE_TOL * self.accuracy * value) ** 2)]
 
