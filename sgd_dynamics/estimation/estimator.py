@@ -145,5 +145,7 @@ def covariance_terms(moments: Terms, slopes: Terms, mean: Tensor) -> Terms:
 
 def floored_norm(square: Estimate) -> Estimate:
     """A length from an estimate of its square, which may be lost in its own error."""
-    norm = math.sqrt(max(square.value, square.stderr, 0.0))
+    if math.isnan(square.stderr):  # A negative square then shows how much is lost.
+        return Estimate(math.sqrt(abs(square.value)), math.nan)
+    norm = math.sqrt(max(square.value, square.stderr))
     return Estimate(norm, square.stderr / (2 * norm) if norm else 0.0)

@@ -89,7 +89,7 @@ class Sample:
         """g_z·v."""
         if self.objective.separable:
             return Terms(self.objective.slopes(v))
-        if self.objective.sharded:
+        if self.objective.by_differences:
             return self._by_batch(lambda part: part.gradient(), v)
         return self._by_chunk(lambda graph: graph.gradient, v)
 

@@ -1,6 +1,7 @@
 """Operations that have no second derivative, through `track` with its default options."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils.data import DataLoader, TensorDataset
 
 import sgd_dynamics as sgd
+from sgd_dynamics.estimation.estimator import floored_norm
 from tests.tracker.training import dataset, network, train
 
 
@@ -81,3 +83,25 @@ def test_values_are_right_and_labelled(name, n):
     assert record["hessian/converged"] and record["hessian/by_differences"]
     assert not [key for key in record if key.startswith("error")]
     assert "differences of gradients" in " ".join(str(tracker.summary()).split())
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_sampled_gradient_norm_has_an_honest_error(sparse):
+    torch.manual_seed(0)
+    x = torch.randint(25, (3000, 5))
+    model, y = nn.Sequential(nn.EmbeddingBag(25, 4, sparse=sparse), nn.Linear(4, 3)), x[:, 0] % 3
+    parts = torch.autograd.grad(F.cross_entropy(model(x), y), list(model.parameters()))
+    truth = float(torch.cat([part.to_dense().flatten() for part in parts]).norm())
+    optimizer, options = torch.optim.SGD(model.parameters(), 0.1), {"callbacks": []}
+    for seed in range(4):
+        tracker = sgd.track(
+            model, optimizer, F.cross_entropy, (x, y), batch_size=64, seed=seed, **options
+        )
+        record = tracker.measure()
+        value, stderr = record["probe/gradient_norm"], record["probe/gradient_norm_stderr"]
+        assert abs(value - truth) < 3 * stderr < truth
+
+
+def test_a_norm_that_is_lost_in_an_unknown_error_is_not_an_exact_zero():
+    norm = floored_norm(sgd.Estimate(-0.04, math.nan))
+    assert norm.value == pytest.approx(0.2) and math.isnan(norm.stderr)

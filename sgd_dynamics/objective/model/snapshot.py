@@ -133,7 +133,7 @@ class Snapshot:
 
     def flatten(self, parts: Gradients) -> Tensor:
         filled = or_zeros(parts, self.unflatten(self.theta))
-        return torch.cat([part.detach().reshape(-1) for part in filled])
+        return torch.cat([part.detach().to_dense().reshape(-1) for part in filled])
 
     def weights(self, theta: Tensor | None = None) -> list[Tensor]:
         """The measured parameters' values, as tensors to differentiate by."""
