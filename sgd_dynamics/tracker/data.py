@@ -116,10 +116,10 @@ class TrainingData:
         """Whether this rank's source still gives the examples that were read."""
         return self._pool.holds(self._read())
 
-    def has_other_targets_than(self, dataset: Any) -> bool:
+    def difference_from(self, dataset: Any) -> str | None:
         """Only for augmented examples, which a checked step cannot recognize."""
         alike = self.examples.augmented and self.stored == length_of(dataset)
-        return alike and self._pool.has_other_targets_than(dataset)
+        return self._pool.difference_from(dataset) if alike else None
 
     def is_rest_of(self, earlier: "TrainingData") -> bool:
         """Whether this is what is left of a stream that training uses up."""

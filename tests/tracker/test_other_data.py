@@ -319,3 +319,53 @@ def test_other_labels_are_found_under_augmentation(share):
             plain(model, *batch).backward()
             optimizer.step()
     assert set(marked(tracker)) == {share > 0}
+
+
+class Noisier(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + 0.1 * torch.randn_like(x), y
+
+
+SECOND_LOADERS = {
+    "a like one": lambda: DataLoader(Jittered(X, Y), 16, shuffle=True),
+    "whose examples differ": lambda: DataLoader(Noisier(X, Y), 16, shuffle=True),
+    "over 192 examples": lambda: DataLoader(Subset(Jittered(X, Y), range(192)), 16, shuffle=True),
+    "WeightedRandomSampler": lambda: DataLoader(
+        Jittered(X, Y), 16, sampler=WeightedRandomSampler(1.0 + Y, len(Y))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SECOND_LOADERS)
+def test_a_second_loader_of_augmented_data_marks_the_records_from_then_on(name):
+    torch.manual_seed(0)
+    model, first = network(), DataLoader(Jittered(X, Y), 16, shuffle=True)
+    optimizer, differs = torch.optim.SGD(model.parameters(), 0.05), name != "a like one"
+    with (
+        pytest.warns(RuntimeWarning, match=name) if differs else nullcontext(),
+        sgd.track(model, optimizer, F.cross_entropy, first, callbacks=[], every=[40]) as tracker,
+    ):
+        for loader in [first] * 3 + [SECOND_LOADERS[name]()] * 2:
+            for batch in loader:
+                optimizer.zero_grad()
+                plain(model, *batch).backward()
+                optimizer.step()
+    assert marked(tracker) == [False, False, differs]
+
+
+@pytest.mark.parametrize("late_scale", [1.0, 1.5])
+def test_a_batch_function_that_the_loop_later_calls_otherwise(late_scale):
+    def draw(scale=1.0):
+        x = scale * torch.randn(64, X.shape[1])
+        return x, x[:, :3].argmax(1)
+
+    torch.manual_seed(0)
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    with sgd.track(model, optimizer, F.cross_entropy, draw, callbacks=[], every=64) as tracker:
+        for step in range(128):
+            optimizer.zero_grad()
+            plain(model, *draw(late_scale if step > 80 else 1.0)).backward()
+            optimizer.step()
+    assert ("seems to change its batches" in str(tracker.summary())) == (late_scale != 1)

@@ -141,18 +141,17 @@ class Pool:
         now = zip(numbers, self._prepared(raw, numbers[: len(raw)]), strict=False)
         return all(equal(batch.data, self._groups[number].data) for number, batch in now)
 
-    def has_other_targets_than(self, dataset: Any) -> bool:
-        """Whether, with the same draws, another data set gives our inputs and yet other tensors."""
+    def difference_from(self, dataset: Any) -> Literal["inputs", "targets"] | None:
+        """What another data set of our length gives otherwise, with the same random draws."""
         theirs = self.source.renewed(replace(self.reading, dataset=dataset))
         if theirs is None or dataset is self.reading.dataset:
-            return False
+            return None
         numbers = self.source.choose(COMPARED_EXAMPLES)
         for a, b in zip(self.source.read(numbers), theirs.read(numbers), strict=True):
-            sides = tensors(a.data), tensors(b.data)
-            ours, other = ([(t.shape, t.dtype) for t in side] for side in sides)
-            if ours == other and equal(sides[0][:1], sides[1][:1]) and not equal(*sides):
-                return True
-        return False
+            if not equal(ours := tensors(a.data), other := tensors(b.data)):
+                alike = [(t.shape, t.dtype) for t in ours] == [(t.shape, t.dtype) for t in other]
+                return "targets" if alike and equal(ours[0], other[0]) else "inputs"
+        return None
 
     def _consider_single_examples(self, limit: int) -> None:
         reading, source = self.reading, self.source

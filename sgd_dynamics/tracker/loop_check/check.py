@@ -69,7 +69,9 @@ class LoopCheck(LaterCheck):
         in_a_row |= bool(self.doubt and self._agreeing)
         # Either may only mean that the data has changed, which a check finds out.
         lost = (census.lost and not self._pattern.inexact) or self._coverage.partial
-        lost = lost or (self._switches.found and not self._loss.together)
+        lost = lost or (
+            (self._switches.found or bool(self._loaders.changed)) and not self._loss.together
+        )
         lost = lost and self._checked_at < step - 1 and not self.doubt
         self._due = bool(self._odd or spiked or changed or wanted or in_a_row or lost)
         awaited = self._awaited if self._loss.together else self._rhythm.awaits(step)
@@ -89,8 +91,7 @@ class LoopCheck(LaterCheck):
             self._origin = step - 1
         if self._witness:
             self._switches.see()
-        if self._witness and step - self._origin in (2, 4):
-            self._loaders.see()
+            self._loaders.see(step - self._origin, self.verbatim)
 
     def spoil_count(self) -> None:
         self._rhythm.spoil()

@@ -33,7 +33,8 @@ class Findings:
     It seems `altered` if that is not merely because its batch was not found.
     The loop's loss has a `dormant` term if that added nothing to this step's gradient.
     So many of our rows were `retargeted`: given other targets.
-    `differences`, `noise` and `easier` are for `Resemblance`, and `regrouped` is for `Grouping`.
+    `differences`, `noise`, `easier` and `stands_out` are for `Resemblance`, and `regrouped` is for
+    `Grouping`.
     `refusal` says why nothing should be measured, and `doubt` why the criteria do not hold.
     """
 
@@ -67,6 +68,7 @@ class Findings:
     differences: list[float] = field(default_factory=list)
     noise: list[float] = field(default_factory=list)
     easier: bool = False
+    stands_out: bool = False
     regrouped: list[float] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 

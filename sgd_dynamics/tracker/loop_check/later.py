@@ -180,13 +180,15 @@ class LaterCheck(FirstCheck):
         examine = partial(self._examine, self._witness, optimizer, ROUNDING * self._first.norm)
         self._turn = step
         findings = examine()
-        if not self._is_usual(findings, self._first) and refresh():
+        other_loader = self._first_of_all(self._loaders.changed)
+        if (other_loader or not self._is_usual(findings, self._first)) and refresh():
             findings = examine()
         self._witness.rest()
         self._checked_at = step
         if self._counted is not self._loss.data:  # It was read again.
             self._counted = self._loss.data
             self._census.restart()
+            other_loader = self._loaders.changed = None
             self._tally = Tally(done=step - self._origin > OPENING)
             self._coverage.restart(step)
             self._resemblance = Resemblance(unlike=self._resemblance.unlike)
@@ -196,7 +198,8 @@ class LaterCheck(FirstCheck):
         doubt = self._pattern.see(step, self._first, findings, self._census, agreed)
         examples = self._loss.data.examples
         self._pattern.see_targets(findings, Shape.measured(self._loss).size, examples)
-        self._resemblance.see(findings, len(examples) / examples.design_effect)
+        independent = self._loss.setting().replacement and not self._loss.data.is_sorted
+        self._resemblance.see(findings, len(examples) / examples.design_effect, step * independent)
         if self._grouping.shows_in_the_loss(findings.regrouped):
             self.doubt_all(words.GROUPED)
         doubt = self._lasting_doubt() or doubt or self._resemblance.doubt
@@ -208,6 +211,9 @@ class LaterCheck(FirstCheck):
             self._raise_doubt(step, words.PART, self._coverage.since - 1)
         elif doubt:
             self._raise_doubt(step, doubt, self._since(step, doubt))
+        elif other_loader:
+            since = min(self._from_all(self._loaders.agreed_at))
+            self._raise_doubt(step, other_loader, self._origin + since)
         elif findings.examined:
             change = self._compare_shape(step, Shape.seen(findings, self._first, self._loss), odd)
         return change
@@ -240,14 +246,14 @@ class LaterCheck(FirstCheck):
         looks = map(Look._make, findings.looks)
         found = all(look.places or look.due < 1 for look in looks)
         foreign = self._census.lost or self._coverage.partial or findings.fixed_change
-        foreign = foreign or findings.easier or findings.retargeted > 0
+        foreign = foreign or findings.stands_out or findings.easier or findings.retargeted > 0
         alike = Shape.seen(findings, first, self._loss).is_like(Shape.measured(self._loss))
         return bool(findings.factor and found and alike and not (foreign or findings.doubt))
 
     def _lasting_doubt(self) -> str | None:
         """One that holds for the whole run takes the place of any other."""
         foreign = self._census.scarce and not self._loss.data.examples.augmented
-        other_loader = next(filter(None, self._from_all(self._loaders.doubt(foreign))), None)
+        other_loader = self._first_of_all(self._loaders.doubt(foreign))
         always = self._pattern.always = other_loader or self._pattern.always
         if always and always != self.doubt:
             self.doubt, self.doubted_since = always, -1
@@ -310,6 +316,9 @@ class LaterCheck(FirstCheck):
         step -= (IN_A_ROW - 1) * (doubt == words.LATER_CHANGE)
         first = (kind.first if kind else step) - bool(recurs) * self._loss.setting().steps_per_epoch
         return min(self._from_all(first)) - 1
+
+    def _first_of_all(self, doubt: str | None) -> str | None:
+        return next(filter(None, self._from_all(doubt)), None)
 
     def _from_all(self, value: Any) -> list[Any]:
         return gather(value) if self._loss.together else [value]

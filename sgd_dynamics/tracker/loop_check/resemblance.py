@@ -22,6 +22,7 @@ from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 FEWEST_STEPS, KEPT_STEPS = 6, 32
+BURST, STANDS_OUT = 12, 5.0  # So many steps are checked after one that is so many errors off.
 HARMLESS = 0.05  # A difference in a statistic, over its spread or over the size of the values.
 # The loop's loss is `easier` if it is under this share of each of so many batches of ours. In so
 # many steps in a row, that happens by chance about once in 59,000 times.
@@ -50,6 +51,8 @@ def compare(step: Evidence, factor: float, turn: int) -> None:
     ]
     table = torch.cat([_differences(*pair) for pair in sides], dim=1)
     step.findings.differences, step.findings.noise = table.tolist()
+    beyond = table[0].abs() > STANDS_OUT * table[1].sqrt() + HARMLESS
+    step.findings.stands_out = loss.setting().replacement and bool(beyond.any())
     if _draws_evenly(loss) and len(groups) >= BATCHES and 0 < theirs < EASIER * ours.loss:
         step.findings.easier = all(theirs < EASIER * trial.loss for trial in trials)
 
@@ -98,24 +101,33 @@ def _differences(theirs: list[Tensor], ours: list[Tensor]) -> Tensor:
 class Resemblance:
     """`differences` and `noise` are the latest steps', and `unlike` once found them no chance.
 
-    `easier` counts the latest steps in a row whose loss was far lower than ours.
+    `easier` counts the latest steps in a row whose loss was far lower than ours. A `burst` of so
+    many more checks began at step `burst_at`, so that earlier ones cannot hide a late change.
     """
 
     differences: list[list[float]] = field(default_factory=list)
     unlike: bool = False
     easier: int = 0
     noise: list[list[float]] = field(default_factory=list)
+    burst: int = 0
+    burst_at: int = 0
 
     @property
     def undecided(self) -> bool:
-        return 0 < self.easier < IN_A_ROW
+        return 0 < self.easier < IN_A_ROW or self.burst > 0
 
     @property
     def doubt(self) -> str | None:
         return words.EASIER if self.easier >= IN_A_ROW else None
 
-    def see(self, findings: Findings, examples: float) -> None:
-        """Our batches come from so many `examples`, whose own mean is off by chance."""
+    def see(self, findings: Findings, examples: float, step: int = 0) -> None:
+        """Our batches come from so many `examples`, whose own mean is off by chance.
+
+        `step` is 0 unless the loop's batches are independent draws, as a burst needs.
+        """
+        ending, self.burst = self.burst == 1, max(self.burst - 1, 0)
+        if findings.stands_out and step > 1.5 * self.burst_at + BURST and not self.unlike:
+            self.burst, self.burst_at = BURST, step
         if not findings.differences:
             self.easier *= not findings.unchanged
             return
@@ -124,4 +136,5 @@ class Resemblance:
         self.noise = [*self.noise, findings.noise][-KEPT_STEPS:]
         if len(self.differences) >= FEWEST_STEPS:
             shared = 4 / math.sqrt(max(examples, 1))
-            self.unlike |= departs(self.differences, HARMLESS, shared, self.noise)
+            latest = slice(-BURST if ending else None, None)
+            self.unlike |= departs(self.differences[latest], HARMLESS, shared, self.noise[latest])
