@@ -16,6 +16,7 @@ from sgd_dynamics.objective.chunking.derivative_check import (
     check_rounding,
 )
 from sgd_dynamics.objective.chunking.graph import NOT_ATTRIBUTABLE, Graph
+from sgd_dynamics.objective.chunking.heads import NO_FISHER
 from sgd_dynamics.objective.chunking.regrouping import divisor_spread, may_regroup
 from sgd_dynamics.objective.definition import Definition, isolated
 from sgd_dynamics.objective.per_example.norms import EXACT_PASSES, Norms
@@ -222,11 +223,7 @@ class Products(Definition):
 
     def _require_fisher(self) -> None:
         if self.twice_differentiable and not self.has_fisher:
-            raise ValueError(
-                "The Fisher matrix needs the outputs from which the loss is computed, but it was "
-                "given only a loss, or some of a distribution's probabilities. Let forward= return "
-                "outputs such as logits, and loss_fn do the rest. The Hessian works without."
-            )
+            raise ValueError(NO_FISHER)
 
     def _directions(self, v: Tensor) -> list[list[Tensor]]:
         assert self.twice_differentiable

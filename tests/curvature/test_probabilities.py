@@ -223,6 +223,7 @@ def bounded(z):
     [
         (lambda z: 0.5 * F.softplus(z), lambda rate, y: (rate - y * rate.log()).mean()),
         (lambda z: z - 5, lambda out, y: F.l1_loss(out, y)),
+        (lambda z: z - 5, lambda out, y: F.l1_loss(out, y) + 0 * out.log_softmax(1).sum()),
         (torch.sigmoid, lambda p, y: (p - y).cosh().log().mean()),
         (lambda z: torch.stack(bounded(z), 1), lambda o, y: -Normal(*o.T).log_prob(y[:, 0]).mean()),
     ],
@@ -243,6 +244,7 @@ def test_what_only_looks_like_probabilities_stays_the_output(head, loss):
         (lambda z: softmax(z)[:, :3], log_loss),
         (lambda z: z.log_softmax(1)[:, :3], nll),
         (lambda z: z[:, :3].log_softmax(1) * torch.tensor([1.0, 2.0, 3.0]), nll),
+        (lambda z: z[:, :3].log_softmax(1) + z[:, 3:].log_softmax(1), nll),
         (torch.sigmoid, lambda p, y: bce(p.mean(1), y.clamp(max=1))),
     ],
 )
@@ -275,3 +277,12 @@ def test_the_hessians_trace_still_includes_the_fisher_matrix_once(name):
     )
     trace = sgd.Hessian(sgd.Objective(model, form.loss, (x, y))).trace(0.03)
     assert abs(trace.value - exact) <= 4 * trace.stderr + 1e-4 * exact
+
+
+def test_a_class_that_is_left_out_is_noticed_in_examples_beyond_the_first_few():
+    model, x = Net(4, lambda z: z.log_softmax(1)[:, :3]), torch.zeros(64, 3)
+    model.body = nn.Linear(3, 4)
+    model.body.weight.data[3], model.body.bias.data[3], x[7] = 10.0, -30.0, 1.0
+    objective = sgd.Objective(model, nll, (x, torch.zeros(64, 1, dtype=torch.int64)))
+    with pytest.raises(ValueError, match="some of a distribution's probabilities"):
+        sgd.Fisher(objective).trace()

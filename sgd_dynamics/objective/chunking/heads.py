@@ -1,7 +1,7 @@
 """The tensors in which the Fisher matrix is taken, and the loss's curvature in them."""
 
 from collections.abc import Collection, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -9,6 +9,12 @@ from torch import Tensor
 
 from sgd_dynamics.objective.autograd import Gradients, or_zeros, pull, slopes_of
 from sgd_dynamics.objective.chunking.likelihood import Likelihood
+
+NO_FISHER = (
+    "The Fisher matrix needs the outputs from which the loss is computed, but it was given only a "
+    "loss, or some of a distribution's probabilities. Let forward= return outputs such as logits, "
+    "and loss_fn do the rest. The Hessian works without."
+)
 
 
 class Heads:
@@ -41,19 +47,32 @@ class Heads:
 
     def curvature(self, directions: list[Tensor]) -> list[Tensor]:
         """The loss's Hessian in the heads, times directions of their shapes."""
-        products = or_zeros(pull(self._slopes, directions, self.places), self.places)
-        return self._pulled(products, differentiable=False)
+        if self._unresolved:  # The probe may have had no weight on the classes that are left out.
+            raise ValueError(NO_FISHER)
+        return self._curvature(directions)
 
     @cached_property
     def define_fisher(self) -> bool:
         """Not if they are losses already, or probabilities whose logits cannot be told."""
-        slopes = [slope.flatten() for slope in self._slopes]
-        if all(not s.requires_grad and (s == s[:1]).all() for s in slopes):
-            return False
+        slopes = (slope.flatten() for slope in self._slopes)
+        constant = all(not s.requires_grad and (s == s[:1]).all() for s in slopes)
+        return not (constant or self._unresolved)
+
+    @cached_property
+    def _unresolved(self) -> bool:
+        return any(
+            one.is_unresolved(partial(self._is_flat, index))
+            for index, one in enumerate(self._likelihoods)
+        )
+
+    def _is_flat(self, index: int) -> bool:
         generator = torch.Generator(self._loss.device).manual_seed(0)
         noise = [torch.empty_like(head).normal_(generator=generator) for head in self.tensors]
-        columns = zip(self._likelihoods, slopes, self.curvature(noise), strict=True)
-        return not any(one.is_unresolved(bool(s.any() and not c.any())) for one, s, c in columns)
+        return bool(self._slopes[index].any() and not self._curvature(noise)[index].any())
+
+    def _curvature(self, directions: list[Tensor]) -> list[Tensor]:
+        products = or_zeros(pull(self._slopes, directions, self.places), self.places)
+        return self._pulled(products, differentiable=False)
 
     @cached_property
     def _slopes(self) -> list[Tensor]:

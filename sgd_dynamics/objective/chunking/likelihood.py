@@ -1,6 +1,6 @@
 """Recognizes outputs that are probabilities, since the Fisher matrix is taken in their logits."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from sgd_dynamics import torch_private
-from sgd_dynamics.objective.autograd import or_zeros, pull
+from sgd_dynamics.objective.autograd import node_uses, or_zeros, pull
 from sgd_dynamics.objective.chunking.link import TOLERANCE, Classes, Link, classes_of
 from sgd_dynamics.torch_private import node_name
 
@@ -61,7 +61,7 @@ class Likelihood:
             )
         self._output, self._values = output, output.detach()
         self._ends = {node: links[node] for node in _ends(output.grad_fn, links)}
-        self._takes_logs = any(node_name(node).startswith("Log") for node in links)
+        self._log_links = {node for node in links if node_name(node).startswith("Log")}
         self._logarithms = list(_logarithms(output, loss, loss_nodes))
 
     @cached_property
@@ -81,15 +81,17 @@ class Likelihood:
         same = self.link.output(logits.detach().reshape(shape)).allclose(self._values)
         return logits if same else None
 
-    def is_unresolved(self, flat: bool) -> bool:
+    def is_unresolved(self, is_flat: Callable[[], bool]) -> bool:
         """Whether it stems from probabilities, in a form whose logits cannot be told.
 
-        `flat` says that the loss has a slope in it, and no curvature.
+        `is_flat` tells whether the loss has a slope in it, and no curvature.
         """
         if self.link is not None:
             return False
         classes, values = bool(self._ends_in("Softmax")), self._values
-        if flat and values.min() < 0 and (classes or (self._takes_logs and values.max() <= 0)):
+        negative = self._log_links and (values <= 0).all()
+        logs = classes or (negative and self._log_links & node_uses([self._output]).keys())
+        if logs and (values < 0).any() and is_flat():
             return True
         pooled = (one.binary or (one.linear and classes) for one in self._logarithms)
         return bool(self._ends) and any(pooled)
