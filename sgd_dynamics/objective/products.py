@@ -51,7 +51,10 @@ class Products(Definition):
     @isolated
     def has_fisher(self) -> bool:
         """Whether there are outputs before the loss, in which the Fisher matrix is defined."""
-        return not self.by_differences and self.chunks.probe.heads.define_fisher
+        if self.by_differences:
+            return False
+        # Weights that come after the outputs would be missing from it.
+        return not self.chunks.probe.entangled and self.chunks.probe.heads.define_fisher
 
     @cached_property
     @isolated

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from sgd_dynamics.callbacks import Context
 from sgd_dynamics.linalg import random_signs
 from sgd_dynamics.objective import Objective
+from sgd_dynamics.objective.chunking.heads import NO_LOGITS
 from sgd_dynamics.run import Record
 from sgd_dynamics.run.history import SCOPE, SMALLER_SUM
 from sgd_dynamics.samplers import Incremental, SingleShuffle
@@ -82,14 +83,11 @@ def caveats(context: Context, optimizers: Sequence[Optimizer]) -> Iterator[str]:
         )
     elif not objective.has_fisher:
         more = "" if objective.separable else ", nor anything that needs a term for each example"
-        yield (
-            f"The Fisher matrix was not measured{more}: the tracker sees only a loss, or some of a "
-            "distribution's probabilities. Let forward= return logits, and loss_fn do the rest."
-        )
+        yield f"The tracker measured no Fisher matrix{more}, since {NO_LOGITS}"
     elif not objective.separable:
         yield (
-            "The loss ties a batch's examples together, or uses trained weights other than through "
-            "the model's outputs. So nothing that needs a term for each example was measured."
+            "The loss ties a batch's examples together, or uses the model other than through "
+            "its outputs. So nothing that needs a term for each example was measured."
         )
     if not optimizers:
         return

@@ -257,7 +257,7 @@ def test_there_is_no_fisher_matrix_where_the_logits_cannot_be_told(head, loss):
         loss(model(data[0]), data[1]).backward()
         optimizer.step()
     assert "fisher/trace" not in tracker.records[-1] and "covariance/trace" in tracker.records[-1]
-    assert "The Fisher matrix was not measured" in str(tracker.summary())
+    assert "measured no Fisher matrix" in str(tracker.summary())
 
 
 @pytest.mark.parametrize("name", ["mixture", "masked", "sigmoid beside features"])
@@ -286,3 +286,18 @@ def test_a_class_that_is_left_out_is_noticed_in_examples_beyond_the_first_few():
     objective = sgd.Objective(model, nll, (x, torch.zeros(64, 1, dtype=torch.int64)))
     with pytest.raises(ValueError, match="some of a distribution's probabilities"):
         sgd.Fisher(objective).trace()
+
+
+def test_a_head_inside_the_loss_is_not_silently_left_out_of_the_fisher_matrix():
+    model, (x, y) = problem(form := classes(lambda z: z))
+
+    def loss(features, y):
+        return F.cross_entropy(model.body[2](features), y[:, 0])
+
+    objective = sgd.Objective(model, loss, (x, y), forward=lambda m, b: (m.body[:2](b[0]), b[1]))
+    with pytest.raises(ValueError, match="applies trained weights of its own"):
+        sgd.Fisher(objective).trace()
+    cured = sgd.Objective(model, lambda z, y: F.cross_entropy(z, y[:, 0]), (x, y))
+    assert sgd.Fisher(cured).trace().value == pytest.approx(
+        float(fisher(model, x, form).trace()), 1e-4
+    )

@@ -90,12 +90,15 @@ class Graph:
         """Whether the loss sees the data only through outputs whose examples can be told apart."""
         if self._opaque or not all(self.layouts) or not self.outputs:
             return False
+        return not self.penalized or not (self.entangled or self._reads_activations())
+
+    @cached_property
+    def entangled(self) -> bool:
+        """Whether the loss applies measured weights to the outputs. A penalty only adds to it."""
         if not self.penalized:
-            return True
-        # A penalty adds to the loss. A parameter that changes its slopes is more than that.
+            return False
         in_slopes = node_uses(self.residuals, stop={output.grad_fn for output in self.outputs})
-        entangled = any(weight.grad_fn in in_slopes for weight in self.weights)
-        return not entangled and not self._reads_activations()
+        return any(weight.grad_fn in in_slopes for weight in self.weights)
 
     def _reads_activations(self) -> bool:
         """Whether the loss reaches into the forward pass other than through the outputs."""

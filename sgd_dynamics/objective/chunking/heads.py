@@ -10,10 +10,13 @@ from torch import Tensor
 from sgd_dynamics.objective.autograd import Gradients, or_zeros, pull, slopes_of
 from sgd_dynamics.objective.chunking.likelihood import Likelihood
 
+NO_LOGITS = (
+    "it was given only a loss, or some of a distribution's probabilities, or a loss that applies "
+    "trained weights of its own. Let forward= return the final logits, and loss_fn do the rest."
+)
 NO_FISHER = (
-    "The Fisher matrix needs the outputs from which the loss is computed, but it was given only a "
-    "loss, or some of a distribution's probabilities. Let forward= return outputs such as logits, "
-    "and loss_fn do the rest. The Hessian works without."
+    f"The Fisher matrix needs the outputs from which the loss is computed, but {NO_LOGITS} "
+    "The Hessian works without."
 )
 
 
