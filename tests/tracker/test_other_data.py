@@ -369,3 +369,18 @@ def test_a_batch_function_that_the_loop_later_calls_otherwise(late_scale):
             plain(model, *draw(late_scale if step > 80 else 1.0)).backward()
             optimizer.step()
     assert ("seems to change its batches" in str(tracker.summary())) == (late_scale != 1)
+
+
+@pytest.mark.parametrize("taken", [8, 16])
+def test_a_loop_that_breaks_off_a_fixed_order_of_augmented_data(taken):
+    torch.manual_seed(0)
+    model, loader = network(), DataLoader(Jittered(X, Y), 16)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    warns = pytest.warns(RuntimeWarning, match="part of the data") if taken < 16 else nullcontext()
+    with warns, sgd.track(model, optimizer, F.cross_entropy, loader, callbacks=[]) as tracker:
+        for _ in range(3):
+            for batch in itertools.islice(loader, taken):
+                optimizer.zero_grad()
+                plain(model, *batch).backward()
+                optimizer.step()
+    assert set(marked(tracker)) == {taken < 16}

@@ -448,3 +448,48 @@ def test_a_setting_that_returns_slowly_or_to_no_effect_is_no_switch(name, value_
     loss_fn = Penalized()
     tracker = run(setting(loss_fn, value_at, name), steps=64, loss_fn=loss_fn, every=16)
     assert not any(marked(tracker))
+
+
+class OwnNoise(torch.nn.Module):
+    def __init__(self, with_mean):
+        super().__init__()
+        self.body, self.with_mean, self.generator = network(), with_mean, torch.Generator()
+
+    def forward(self, x):
+        mean = self.body(x)
+        noisy = mean + torch.randn(mean.shape, generator=self.generator)
+        return (noisy, mean) if self.with_mean else (noisy,)
+
+
+@pytest.mark.parametrize("penalty", [0.0, 0.5])
+@pytest.mark.parametrize("with_mean", [False, True])
+def test_a_models_own_generator_does_not_hide_a_missing_term(with_mean, penalty):
+    def loss_fn(outputs, y):
+        return F.cross_entropy(outputs[0], y)
+
+    def body(model, x, y, _):
+        outputs = model(x)
+        (loss_fn(outputs, y) + penalty * (outputs[-1] - 1).square().mean()).backward()
+
+    options = {"steps": 8, "model": OwnNoise(with_mean), "loss_fn": loss_fn}
+    if not penalty:
+        assert not any(marked(run(body, **options)))
+    elif with_mean:
+        with pytest.warns(RuntimeWarning, match="with every term"):
+            assert all(marked(run(body, **options)))
+    else:
+        with pytest.raises(ValueError, match="another loss term"):
+            run(body, **options)
+
+
+@pytest.mark.parametrize("forked", [False, True])
+def test_an_evaluation_that_sets_the_seed_makes_the_loop_repeat_its_noise(forked):
+    def body(model, x, y, index):
+        plain(model, x, y).backward()
+        if index % 16 == 15:
+            with torch.random.fork_rng(enabled=forked):
+                torch.manual_seed(1)
+
+    with nullcontext() if forked else pytest.warns(RuntimeWarning, match="sets the seed"):
+        tracker = run(body, steps=40, data=Jittered(X, Y))
+    assert set(marked(tracker)) == {not forked}

@@ -38,6 +38,25 @@ def refuse(step: Evidence, batch: Any, trial: Trial) -> None:
         )
 
 
+def judge_unrepeated(step: Evidence, batch: Any, trial: Trial) -> None:
+    """For a certain batch whose loss is another each time, as under a model's own generator."""
+    if not (found := _on_outputs(step, batch, trial)):
+        return
+    once, twice = (step.replay.trial(batch, again=again, held=True) for again in (False, True))
+    if not math.isclose(once.loss, twice.loss, rel_tol=1e-5):  # The loss itself is random.
+        return
+    refuse(step, batch, trial)
+    count = len(step.portions)
+    expected = step.share, step.share * count, step.measured_share, 1 / count, 1.0
+    if any(math.isclose(found.loss_factor, one, rel_tol=step.tolerance) for one in expected):
+        return
+    if math.isfinite(found.loss_factor) and not norm(step.replay.trial(batch, True).gradient):
+        step.findings.doubt = (
+            f"On the loop's own outputs and targets, its loss is {found.loss_factor:.3g} times "
+            "loss_fn's. Pass the loop's own loss, with every term."
+        )
+
+
 def _on_outputs(step: Evidence, batch: Any, trial: Trial) -> Fit | None:
     """None unless the `trial` gave the model the loop's inputs."""
     ours, theirs = (

@@ -13,6 +13,8 @@ from sgd_dynamics.tracker.loop_check.census import Look
 from sgd_dynamics.tracker.loop_check.changes import Shape
 from sgd_dynamics.tracker.loop_check.glance import Glance
 from sgd_dynamics.tracker.loop_check.later import OPENING, LaterCheck
+from sgd_dynamics.tracker.loop_check.reseeding import Reseeding
+from sgd_dynamics.tracker.loop_check.restarts import Restarts
 from sgd_dynamics.tracker.loop_check.witness import Witness
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
@@ -29,6 +31,7 @@ class LoopCheck(LaterCheck):
 
     def __init__(self, loss: LoopLoss, enabled: bool) -> None:
         super().__init__(loss, enabled)
+        self._restarts, self._reseeding = Restarts(loss), Reseeding()
         self._glance: Glance | None = None
         self._glanced: list[list[int]] = []  # at the latest check or soon after, and most lately
         self._due = self._awaited = False
@@ -92,6 +95,11 @@ class LoopCheck(LaterCheck):
         if self._witness:
             self._switches.see()
             self._loaders.see(step - self._origin, self.verbatim)
+        if self._witness and self._loss.ranks == 1:
+            for sign, doubt in ((self._restarts, words.PART), (self._reseeding, words.RESEEDS)):
+                sign.see()
+                if sign.found:
+                    self.doubt_all(doubt)
 
     def spoil_count(self) -> None:
         self._rhythm.spoil()

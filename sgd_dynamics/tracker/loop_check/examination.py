@@ -148,8 +148,8 @@ class Examination(Evidence):
             outputs = ([t for c in calls for t in c.outputs] for calls in (trial.calls, self.calls))
             redrawn = self.replay.trial(batch, again=True).loss
             if not math.isclose(redrawn, trial.loss, rel_tol=1e-5):
-                continue
-            if self.is_blurred(trial):
+                blurred.judge_unrepeated(self, batch, trial)
+            elif self.is_blurred(trial):
                 blurred.refuse(self, batch, trial)
             elif output_distance(*outputs) <= max(SAME_OUTPUTS, self.blur.outputs):
                 self._refuse(Fit.of(self.last.loss, self.gradient, trial), trial)

@@ -34,6 +34,10 @@ PART = (
     "The loop keeps coming back to a part of the data, but all of it is measured. Pass only the "
     "data that the loop trains on, with its sampler."
 )
+RESEEDS = (
+    "The loop sets the seed again and again, so it repeats the same noise or batches, while fresh "
+    "draws are measured. Seed an evaluation inside torch.random.fork_rng()."
+)
 LEFT_OUT = (
     "Epoch after epoch the loop leaves out the same examples, or changes them, but all are "
     "measured as they were passed. Pass only the data that it trains on."
