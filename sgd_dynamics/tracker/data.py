@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from sgd_dynamics.arguments import whole_number
+from sgd_dynamics.estimation.sample import FEWEST_BATCHES
 from sgd_dynamics.objective import Examples
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.evenness import design_effect, drifts
@@ -29,9 +30,11 @@ from sgd_dynamics.objective.data.outliers import (
     stored_columns,
 )
 from sgd_dynamics.objective.data.pool import Pool
+from sgd_dynamics.run.history import SCOPE
 from sgd_dynamics.stability import Setting
 
 AUTO_EXAMPLES = 2048
+ENOUGH_DRAWS = 32  # of an augmentation that serves a whole batch
 # More examples than the measured ones are read only as far as they fit in this much memory.
 MOST_BYTES = 2 * 2**30
 STREAM = "stream of unknown length"
@@ -187,7 +190,15 @@ class TrainingData:
             )
         elif source.unread:
             notes.append("The stream goes on past the reading limit. What was read does not drift.")
-        if self.examples.augmented:
+        batches = math.ceil(self.examples.population / (self.examples.batch_size or 1))
+        # Among very few batches, it cannot be seen whether their examples share a draw.
+        shared = self.examples.design_effect > 1 or batches < FEWEST_BATCHES
+        if self.examples.augmented and shared and batches < ENOUGH_DRAWS:
+            notes.append(
+                f"{SCOPE}one draw of the random augmentation on each batch, and an epoch has only "
+                f"{batches}. If it draws once for a whole batch, the errors can be far too small."
+            )
+        elif self.examples.augmented:
             notes.append("The errors allow for measuring one draw of the random augmentation.")
         if self._outliers and len(self.examples) < self.examples.population:
             notes.append(
