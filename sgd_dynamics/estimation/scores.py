@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sgd_dynamics.objective.autograd import or_zeros, pull
+from sgd_dynamics.objective.autograd import or_zeros, pull, slopes_of
 from sgd_dynamics.objective.chunking.link import TOLERANCE, classes_of
 from sgd_dynamics.objective.chunking.outputs import Outputs
 from sgd_dynamics.objective.data.batch import Batch
@@ -49,7 +49,7 @@ class Scores(NamedTuple):
 def score(outputs: Outputs) -> Tensor:
     """`Scores` as columns: exact for cross-entropy, and for losses with a term for each output."""
     heads, n = outputs.heads, outputs.size
-    slopes = or_zeros(pull([outputs.loss], [torch.ones_like(outputs.loss)], heads, True), heads)
+    slopes = slopes_of(outputs.loss, heads)
     curvature, noise = (heads[0].new_zeros(n) for _ in range(2))
     kind, positions = torch.zeros_like(noise), 1
     for head, slope, layout in zip(heads, slopes, outputs.head_layouts, strict=True):

@@ -29,9 +29,7 @@ class Pullback(NamedTuple):
 
     gradient: Gradients
     example_weights: Tensor
-    at_heads: (
-        Gradients  # what flowed back through the heads' places, in which the gradient is linear
-    )
+    at_heads: Gradients  # what flowed back through the heads' places; the gradient is linear in it
 
 
 class Graph:

@@ -54,7 +54,7 @@ class Likelihood:
         loss_nodes: Iterable[Any],
         links: Mapping[Any, Tensor],
     ) -> None:
-        if not torch_private.node_names_hold() and (links or _may_be_probabilities(output)):
+        if not torch_private.node_names_hold() and (links or may_be_probabilities(output)):
             raise RuntimeError(
                 f"PyTorch {torch.__version__} has renamed the nodes of its graphs, so it cannot be "
                 "told whether the model's outputs are probabilities. Update sgd_dynamics."
@@ -151,7 +151,7 @@ def _logarithms(output: Tensor, loss: Tensor, nodes: Iterable[Any]) -> Iterator[
             yield _Logarithm(slopes.detach(), bend is None or not bend.any(), binary)
 
 
-def _may_be_probabilities(output: Tensor) -> bool:
+def may_be_probabilities(output: Tensor) -> bool:
     return bool(output.min() >= 0 and output.max() <= 1)
 
 

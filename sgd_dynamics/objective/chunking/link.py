@@ -1,6 +1,7 @@
 """Logits for an output that holds probabilities or their logarithms, however it was computed."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -70,16 +71,26 @@ class Link:
     the entries `binary`. Any other entry is its own logit.
     """
 
-    @torch.enable_grad()
     def __init__(
         self, output: Tensor, log: bool, classes: Classes | None, binary: Tensor | None = None
     ) -> None:
-        self._log, self._classes, self._binary = log, classes, binary
-        self.logits = self._logits(output)
-        self._output = self.output(self.logits)
-        (self.stretch,) = or_zeros(
-            pull([self.logits], [torch.ones_like(output)], [output]), [output]
-        )
+        self._source, self._log, self._classes, self._binary = output, log, classes, binary
+
+    @cached_property
+    @torch.enable_grad()
+    def logits(self) -> Tensor:
+        """They are not needed where the model's own serve, so they are made on demand."""
+        return self._logits(self._source)
+
+    @cached_property
+    def stretch(self) -> Tensor:
+        source = [self._source]
+        return or_zeros(pull([self.logits], [torch.ones_like(self.logits)], source), source)[0]
+
+    @cached_property
+    @torch.enable_grad()
+    def _output(self) -> Tensor:
+        return self.output(self.logits)
 
     def output(self, logits: Tensor) -> Tensor:
         if self._classes:

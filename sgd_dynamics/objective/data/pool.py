@@ -143,8 +143,9 @@ class Pool:
 
     def difference_from(self, dataset: Any) -> Literal["inputs", "targets"] | None:
         """What another data set of our length gives otherwise, with the same random draws."""
-        theirs = self.source.renewed(replace(self.reading, dataset=dataset))
-        if theirs is None or dataset is self.reading.dataset:
+        if dataset is self.reading.dataset:
+            return None
+        if (theirs := self.source.renewed(replace(self.reading, dataset=dataset))) is None:
             return None
         numbers = self.source.choose(COMPARED_EXAMPLES)
         for a, b in zip(self.source.read(numbers), theirs.read(numbers), strict=True):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.objective.chunking.heads import Heads
+from sgd_dynamics.objective.chunking.likelihood import may_be_probabilities
 from sgd_dynamics.objective.model.calling import Program
 
 
@@ -17,9 +18,7 @@ def detached_heads(program: Program, output: Tensor, target: Any) -> Heads:
 
 def bends(program: Program, output: Any, target: Any) -> bool:
     """Whether the Fisher matrix is taken in this output, as it is not in probabilities."""
-    if program.loss_fn is None or not isinstance(output, Tensor):
-        return False
-    if output.min() >= 0 and output.max() <= 1:
+    if program.loss_fn is None or not isinstance(output, Tensor) or may_be_probabilities(output):
         return False
     (product,) = detached_heads(program, output, target).curvature([torch.rand_like(output)])
     return bool(product.any())

@@ -25,7 +25,10 @@ def fit(step: Evidence, batch: Any, trial: Trial) -> Fit | None:
 
 def refuse(step: Evidence, batch: Any, trial: Trial) -> None:
     """Raise if the slopes differ, on a batch that is certainly the loop's."""
-    found = _on_outputs(step, batch, trial)
+    _require_our_slopes(step, batch, _on_outputs(step, batch, trial))
+
+
+def _require_our_slopes(step: Evidence, batch: Any, found: Fit | None) -> None:
     # An output may feed another, or the loss may read more of the model than its outputs.
     single = all(len(call.cotangents) == 1 for call in step.calls)
     if not (found and single and step.tolerance < found.distance < math.inf):
@@ -45,7 +48,7 @@ def judge_unrepeated(step: Evidence, batch: Any, trial: Trial) -> None:
     once, twice = (step.replay.trial(batch, again=again, held=True) for again in (False, True))
     if not math.isclose(once.loss, twice.loss, rel_tol=1e-5):  # The loss itself is random.
         return
-    refuse(step, batch, trial)
+    _require_our_slopes(step, batch, found)
     count = len(step.portions)
     expected = step.share, step.share * count, step.measured_share, 1 / count, 1.0
     if any(math.isclose(found.loss_factor, one, rel_tol=step.tolerance) for one in expected):

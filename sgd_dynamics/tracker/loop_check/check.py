@@ -72,9 +72,8 @@ class LoopCheck(LaterCheck):
         in_a_row |= bool(self.doubt and self._agreeing)
         # Either may only mean that the data has changed, which a check finds out.
         lost = (census.lost and not self._pattern.inexact) or self._coverage.partial
-        lost = lost or (
-            (self._switches.found or bool(self._loaders.changed)) and not self._loss.together
-        )
+        on_this_rank = self._switches.found or bool(self._loaders.changed)
+        lost = lost or (on_this_rank and not self._loss.together)
         lost = lost and self._checked_at < step - 1 and not self.doubt
         self._due = bool(self._odd or spiked or changed or wanted or in_a_row or lost)
         awaited = self._awaited if self._loss.together else self._rhythm.awaits(step)

@@ -12,17 +12,10 @@ from sgd_dynamics import torch_private
 from sgd_dynamics.objective.autograd import node_uses
 
 # Operations that are linear on one side of a kink, by how their nodes' names begin.
-_HINGES: tuple[str, ...] = (
-    "Abs",
-    "Clamp",
-    "Copysign",
-    "Fmax",
-    "Fmin",
-    "Hardshrink",
-    "Hardtanh",
-    "LeakyRelu",
-)
-_HINGES += ("Maximum", "Minimum", "Relu", "Softshrink", "Threshold", "Where")
+_HINGES = (
+    "Abs", "Clamp", "Copysign", "Fmax", "Fmin", "Hardshrink", "Hardtanh", "LeakyRelu", "Maximum",
+    "Minimum", "Relu", "Softshrink", "Threshold", "Where",
+)  # fmt: skip
 
 
 class Outline(NamedTuple):
