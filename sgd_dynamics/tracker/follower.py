@@ -57,6 +57,7 @@ class Follower(Measurer):
     def detach(self) -> None:
         self.hooks.remove()
         self.check.remove()
+        self._receipts.stop(for_good=True)
         self.watcher.sensor.remove()
         self._weights_before = None
 
@@ -123,6 +124,7 @@ class Follower(Measurer):
         if not first:
             self.check.see_later_optimizer(self.step + 1, optimizer)
             return
+        self._receipts.see(self.watcher.sensor.peek)
         self.check.count(self.step + 1)
         if not self._started:
             self._begin(optimizer)
@@ -155,7 +157,10 @@ class Follower(Measurer):
         self.watcher.add(self.run, self.step, (self.hooks.groups or [{}])[0].get("lr"), values)
         if self.hooks.uneven == UNEVEN_STEPS:
             self.run.doubt("Not every optimizer takes every step, but the criteria assume so.")
-        if self.step >= self._schedule.next_step:
+        due = self.step >= self._schedule.next_step
+        if self.check.agreed_at == self.step and (due or not self._receipts.believed):
+            self._receipts.test(self.hooks.present_modes())
+        if due:
             self._schedule.plan(self.step)
             final = not (self.check.may_reach_back or ADJUSTED in self.run.notes)
             self.measure(moment, final=final)
@@ -164,6 +169,8 @@ class Follower(Measurer):
         elif len(self.run.watched) > rows:
             self._journal.write_if_due()
         self._recorder.refreshed = False
+        if self.check.settled and self.check.is_repeatable:
+            self._receipts.expect(self.step + 1)
         self.check.expect(
             self.step + 1, self.step + 1 >= self._schedule.next_step, self.watcher.spiked
         )

@@ -232,8 +232,7 @@ class LoopLoss:
         """On the measured subset, or on up to `limit` examples that contain it."""
         objective = self._objective(modes, limit)
         if limit is None:
-            if self._like:
-                self.redefinition.see(self._like, objective, self.groups[0])
+            self.redefinition.see(self._like, objective, self.groups[0])
             self._like = objective.rescaled(1)  # This copy holds no graphs.
         return objective if self.factor == 1 else objective.rescaled(self.factor)
 

@@ -19,9 +19,10 @@ from sgd_dynamics.tracker.last_step import LastStep
 from sgd_dynamics.tracker.left_state import LeftState
 from sgd_dynamics.tracker.loop_check import LoopCheck, words
 from sgd_dynamics.tracker.loop_check.memory import Memory
+from sgd_dynamics.tracker.loop_check.receipts import Receipts
 from sgd_dynamics.tracker.loop_loss import LoopLoss
-from sgd_dynamics.tracker.measurement import Moment, distrust_criteria
-from sgd_dynamics.tracker.recorder import Recorder
+from sgd_dynamics.tracker.measurement import Moment, distrust, distrust_criteria
+from sgd_dynamics.tracker.recorder import MARKED, Recorder
 from sgd_dynamics.tracker.schedule import Schedule
 from sgd_dynamics.tracker.sharded import ShardedCheck, ShardedLoss
 from sgd_dynamics.tracker.steps import StepHooks
@@ -66,6 +67,7 @@ class Measurer:
         self._weights_before: dict[Tensor, Tensor] | None = None
         self.check = (ShardedCheck if self._sharded else LoopCheck)(loss, check_loop)
         self._memory = Memory(loss, check_loop and not self._sharded)
+        self._receipts = Receipts(loss, check_loop and not self._sharded)
         self.watcher = Watcher(loss)
 
     @property
@@ -98,6 +100,9 @@ class Measurer:
             now if criteria else replace(now, optimizers=(), groups=None),
             self.check.doubt or carried,
         )
+        if not moment and self._on_any_rank(self._differs_since_the_check()):
+            self._recorder.warn(f"{words.LATELY} {MARKED}")
+            distrust(measurement.record)
         if moment:
             self.watcher.mixing.measured(
                 measurement.gradient, measurement.examples, measurement.record, self.run.setting
@@ -111,6 +116,12 @@ class Measurer:
         self.check.compare_levels(self.run)
         self.check.spoil_count()
         return measurement.record
+
+    def _differs_since_the_check(self) -> bool:
+        """If `loss_fn` itself has lately changed, an earlier step proves nothing."""
+        if not (self.check.is_repeatable and self._loss.redefinition.steady):
+            return False
+        return self._receipts.differs(self.check.agreed_at, self.hooks.present_modes())
 
     def _measure_if_adjusted(self) -> None:
         """A projection comes after the optimizer's step, and so after its measurement."""

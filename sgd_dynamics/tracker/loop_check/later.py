@@ -123,6 +123,12 @@ class LaterCheck(FirstCheck):
         exact = bool(first and first.unchanged and first.factor)
         return exact and not (self._pattern.inexact or self._pattern.altered)
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether each step that was checked was repeated, at a factor that has come to rest."""
+        exact = bool(self._first and self._first.factor) and not self._pattern.inexact
+        return exact and not (self.doubt or self._drifts)
+
     def caveats(self) -> list[str]:
         first, data = self._first or Findings(), self._loss.data
         scarce = (self._census.scarce and not data.examples.augmented) or self._census.diluted

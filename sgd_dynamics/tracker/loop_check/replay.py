@@ -1,7 +1,7 @@
 """Runs a private copy of the model as the loop runs it: at its precision and with its noise."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -63,13 +63,25 @@ class Replay:
     """
 
     def __init__(
-        self, loss: LoopLoss, trained: Sequence[Tensor], calls: Sequence[Call], scale: float
+        self,
+        loss: LoopLoss,
+        trained: Sequence[Tensor],
+        calls: Sequence[Call],
+        scale: float,
+        modes: tuple[bool, ...] | None = None,
     ) -> None:
-        self._snapshot = Snapshot(loss.model, *loss.given, dropout=True, outside=loss.outside)
+        self._snapshot = Snapshot(loss.model, *loss.given, None, modes, True, loss.outside)
         self.theta, self.arithmetic = self._snapshot.theta, Arithmetic()
         self.calls, self.scale, given = calls, scale, set(trained)
         self._chosen = [p in given for p in self._snapshot.parameters.values()]
         self.weights = {name: p for name, p in self._snapshot.parameters.items() if p in given}
+
+    def move_to(self, values: Mapping[Tensor, Tensor]) -> None:
+        """The other weights stay as they are."""
+        weights = self._snapshot.parameters.values()
+        self.theta = self._snapshot.flatten(
+            [values.get(p, p).detach().to(self.theta) for p in weights]
+        )
 
     def trial(
         self,

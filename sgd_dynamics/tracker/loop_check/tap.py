@@ -16,6 +16,7 @@ class Listener(Protocol):
 
 # The hooks are plain functions, so that a copy or a pickle of the model holds no listener.
 _OPEN: "weakref.WeakKeyDictionary[nn.Module, dict[Tap, Listener]]" = weakref.WeakKeyDictionary()
+_HOOKS: "weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]]" = weakref.WeakKeyDictionary()
 
 
 def _before_call(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -32,25 +33,25 @@ def _after_call(module: nn.Module, args: Any, output: Any) -> None:
 
 
 class Tap:
-    """A compiled or scripted model is not heard."""
+    """A compiled or scripted model is not heard. All taps on a model share one pair of hooks."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.heard = model, False
-        self._handles: list[RemovableHandle] = []
 
     def open(self, listener: Listener) -> None:
         if isinstance(self.model, torch.jit.ScriptModule):
             return
         self.heard = False
         _OPEN.setdefault(self.model, {})[self] = listener
-        if not any(tap._handles for tap in _OPEN[self.model]):
-            self._handles = [
+        if self.model not in _HOOKS:
+            _HOOKS[self.model] = [
                 self.model.register_forward_pre_hook(_before_call, prepend=True, with_kwargs=True),
                 self.model.register_forward_hook(_after_call, always_call=True),
             ]
 
     def close(self, for_good: bool = False) -> None:
-        _OPEN.get(self.model, {}).pop(self, None)
+        (taps := _OPEN.get(self.model, {})).pop(self, None)
         # Hooks that never ran may have been compiled in, and removing them would compile again.
-        while (self.heard or for_good) and self._handles:
-            self._handles.pop().remove()
+        if (self.heard or for_good) and not taps:
+            for handle in _HOOKS.pop(self.model, ()):
+                handle.remove()

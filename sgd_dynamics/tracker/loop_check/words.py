@@ -110,6 +110,10 @@ NOT_FINITE = (
     "The loss is not finite on some of the data, though the loop's first loss is. If the loop "
     "fills in or leaves out missing values, pass that as prepare=. Otherwise remove those examples."
 )
+LATELY = (
+    "In its latest steps the loop's loss was no longer that of loss_fn. Put what changes, such as "
+    "a temperature or a weight, into loss_fn."
+)
 LATER_CHANGE = "It now changes its inputs, and nothing random explains that. Pass that as prepare=."
 ADVERSARIAL = (
     "The loop makes its inputs from a gradient, as adversarial training does, but the data's own "

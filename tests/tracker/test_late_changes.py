@@ -1,0 +1,90 @@
+"""A record that no checked step led up to is marked if the loop has changed since the last one."""
+
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import sgd_dynamics as sgd
+from tests.tracker.loops import X, Y, marked, plain, run
+from tests.tracker.training import network
+
+# Checks come at steps 157 and 209.
+STEPS, CHANGE = 200, 188
+LATE = {
+    "temperature": lambda out, y, on: F.cross_entropy(out / (0.5 if on else 1.0), y),
+    "factor": lambda out, y, on: F.cross_entropy(out, y) * (0.2 if on else 1.0),
+    "penalty": lambda out, y, on: F.cross_entropy(out, y) + on * out.square().mean(),
+}
+
+
+def with_dropout():
+    return nn.Sequential(nn.Dropout(0.2), network())
+
+
+@pytest.mark.parametrize("model", [network, with_dropout])
+@pytest.mark.parametrize("loss", LATE.values(), ids=LATE)
+def test_a_number_that_the_loop_changes_near_its_end_marks_the_closing_record(loss, model):
+    with pytest.warns(RuntimeWarning, match="In its latest steps"):
+        tracker = run(
+            lambda m, x, y, i: loss(m(x), y, i >= CHANGE).backward(), STEPS, model(), every=[]
+        )
+    assert marked(tracker) == [False, True]
+
+
+def test_it_marks_a_record_that_is_asked_for_under_accumulation_and_after_an_evaluation():
+    torch.manual_seed(0)
+    model, batches = with_dropout(), DataLoader(TensorDataset(X, Y), 8, shuffle=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    with (
+        pytest.warns(RuntimeWarning, match="In its latest steps"),
+        sgd.track(model, optimizer, F.cross_entropy, batches, callbacks=[], every=[]) as tracker,
+    ):
+        for epoch in range(12):
+            model.train()
+            for index, (x, y) in enumerate(batches):
+                (LATE["temperature"](model(x), y, epoch == 11) / 2).backward()
+                if index % 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
+            model.eval()
+            tracker.measure()
+    assert marked(tracker) == [False] * 12 + [True]
+
+
+@pytest.mark.parametrize("steps", range(STEPS - 8, STEPS))
+def test_a_loss_that_was_passed_may_change_at_any_of_the_last_steps(steps):
+    settings = SimpleNamespace(on=False)
+
+    def loss_fn(out, y):
+        return LATE["temperature"](out, y, settings.on)
+
+    def body(model, x, y, index):
+        settings.on = index >= STEPS - 9
+        loss_fn(model(x), y).backward()
+
+    with warnings.catch_warnings(action="error"):
+        assert not any(marked(run(body, steps, loss_fn=loss_fn, every=[])))
+
+
+def test_a_batch_that_the_loop_overwrites_and_an_evaluation_with_gradients_are_no_change():
+    buffer = torch.empty_like(X[:16])
+
+    def overwrites(model, x, y, index):
+        plain(model, buffer.copy_(x), y).backward()
+        x.zero_()
+
+    def evaluates(model, x, y, index):
+        for _ in range(2 * (index > 100)):
+            model(X[:16])
+        loss = plain(model, x, y)
+        model(X[16:32])
+        loss.backward()
+
+    for body in (overwrites, evaluates):
+        with warnings.catch_warnings(action="error"):
+            assert not any(marked(run(body, STEPS, with_dropout(), every=[])))
