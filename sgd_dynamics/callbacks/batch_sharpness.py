@@ -39,8 +39,9 @@ def batch_sharpness(context: Context, update: Update, confirming: bool) -> Estim
     return found
 
 
-def _mean(quotients: list[float], exact: bool) -> Estimate:
+def _mean(quotients: list[float], full_batch: bool) -> Estimate:
     mean, count = sum(quotients) / len(quotients), len(quotients)
+    exact = full_batch and count == 1
     stderr = 0.0 if exact else math.sqrt(scatter(mean, [1] * count, quotients) / count)
     return skewed(Estimate(mean, stderr))
 

@@ -239,7 +239,7 @@ class Context:
             return self.estimator
         accuracy = self.accuracy if self.setting.fresh else None
         seed = derive_seed(self.seed, self.step)
-        return RoundTraces(self.objective, self.objective_on, self.setting.n, accuracy, seed)
+        return RoundTraces(self.objective, self.objective_on, self.population, accuracy, seed)
 
     def _solving(self, vector_tol: VectorTol) -> "Context":
         return self.uniform if vector_tol else self

@@ -44,7 +44,6 @@ class Pool:
         # More of a stream that drifts would be no better a sample.
         self._exhausted = objective.n >= population or math.isnan(self._design.effect)
         self._varies = varies(objective)
-        self._shares_noise = not objective.sharded and objective.chunks.survey.shares_noise
         self._scores = torch.zeros(0, len(Scores._fields), dtype=torch.float64, device="cpu")
         self._scaled: Scores | None = None
         self.loss = self._loss()
@@ -160,6 +159,7 @@ class Pool:
         mixed = mixed and objective.separable and not self._has_kinds
         count = max(math.ceil(size / batch_size), 1 if mixed else DRAWN_BATCHES)
         many = min(SHARED_DRAWS, SHARED_EXAMPLES // batch_size) * self._has_kinds
+        count = max(count, SHARED_DRAWS * self.examples.shares_draws)
         self.grow(4 * max(count * batch_size, SHARED_EXAMPLES * self._has_kinds))
         count = max(count, many, self._shared_draws)
         examples = self.batches(batch_size, 0, count, generator, spread=effect > 1)
@@ -177,7 +177,7 @@ class Pool:
     @cached_property
     def _shared_draws(self) -> int:
         """How many draws of noise a sample needs, if one draw serves a whole batch."""
-        if not self._shares_noise:
+        if not self._objective.shares_noise:
             return 0
         objective, generator = self._objective, torch_generator(0, device=self._objective.device)
         batch = replace(objective.examples, batches=objective.examples.groups()[:1])
@@ -207,7 +207,7 @@ class Pool:
             table = self._scan(lambda out: torch.cat([out.losses(size), score(out)], dim=1), 2)
             losses = Terms(objective.factor * table[:, 0], table[:, 1].cumsum(0).long())
             self._scores = table[:, 2:]
-        elif self._shares_noise:
+        elif self._objective.shares_noise:
             groups = objective.examples.groups()
             draws = list(islice(cycle(groups), max(len(groups), 2 * SHARED_DRAWS)))
             many = objective.part(replace(objective.examples, batches=draws), 0)

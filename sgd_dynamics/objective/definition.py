@@ -117,6 +117,11 @@ class Definition:
         return self._survey.noisy
 
     @property
+    def shares_noise(self) -> bool:
+        """Whether one draw of that noise serves a whole batch."""
+        return self._survey.shares_noise
+
+    @property
     def first_draw(self) -> int:
         """The number of the draw of noise that its first pass takes."""
         return self._snapshot.first_draw
@@ -160,7 +165,11 @@ class Definition:
 
     def subset(self, indices: Tensor) -> Self:
         """The objective of these examples alone."""
-        return self._with(examples=self.examples.take(torch.as_tensor(indices).cpu()))
+        return self.on(self.examples.take(torch.as_tensor(indices).cpu()))
+
+    def on(self, examples: Examples) -> Self:
+        """The objective of other examples of the same kind."""
+        return self._with(examples=examples)
 
     def unfused(self) -> Self:
         """In plain operations, as ∇³L needs: the fused norms have only two derivatives in θ."""

@@ -16,6 +16,7 @@ from sgd_dynamics.samplers import Incremental, SingleShuffle
 
 # A last step that lacks this share of an epoch is worth a word.
 SHORT_STEP = 0.05
+FEWEST_DRAWS = 24
 NUDGE, NOTICEABLE = 1e-5, 0.05
 ENDS_SHORT = "An epoch ends on a short step. The values are those of a full step."
 ON_A_KINK = (
@@ -26,11 +27,12 @@ ON_A_KINK = (
 
 def doubts(context: Context, record: Record) -> Iterator[str]:
     objective = context.objective
-    one_draw = objective.noisy and context.setting.full_batch and not objective.sharded
-    if one_draw and objective.chunks.survey.shares_noise:
+    shared = objective.examples.shares_draws or (objective.shares_noise and not context.sampled)
+    if shared and (draws := len(objective.examples.groups())) < FEWEST_DRAWS:
         yield (
-            "One draw of the model's noise serves all the data, so the values are those of that "
-            "draw, and their errors do not show how others differ."
+            "The augmentation or the model's noise is drawn once for a whole batch, and the "
+            f"measured batches number only {draws}. So the errors can be far too small. Leave "
+            "examples= at its default, or train with smaller batches."
         )
     unconverged = any(key.endswith("converged") and not value for key, value in record.items())
     if unconverged and (flaw := context.objective.flaw):

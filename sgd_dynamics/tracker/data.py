@@ -11,7 +11,6 @@ import torch
 from torch.utils.data import DataLoader
 
 from sgd_dynamics.arguments import whole_number
-from sgd_dynamics.estimation.sample import FEWEST_BATCHES
 from sgd_dynamics.objective import Examples
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.evenness import design_effect, drifts
@@ -30,11 +29,12 @@ from sgd_dynamics.objective.data.outliers import (
     stored_columns,
 )
 from sgd_dynamics.objective.data.pool import Pool
-from sgd_dynamics.run.history import SCOPE
 from sgd_dynamics.stability import Setting
 
 AUTO_EXAMPLES = 2048
-ENOUGH_DRAWS = 32  # of an augmentation that serves a whole batch
+# So many draws of an augmentation that serves a whole batch are measured, if they hold no more
+# than so many examples.
+DRAWS, MOST_IN_DRAWS = 48, 2**17
 # More examples than the measured ones are read only as far as they fit in this much memory.
 MOST_BYTES = 2 * 2**30
 STREAM = "stream of unknown length"
@@ -114,6 +114,7 @@ class TrainingData:
         if self._outliers:
             self.examples = self.pool(MOST_WITH_OUTLIERS)
         self._measure_a_full_batch_whole()
+        self._fixed = not (examples is None or examples == "auto")
 
     def is_current(self) -> bool:
         """Whether this rank's source still gives the examples that were read."""
@@ -190,15 +191,7 @@ class TrainingData:
             )
         elif source.unread:
             notes.append("The stream goes on past the reading limit. What was read does not drift.")
-        batches = math.ceil(self.examples.population / (self.examples.batch_size or 1))
-        # Among very few batches, it cannot be seen whether their examples share a draw.
-        shared = self.examples.design_effect > 1 or batches < FEWEST_BATCHES
-        if self.examples.augmented and shared and batches < ENOUGH_DRAWS:
-            notes.append(
-                f"{SCOPE}one draw of the random augmentation on each batch, and an epoch has only "
-                f"{batches}. If it draws once for a whole batch, the errors can be far too small."
-            )
-        elif self.examples.augmented:
+        if self.examples.augmented and not self.measured().shares_draws:
             notes.append("The errors allow for measuring one draw of the random augmentation.")
         if self._outliers and len(self.examples) < self.examples.population:
             notes.append(
@@ -246,11 +239,27 @@ class TrainingData:
 
     def pool(self, limit: int) -> Examples:
         """Whole batches of up to `limit` examples, which begin with the measured ones."""
-        measured = len(self.examples)
-        limit = min(limit, measured * MOST_BYTES // max(self.examples.nbytes, 1))
+        measured, limit = len(self.examples), min(limit, self._most)
         if limit <= measured or measured >= self.examples.population:
             return self.examples
         return self._pool.sample(limit)
+
+    def measured(self, limit: int | None = None, shares_noise: bool = False) -> Examples:
+        """`examples` or their `pool`, but with enough draws of what a whole batch shares.
+
+        Samples draw the model's noise anew, so if it `shares_noise`, only fixed data is repeated.
+        """
+        repeats = shares_noise and self._ranks == 1 and not (self.streams or self.setting("").fresh)
+        if self._fixed or not (repeats or self._pool.shares_draws):
+            examples = self.examples if limit is None else self.pool(limit)
+            return replace(examples, shares_draws=True) if self._pool.shares_draws else examples
+        size = self.examples.batch_size or len(self.examples)
+        wanted = min(max(DRAWS * size, limit or 0), MOST_IN_DRAWS, self._most)
+        return self._pool.draws(math.ceil(max(wanted, len(self.examples)) / size))
+
+    @property
+    def _most(self) -> int:
+        return len(self.examples) * MOST_BYTES // max(self.examples.nbytes, 1)
 
     @property
     def _endless(self) -> bool:

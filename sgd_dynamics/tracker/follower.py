@@ -188,6 +188,7 @@ class Follower(Measurer):
         if self._take_over(notes or []) or self.step == 0 or not self.run.records:
             with buffers_set(self._loss.model, self.check.first_buffers):
                 self.measure(self._moment(), final=not self.check.may_reach_back)
+            self._schedule.fit(self.run.setting, self._loss.measured)
             if not self.check.settled:
                 self._checked(self._require_finite, optimizer)
         else:

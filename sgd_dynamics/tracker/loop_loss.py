@@ -92,6 +92,7 @@ class LoopLoss:
         self.described: dict[str, Any] = {}  # Fields of the setting that the data cannot tell.
         self.sources: tuple[Any, ...] = ()  # the objects that the data is read through
         self.keeps_workers = False
+        self.measured = 0  # examples at the latest measurement, with each draw of one counted
         self.batch_sampler: Any = None  # of the loader that was passed, if it is one
         self._changed = self.moved = False
         self._first_habits = self.habits
@@ -231,7 +232,11 @@ class LoopLoss:
     def objective(self, modes: tuple[bool, ...] | None, limit: int | None = None) -> Objective:
         """On the measured subset, or on up to `limit` examples that contain it."""
         objective = self._objective(modes, limit)
+        examples = self.data.measured(limit, objective.shares_noise)
+        if len(examples) != objective.n:
+            objective = objective.on(examples)
         if limit is None:
+            self.measured = objective.n
             self.redefinition.see(self._like, objective, self.groups[0])
             self._like = objective.rescaled(1)  # This copy holds no graphs.
         return objective if self.factor == 1 else objective.rescaled(self.factor)
@@ -291,7 +296,7 @@ class LoopLoss:
         return Objective(
             self.model,
             self.loss_fn,
-            self.data.examples if limit is None else self.data.pool(limit),
+            self.data.measured(limit),
             modes=modes,
             per_batch=True,
             outside=self.outside,

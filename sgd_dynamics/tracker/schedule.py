@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -26,10 +27,13 @@ class Schedule:
         self.next_step, self.spikes_measured = math.inf, 0
         self.spike_step: float | None = None
         self._follow_ups: list[int] = []
+        self._measured = 0
         self.fit(setting)
 
-    def fit(self, setting: Setting) -> None:
-        """Lay the grid out for a run of these sizes."""
+    def fit(self, setting: Setting, measured: int = 0) -> None:
+        """Lay the grid out for a run of these sizes. More examples may have to be `measured`."""
+        self._measured = measured or self._measured
+        setting = replace(setting, examples=max(setting.examples, self._measured))
         accuracy = self._accuracy if setting.fresh else None
         self.after = make_grid(self._every, setting, self._model, accuracy)
 
@@ -55,11 +59,13 @@ class Schedule:
             self.next_step = self.spike_step = step
 
     def state_dict(self) -> dict[str, Any]:
-        return {"spikes_measured": self.spikes_measured, "follow_ups": list(self._follow_ups)}
+        state = {"spikes_measured": self.spikes_measured, "follow_ups": list(self._follow_ups)}
+        return state | {"measured_examples": self._measured}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.spikes_measured = state.get("spikes_measured", 0)
         self._follow_ups = state.get("follow_ups", [])
+        self._measured = state.get("measured_examples", 0)
 
 
 def _near_an_unconfirmed_edge(run: Run) -> bool:

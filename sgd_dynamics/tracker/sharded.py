@@ -68,8 +68,7 @@ class ShardedLoss(LoopLoss):
         return ShardedForwardLoss(self._passes(modes, self.is_sum), self.factor)
 
     def _rounds(self, limit: int | None) -> Rounds:
-        examples = self.data.examples if limit is None else self.data.pool(limit)
-        return Rounds.dealt(examples, self.ranks)
+        return Rounds.dealt(self.data.measured(limit), self.ranks)
 
     def _passes(self, modes: tuple[bool, ...] | None, is_sum: bool) -> Passes:
         program = Program(plain_module(self.model), self.loss_fn, self.options["forward"])

@@ -262,9 +262,10 @@ def test_a_mask_on_the_weights_is_drawn_for_each_batch():
     whole, _ = tracker_of(model, (x, target), F.mse_loss)
     with whole:
         whole.measure()
-    assert "One draw" in whole.run.doubts[0] and not tracker.run.doubts
     moments = (x.T @ x).double() / 256  # The mask doubles the diagonal, on average.
-    require_right(tracker, 2 * torch.linalg.eigvalsh(moments + moments.diag().diag())[-1].item())
+    for one in (tracker, whole):
+        require_right(one, 2 * torch.linalg.eigvalsh(moments + moments.diag().diag())[-1].item())
+        assert not one.run.doubts
 
 
 def test_a_factor_that_keeps_changing_is_followed():

@@ -384,16 +384,3 @@ def test_a_loop_that_breaks_off_a_fixed_order_of_augmented_data(taken):
                 plain(model, *batch).backward()
                 optimizer.step()
     assert set(marked(tracker)) == {taken < 16}
-
-
-@pytest.mark.parametrize(("size", "few"), [(256, True), (64, True), (4, False)])
-def test_few_draws_of_an_augmentation_that_a_batch_shares_open_the_verdict(size, few):
-    def prepare(batch):
-        return batch[0] * random.choice([1, 1, 1, 1, 3]), batch[1]
-
-    optimizer = torch.optim.SGD((model := network()).parameters(), 0.05)
-    options = {"batch_size": size, "prepare": prepare, "callbacks": []}
-    with sgd.track(model, optimizer, F.cross_entropy, (X, Y), **options) as tracker:
-        plain(model, *prepare((X[:size], Y[:size]))).backward()
-        optimizer.step()
-    assert str(tracker.summary()).startswith("The values are for one draw") == few

@@ -17,6 +17,7 @@ from sgd_dynamics.objective.data.trees import tensors
 
 FALSE_ALARMS = 1e-3  # the chance that evenly mixed data fails a test
 STRETCHES, DRIFT_PIECES = 4, 64  # With far fewer pieces, no drift would be significant.
+TOGETHER = 4  # A ratio of variances that 16 draws of 16 rows reach by chance once in a million.
 SLICES, KIND_ROWS = 4, 8
 
 
@@ -45,6 +46,24 @@ def design_effect(batches: Sequence[Batch]) -> float:
     table = table[:, :, _differ(list(table))]
     effects = size * table.mean(1).var(0, ddof=1) / table.var((0, 1))
     return float(np.clip(effects.max(initial=1), 1, size))
+
+
+def vary_together(table: Tensor) -> bool:
+    """Whether a draw moves all rows alike in some column of (draws, rows, columns)."""
+    moves = table - table.mean(0)
+    rounding = 1e-10 * table.square().mean((0, 1))
+    between, within = table.shape[1] * moves.mean(1).var(0), moves.var(1).mean(0)
+    return bool((between > TOGETHER * within + rounding).any())
+
+
+def reads_vary_together(reads: Sequence[Batch]) -> bool:
+    """For the same examples under several draws, which may even decide the shapes."""
+    for column in zip(*map(_numeric, reads), strict=False):
+        if len({tensor.shape for tensor in column}) > 1:
+            return True
+        if len(column[0]) > 1 and vary_together(torch.stack([*map(row_statistics, column)])):
+            return True
+    return False
 
 
 def by_kind(batches: Sequence[Batch]) -> Tensor:

@@ -25,7 +25,8 @@ class Examples:
     `groups` cuts into batches of `batch_size`. The variance of a mean over them is `design_effect`
     times that over a uniform draw: above 1 for whole batches of like examples, and infinite for the
     beginning of a stream that drifts. If `mixed`, the loop groups them into batches at random.
-    If `augmented`, they are one draw of examples that are others at each reading.
+    If `augmented`, they are one draw of examples that are others at each reading. With
+    `shares_draws`, each batch has a draw of its own, and an example may be in several.
     `recollated` are the same few as they lie in a batch and as they come alone, if that differs.
     """
 
@@ -36,6 +37,7 @@ class Examples:
     design_effect: float = 1.0
     mixed: bool = False
     augmented: bool = False
+    shares_draws: bool = False
     recollated: tuple[Batch, Batch] | None = None
 
     def __len__(self) -> int:

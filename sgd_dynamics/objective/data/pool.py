@@ -11,19 +11,21 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 
 from sgd_dynamics.objective.collectives import all_reduce, gather
 from sgd_dynamics.objective.data.batch import Batch
-from sgd_dynamics.objective.data.evenness import design_effect
+from sgd_dynamics.objective.data.evenness import design_effect, reads_vary_together
 from sgd_dynamics.objective.data.examples import NO_EXAMPLES, Examples, source_of, usual_size
 from sgd_dynamics.objective.data.loader import WEIGHTED, Reading
 from sgd_dynamics.objective.data.seeded_reads import Seeder, on_copy
 from sgd_dynamics.objective.data.sources import Indexed, fitting
 from sgd_dynamics.objective.data.trees import equal, map_tensors, tensors
 from sgd_dynamics.samplers import Incremental
+from sgd_dynamics.seeds import derive_seed
 
 TRIAL_BATCHES, REREADS, SMALL_READS = 4, 3, 64
+SHARING_ROWS, SHARING_READS = 64, 16
 COMPARED_EXAMPLES = 128  # of data that code has to read. Tensors are compared whole.
 
 
@@ -59,6 +61,8 @@ class Pool:
         self._groups: dict[int, Batch] = {}
         self._first_read: dict[int, Batch] = {}  # A stream's first batches, before `prepare`
         self._samples: dict[int | None, Examples] = {}
+        self._epochs: list[list[Batch]] = []  # after the first, under other draws
+        self._several: dict[int, Examples] = {}
 
     def sample(self, limit: int | None) -> Examples:
         """Whole batches of up to `limit` examples, or all. It is never less than the first one."""
@@ -73,6 +77,51 @@ class Pool:
                 recollated=self._recollated,
             )
         return self._samples[limit]
+
+    def draws(self, count: int) -> Examples:
+        """About so many batches. Past the data's end, whole epochs are read under other draws."""
+        examples = self.sample(count * (self.batch_size or 1))
+        groups = self._whole(examples.groups())
+        ended = not self.source.choose(None)[len(examples.groups()) :]
+        epochs = math.ceil(count / len(groups)) if ended else 1
+        while len(self._epochs) < epochs - 1:
+            turn = len(self._epochs) + 1
+            seed = derive_seed(self._seed, turn)
+            source = source_of(self.reading, seed, self.source.mixed, self._device)
+            raw = source.read(numbers := source.choose(None))
+            later = [turn * len(numbers) + number for number in numbers]
+            self._epochs.append(self._whole(self._prepared(raw, later)))
+        groups += [group for epoch in self._epochs[: epochs - 1] for group in epoch]
+        if len(groups) not in self._several:
+            population = max(examples.population, sum(group.size for group in groups))
+            self._several[len(groups)] = replace(
+                Examples.of(groups, population, self.batch_size),
+                design_effect=max(2.0, groups[0].size),
+                mixed=self.source.mixed,
+                augmented=True,
+                shares_draws=True,
+            )
+        return self._several[len(groups)]
+
+    def _whole(self, groups: list[Batch]) -> list[Batch]:
+        """Random batches stand for the data as well without the short one."""
+        return [g for g in groups if g.size == groups[0].size or not self.source.mixed]
+
+    @cached_property
+    def shares_draws(self) -> bool:
+        """Whether the augmentation draws something once for a whole batch, as mixup does."""
+        source, reading = self.source, self.reading
+        singly = reading.items == "examples" and reading.collate in (None, default_collate)
+        if not self.augments or (singly and not self._prepare):
+            return False
+        if self._draws == "batches":
+            return True
+        assert isinstance(source, Indexed)
+        for rows in (SHARING_ROWS, source.sizes[0]):
+            with suppress(Exception):  # It may take only batches of the loop's size.
+                raw = source.firsts(rows, SHARING_READS)
+                return reads_vary_together(self._prepared(raw, range(SHARING_READS)))
+        return False
 
     @property
     def augments(self) -> bool:
@@ -104,7 +153,7 @@ class Pool:
         """
         with suppress(Exception):  # It may take only batches of the loop's size.
             series = [
-                self._prepared(one.pairs(SMALL_READS), range(first, first + SMALL_READS))
+                self._prepared(one.firsts(2, SMALL_READS), range(first, first + SMALL_READS))
                 for one, first in ((source, 0), (source.reseeded(), SMALL_READS))
             ]
             return not all(equal(a.data, b.data) for a, b in zip(*series, strict=True))

@@ -151,11 +151,12 @@ class Indexed:
         parts = [self._parts[0][:half], self._parts[-1][:half]]
         return self._read_parts([torch.cat(parts), *parts])
 
-    def pairs(self, count: int) -> list[Batch]:
-        """The first two examples as a batch, read so many times."""
+    def firsts(self, size: int, count: int) -> list[Batch]:
+        """The first examples as a batch, read so many times."""
         if self._reading.items == "batches":
-            return [self.read([0])[0].take(slice(2))] * count
-        return self._read_parts([self._parts[0][:2]] * count)
+            (first,) = self.read([0])
+            return [first.take(slice(size)) if size < first.size else first] * count
+        return self._read_parts([self._parts[0][:size]] * count)
 
     def _read_parts(self, parts: list[Tensor]) -> list[Batch]:
         other = copy.copy(self)

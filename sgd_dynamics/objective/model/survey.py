@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sgd_dynamics import torch_private
 from sgd_dynamics.objective.data.batch import Batch, merge
+from sgd_dynamics.objective.data.evenness import TOGETHER, vary_together
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.data.layout import Layout, candidates
 from sgd_dynamics.objective.data.trees import tensors
@@ -191,7 +192,11 @@ def _shares_noise(snapshot: Snapshot, probe: Batch, layouts: list[Layout | None]
         return True  # The draw even decides the shapes.
     table = torch.stack(draws)
     rounding = 1e-10 * table.square().mean((0, 1)).sum()
-    return bool(COPIES * table.mean(1).var(0).sum() > 4 * table.var(1).mean(0).sum() + rounding)
+    if COPIES * table.mean(1).var(0).sum() > TOGETHER * table.var(1).mean(0).sum() + rounding:
+        return True
+    # One level for each example's own noise leaves their mean alone.
+    distances = (table - table.mean((0, 1))).square().sum(2, keepdim=True)
+    return vary_together((distances + rounding) ** 0.25)
 
 
 def _bends_in_a_statistic(snapshot: Snapshot, plain: Trial, other: Batch) -> bool:

@@ -49,6 +49,10 @@ class ShardedObjective(Objective):
         return self.passes.traits.noisy
 
     @property
+    def shares_noise(self) -> bool:
+        return False
+
+    @property
     def interacting(self) -> bool:
         return self.passes.interacting
 

@@ -26,8 +26,8 @@ class Rounds(Examples):
     def dealt(cls, examples: Examples, ranks: int) -> "Rounds":
         size = ranks * (examples.batch_size or len(examples))
         rounds = _dealt(examples.groups(), ranks)
-        effect = examples.design_effect
-        return cls(rounds, examples.population, size, examples.given, effect, ranks=ranks)
+        kept = "population", "given", "design_effect", "augmented", "shares_draws"
+        return cls(rounds, batch_size=size, ranks=ranks, **{k: getattr(examples, k) for k in kept})
 
     @property
     def loop_batches(self) -> list[Batch]:

@@ -1,0 +1,76 @@
+"""Where one random draw serves a whole batch, the values are means over many draws."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+
+import sgd_dynamics as sgd
+
+N, D = 250, 4
+X = torch.randn(N, D, generator=torch.Generator().manual_seed(0)) * torch.tensor([2, 1, 1, 1])
+Y = X.sum(1, keepdim=True)
+MOMENT = X.double().T @ X.double() / N
+
+
+def scaled(batch):
+    return batch[0] * random.choice([1, 1, 1, 1, 3]), batch[1]
+
+
+def blurred(batch):
+    return batch[0] + 4 * torch.rand(()) * torch.randn_like(batch[0]), batch[1]
+
+
+# The Hessian of a linear model's squared error is twice the inputs' second moment.
+CHANGES = {
+    "scaled": (scaled, 2 * 2.6 * MOMENT),
+    "blurred": (blurred, 2 * MOMENT + torch.eye(D) * 32 / 3),
+}
+
+
+def tracked(change, way, size, **options):
+    torch.manual_seed(0)
+    random.seed(0)
+    model = nn.Linear(D, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    collate = (lambda rows: change(default_collate(rows))) if way == "collator" else None
+    loader = DataLoader(TensorDataset(X, Y), size, shuffle=way != "in order", collate_fn=collate)
+    if way == "forward":
+        options["forward"] = lambda m, batch: (m(change(batch)[0]), batch[1])
+    elif not collate:
+        options["prepare"] = change
+    options.setdefault("callbacks", [sgd.callbacks.HessianEigenvalues(1)])
+    with sgd.track(model, optimizer, F.mse_loss, loader, **options) as tracker:
+        batch = next(iter(loader))
+        x, y = batch if collate else change(batch)
+        F.mse_loss(model(x), y).backward()
+        optimizer.step()
+    return tracker
+
+
+@pytest.mark.parametrize("size", [N, 100])
+@pytest.mark.parametrize("way", ["prepare", "in order", "collator", "forward"])
+@pytest.mark.parametrize("name", CHANGES)
+def test_the_top_eigenvalue_is_that_of_the_mean_over_draws(name, way, size):
+    change, hessian = CHANGES[name]
+    tracker = tracked(change, way, size)
+    right, record = float(torch.linalg.eigvalsh(hessian)[-1]), tracker.records[-1]
+    error = record["hessian/lambda_1_stderr"]
+    assert abs(record["hessian/lambda_1"] - right) < 3 * error < right
+    assert not tracker.run.doubts and tracker.run.setting.n == N
+
+
+@pytest.mark.parametrize("way", ["prepare", "forward"])
+def test_a_small_fixed_subset_is_kept_and_the_verdict_warns(way):
+    tracker = tracked(scaled, way, 50, examples=100)
+    assert len(tracker.examples) == 100 and "number only 2" in tracker.run.doubts[0]
+
+
+def test_noise_for_each_example_is_drawn_once():
+    seen = []
+    callbacks = [lambda context: seen.append(context.objective.n)]
+    tracked(lambda b: (b[0] + torch.randn_like(b[0]), b[1]), "prepare", N, callbacks=callbacks)
+    assert seen == [N, N]
