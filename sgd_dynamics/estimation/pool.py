@@ -30,7 +30,7 @@ DRAWN_BATCHES = 6  # in a sample whose error is taken from whole batches
 SHARED_DRAWS, SHARED_EXAMPLES = 24, 4096
 # The same where a rare draw has so many times the usual curvature.
 STEEP_DRAWS, STEEP = 144, 3.0
-LOSS_PARTS = 32
+LOSS_PARTS, LOSS_DRAWS = 32, 192
 
 
 class Pool:
@@ -46,6 +46,7 @@ class Pool:
         self._varies = varies(objective)
         self._scores = torch.zeros(0, len(Scores._fields), dtype=torch.float64, device="cpu")
         self._scaled: Scores | None = None
+        self._has_rare_draw = False
         self.loss = self._loss()
 
     @property
@@ -179,6 +180,8 @@ class Pool:
         """How many draws of noise a sample needs, if one draw serves a whole batch."""
         if not self._objective.shares_noise:
             return 0
+        if self._has_rare_draw:
+            return STEEP_DRAWS
         objective, generator = self._objective, torch_generator(0, device=self._objective.device)
         batch = replace(objective.examples, batches=objective.examples.groups()[:1])
         signs = random_signs((objective.dim,), objective.theta, generator)
@@ -209,10 +212,15 @@ class Pool:
             self._scores = table[:, 2:]
         elif self._objective.shares_noise:
             groups = objective.examples.groups()
-            draws = list(islice(cycle(groups), max(len(groups), 2 * SHARED_DRAWS)))
+            draws = groups * math.ceil(LOSS_DRAWS / len(groups))
             many = objective.part(replace(objective.examples, batches=draws), 0)
             design = replace(self._design, cells=batch_numbers(many.examples))
-            return skewed(design.read(Sample(many, design).losses()).estimate)
+            losses = Sample(many, design).losses()
+            # Each row holds the same batches, so a draw and not a batch stands out in a column.
+            table = losses.values.abs().view(len(draws) // len(groups), -1)
+            usual = table.median(0).values.clamp(min=table.median())
+            self._has_rare_draw = bool((table > STEEP * usual).any())
+            return skewed(design.read(losses).estimate)
         else:
             losses = Sample(objective, self._design).losses()
         return skewed(self._design.read(losses).estimate)

@@ -23,7 +23,11 @@ class _Fused(Rewrites):
     RULES: ClassVar[dict[Any, str]] = {F.linear: "linear"}
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-        plain = weight.dim() == 2 and (bias is None or bias.dim() == 1) and not input.is_sparse
+        plain = (
+            weight.dim() == 2
+            and (bias is None or bias.dim() == 1)
+            and input.layout == torch.strided
+        )
         if not plain or any(t is not None and t.requires_grad for t in (input, weight, bias)):
             return NotImplemented
         rows = inner_products(input.reshape(-1, input.shape[-1]), weight, bias)

@@ -102,6 +102,15 @@ def test_a_rare_branch_that_is_steep_in_another_direction():
         assert abs(record["hessian/lambda_1"] - expected) < 3 * stderr < 1.5 * expected
 
 
+def test_the_loss_includes_a_draw_that_one_batch_in_thirty_gets():
+    model = Net(lambda m, x: m.body(x.sum(1)) + 30 * (random.random() < 0.03), body=nn.Linear(3, 1))
+    with torch.no_grad():
+        errors = model.body(X.sum(1)) - Y
+    expected = float(0.97 * errors.square().mean() + 0.03 * (errors + 30).square().mean())
+    for record in records(model, F.mse_loss, (X, Y), 12, callbacks=[]):
+        assert abs(record["probe/loss"] - expected) < 3 * record["probe/loss_stderr"]
+
+
 def test_a_rare_term_of_a_model_that_returns_its_loss():
     def forward(model, x, y):
         penalty = model.body.weight.square().sum() * 400 * (random.random() < 0.05)

@@ -27,6 +27,8 @@ def zeros():
 IDLE = {
     "sum to zero": lambda model, output: model.weight.sum(0).square().sum(),
     "a far bound": lambda model, output: 100 * (output - 50).relu().square().mean(),
+    "a factor of zero": lambda model, output: 0.0 * output.square().mean(),
+    "and a second pass": lambda model, output: 0.0 * model(model.latest).square().mean(),
     "nothing": lambda model, output: 0,
 }
 
@@ -34,6 +36,7 @@ IDLE = {
 @pytest.mark.parametrize("name", IDLE)
 def test_a_term_without_a_gradient_opens_the_verdict(name):
     def body(model, x, y, _):
+        model.latest = x
         (F.cross_entropy(output := model(x), y) + IDLE[name](model, output)).backward()
 
     tracker = run(body, steps=4, model=zeros())

@@ -384,3 +384,31 @@ def test_a_loop_that_breaks_off_a_fixed_order_of_augmented_data(taken):
                 plain(model, *batch).backward()
                 optimizer.step()
     assert set(marked(tracker)) == {taken < 16}
+
+
+def test_a_saliency_map_that_is_cleared_before_the_step_is_no_other_data():
+    def body(model, x, y, index):
+        if index % 5 == 0:
+            model((2 * X[:16] + 1).requires_grad_()).max(1).values.sum().backward()
+            model.zero_grad()
+        plain(model, x, y).backward()
+
+    assert run(body, 64).run.notes == []
+
+
+@pytest.mark.parametrize("level", [0.02, 0.3])
+def test_a_loader_with_another_augmentation_opens_the_verdict_of_a_short_run(level):
+    class Other(TensorDataset):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x + level * torch.randn_like(x), y
+
+    optimizer = torch.optim.SGD((model := network()).parameters(), 0.05)
+    passed, own = (DataLoader(kind(X, Y), 16, shuffle=True) for kind in (Jittered, Other))
+    with sgd.track(model, optimizer, F.cross_entropy, passed, callbacks=[]) as tracker:
+        for batch in own:
+            optimizer.zero_grad()
+            plain(model, *batch).backward()
+            optimizer.step()
+    opening = " ".join(str(tracker.summary()).split())[:200]
+    assert ("another augmentation" in opening) == (level != 0.02)

@@ -238,3 +238,19 @@ def test_an_iterator_among_the_loops_variables_is_not_taken_for_a_batch():
     pending = iter(range(3)), "validation"
     run(model, F.cross_entropy, batches, 4)
     assert list(pending[0]) == [0, 1, 2]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("sparse", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
+def test_batches_of_sparse_inputs_are_checked_and_measured(sparse):
+    model, (x, y) = network(), dataset().tensors
+    batches = [(sparse(a), b) for a, b in zip(x.split(16), y.split(16), strict=True)]
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    with sgd.track(model, optimizer, F.cross_entropy, batches, every=4) as tracker:
+        for inputs, targets in 4 * batches:
+            optimizer.zero_grad()
+            (3 * F.cross_entropy(model(inputs), targets)).backward()
+            optimizer.step()
+    expected = top_eigenvalue(model, lambda m, b: 3 * F.cross_entropy(m(b[0]), b[1]), [(x, y)])
+    assert tracker.records[-1]["hessian/lambda_1"] == pytest.approx(expected, rel=2e-3)
+    assert not any(word in str(tracker.summary()) for word in ("Error", "CAUTION"))

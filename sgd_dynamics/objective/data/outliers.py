@@ -26,7 +26,7 @@ def has_outliers(dataset: Any, sample: Examples) -> bool:
     first, *other_shapes = sample.batches
     own = tensors(first.data) if first.divisible and not other_shapes else ()
     columns = (*stored_columns(dataset), *own)
-    real = (t for t in columns if t.is_floating_point() and not t.is_sparse and t.dim())
+    real = (t for t in columns if t.is_floating_point() and t.layout == torch.strided and t.dim())
     return any(is_concentrated(row_norms(t).cpu().double() ** 4, len(sample)) for t in real)
 
 

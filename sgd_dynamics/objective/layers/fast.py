@@ -64,7 +64,11 @@ class FastLayers(Rewrites):
         )
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-        if weight.dim() != 2 or input.is_sparse or (bias is not None and bias.dim() != 1):
+        if (
+            weight.dim() != 2
+            or input.layout != torch.strided
+            or (bias is not None and bias.dim() != 1)
+        ):
             return NotImplemented
         x = input.reshape(-1, input.shape[-1])
         y = self._dense(x, weight, bias)
@@ -72,7 +76,7 @@ class FastLayers(Rewrites):
         return y if input.dim() == 2 else y.view(*input.shape[:-1], len(weight))
 
     def addmm(self, input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Any:
-        if options or input.shape != mat2.shape[1:] or mat1.is_sparse:
+        if options or input.shape != mat2.shape[1:] or mat1.layout != torch.strided:
             return NotImplemented
         y = self._dense(mat1, mat2.T, input)
         self.tap(mat2, y, partial(gradient_rules.linear, mat1, True))

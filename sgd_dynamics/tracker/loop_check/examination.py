@@ -105,6 +105,8 @@ class Examination(Evidence):
         self.matched, theirs = batch, self.last.outline
         if theirs and trial.outline and 0 < len(self.calls) == len(trial.calls):
             self.findings.dormant = theirs.exceeds(trial.outline)
+        elif theirs and trial.outline and len({call.digest for call in self.calls}) == 1:
+            self.findings.dormant = theirs.adds_to(trial.outline)
         if self.first:
             given.require_alike(self, batch, [group.data for group in self.groups])
         if self.groups[0].divisible:
@@ -174,7 +176,7 @@ class Examination(Evidence):
         first = tensors(self.calls[0].inputs)[0]
         keys, shape = set(row_keys(first)), (self.size, *first.shape[1:])
         held = (t for t in tensors_in(self.calls[0].variables) if not t.is_nested)
-        return any(t.shape == shape and keys <= set(row_keys(t)) for t in held)
+        return any(keys and t.shape == shape and keys <= set(row_keys(t)) for t in held)
 
     def _fit_on_whole_batch(self) -> Fit | None:
         """`loss_fn` may leave out the same rows."""

@@ -33,7 +33,8 @@ class Glance:
         self._given: list[Tensor] = []
         self._whole: list[Tensor] = []  # Batches of the usual size, beside fewer rows given.
         self._batches: list[tuple[int, Sequence[Tensor], Sequence[Tensor]]] = []
-        self._handles = [weight.register_hook(self) for weight in loss.trained[-1:]]
+        self._weights = loss.trained[-1:]
+        self._handles = [weight.register_hook(self) for weight in self._weights]
         if tap:
             tap.open(self)
 
@@ -51,6 +52,8 @@ class Glance:
         if running_loss(self._thread) is None:
             return
         self.passes += 1
+        if self._given and self._weights[0].grad is None:  # Any earlier passes were cleared away.
+            self._batches = []
         # A second pass through the same call, as for another head, brings no new examples.
         if self.passes == 1 or (self._tap and (self._given or not self._calls)):
             held = [t for t in tensors_in(variables(self._thread)) if _has_rows(t)]
@@ -76,7 +79,7 @@ class Glance:
         self._tap.close()
         if self.passes == self._calls == 1 and self._whole and (given := self._batches[0][2]):
             keys = set(row_keys(given[0]))
-            self.dropped_rows = any(keys <= set(row_keys(whole)) for whole in self._whole)
+            self.dropped_rows = any(keys and keys <= set(row_keys(whole)) for whole in self._whole)
         return list(filter(None, (Look.at(self._loss, *batch) for batch in self._batches)))
 
 

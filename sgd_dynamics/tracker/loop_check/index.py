@@ -20,7 +20,12 @@ MISTAKEN = 0.02  # of the rows that are found
 
 
 def row_keys(tensor: Tensor, values: int = KEY_VALUES) -> Iterator[int]:
-    """From at most about so many of each row's values, so that little leaves the device."""
+    """From at most about so many of each row's values, so that little leaves the device.
+
+    A sparse tensor has none.
+    """
+    if tensor.layout != torch.strided:
+        return iter(())
     rows = tensor.detach().reshape(len(tensor), -1) if tensor.numel() else tensor
     data = as_bytes(rows[:, :: rows.shape[1] // values | 1]) if tensor.numel() else b""
     width = max(1, len(data) // max(1, len(tensor)))
@@ -82,7 +87,7 @@ class Index:
 
     def may_hold(self, tensor: Tensor, rows: int) -> bool:
         """Whether it has so many rows, of the kind that ours are."""
-        if self.column is None or tensor.is_sparse or tensor.is_nested or not rows:
+        if self.column is None or tensor.layout != torch.strided or tensor.is_nested or not rows:
             return False
         return (tensor.dtype, tensor.shape) == (self._dtype, (rows, *self._shape))
 

@@ -138,6 +138,8 @@ class LaterCheck(FirstCheck):
         notes = [words.AS_PASSED] * changed + [words.ON_AVERAGE] * (
             first.unrepeated and not changed
         )
+        if self._loaders.reads_other_inputs and not self.doubt:
+            notes.insert(0, words.OTHER_SET)
         if (first.dormant or self._pattern.dormant) and not self.doubt:
             notes.insert(0, words.DORMANT)
         if rows := self._loss.habits.rows:

@@ -80,6 +80,10 @@ class Loaders:
         return f"{doubt} Pass the loop's own loader." if doubt else None
 
     @property
+    def reads_other_inputs(self) -> bool:
+        return bool(self._first and self._first.reads == "inputs")
+
+    @property
     def _reads_ours(self) -> bool:
         """An epoch of the loader that was passed holds on to its batch sampler."""
         held = sys.getrefcount(self._loss.batch_sampler) > self._references

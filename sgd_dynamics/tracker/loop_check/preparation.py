@@ -22,7 +22,8 @@ def find(
 ) -> list[float] | None:
     """Some of the factors and shifts that make rows of `theirs` from ours, which are of n."""
     alike = [t for t in ours if t.shape[1:] == theirs.shape[1:] and t.dtype == theirs.dtype]
-    if not (alike and theirs.is_floating_point() and theirs.dim() > 1):
+    dense = theirs.layout == torch.strided and all(t.layout == torch.strided for t in alike)
+    if not (alike and dense and theirs.is_floating_point() and theirs.dim() > 1):
         return None
     known = torch.cat(alike[: max(1, MOST_VALUES // alike[0].numel())])
     keys = set(row_keys(known))

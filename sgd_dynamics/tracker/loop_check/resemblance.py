@@ -86,7 +86,8 @@ def _differences(theirs: list[Tensor], ours: list[Tensor]) -> Tensor:
 
     A second row has that distance's variance if the rows were dealt to the two sides at random.
     """
-    if not (theirs and ours and all(t.dim() and t.numel() for t in (*theirs, *ours))):
+    fit = (t.dim() and t.numel() and t.layout == torch.strided for t in (*theirs, *ours))
+    if not (theirs and ours and all(fit)):
         return torch.zeros(2, WIDTH, device="cpu")
     a, b = (torch.cat(list(map(row_statistics, side)))[:, :WIDTH] for side in (theirs, ours))
     both = torch.cat([a, b])

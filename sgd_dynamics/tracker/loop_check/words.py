@@ -59,6 +59,10 @@ AS_PASSED = (
     "augmentation does, or to take some from other data. That is left out. To include it, pass the "
     "change as prepare=, or as the data a function that draws a batch as the loop does."
 )
+OTHER_SET = (
+    f"{SCOPE}the data as you passed it, but the loop reads a data set with other examples or "
+    "another augmentation. Pass the loop's own loader."
+)
 DORMANT = (
     f"{SCOPE}loss_fn, but the loop's loss has a further penalty or hinge. That was idle in the "
     "steps that were checked, yet can hold much curvature. Unless its factor is 0, put it into "
