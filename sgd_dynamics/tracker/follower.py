@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from sgd_dynamics.callbacks import Callback
 from sgd_dynamics.callbacks.context import START
+from sgd_dynamics.samplers import RandomReshuffle, SingleShuffle
 from sgd_dynamics.tracker.flips import Flips
 from sgd_dynamics.tracker.grid import Every
 from sgd_dynamics.tracker.journal import Journal
@@ -225,6 +226,9 @@ class Follower(Measurer):
                 )
             if not self.check.doubt:
                 self.run.note(f"{change} {FOLLOWED}")
+        if self.check.keeps_its_order and self.run.setting.scheme == RandomReshuffle.name:
+            self.run.setting = replace(self.run.setting, scheme=SingleShuffle.name)
+            self.run.note(words.ONE_ORDER)
         self._mark_doubted()
         if not self.check.may_reach_back:
             self._journal.send()

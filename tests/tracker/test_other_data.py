@@ -412,3 +412,74 @@ def test_a_loader_with_another_augmentation_opens_the_verdict_of_a_short_run(lev
             optimizer.step()
     opening = " ".join(str(tracker.summary()).split())[:200]
     assert ("another augmentation" in opening) == (level != 0.02)
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("kind", [TensorDataset, Jittered])
+def test_a_loop_that_stores_its_first_epoch_has_a_single_shuffle(kind, stored, accumulate):
+    torch.manual_seed(0)
+    optimizer = torch.optim.SGD((model := network()).parameters(), 0.05)
+    loader, frozen = DataLoader(kind(X, Y), 8, shuffle=True), stored and kind is Jittered
+    batches = itertools.cycle(loader) if stored else itertools.chain(*[loader] * 5)
+    warns = pytest.warns(RuntimeWarning, match="first epoch") if frozen else nullcontext()
+    with warns, sgd.track(model, optimizer, F.cross_entropy, loader, callbacks=[]) as tracker:
+        for _ in range(40):
+            optimizer.zero_grad()
+            for batch in itertools.islice(batches, accumulate):
+                (plain(model, *batch) / accumulate).backward()
+            optimizer.step()
+    assert tracker.run.setting.scheme == ("single-shuffle" if stored else "random-reshuffle")
+    assert set(marked(tracker)) == {frozen}
+
+
+def test_a_resumed_run_that_reads_another_loader_is_marked_from_there_on():
+    torch.manual_seed(0)
+    optimizer, state = torch.optim.SGD((model := network()).parameters(), 0.05), None
+    passed, other = (DataLoader(Jittered(X[:n], Y[:n]), 8, shuffle=True) for n in (256, 200))
+    for loader in (passed, other):
+        warns = pytest.warns(RuntimeWarning, match="over 200") if state else nullcontext()
+        options = {"callbacks": [], "every": 16}
+        with warns, sgd.track(model, optimizer, F.cross_entropy, passed, **options) as tracker:
+            if state:
+                tracker.load_state_dict(state)
+            for batch in loader:
+                optimizer.zero_grad()
+                plain(model, *batch).backward()
+                optimizer.step()
+            state = tracker.state_dict()
+    assert marked(tracker) == [False] * 3 + [True] * 2
+
+
+def test_an_augmentation_that_is_switched_on_in_the_data_set_is_followed():
+    class Switched(TensorDataset):
+        level = 0.0
+
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x + self.level * torch.randn_like(x), y
+
+    def body(model, x, y, index):
+        data.level = 0.1 * (index >= 15)
+        plain(model, x, y).backward()
+
+    tracker = run(body, 96, data=(data := Switched(X, Y)), every=32)
+    assert not any(marked(tracker)) and not tracker.run.doubts
+
+
+@pytest.mark.parametrize("blur", [0, 1])
+def test_a_curriculum_in_the_function_that_was_passed_is_no_change_by_the_loop(blur):
+    def batch():
+        x = scale * torch.randn(64, 4)
+        return x, (x[:, 0] > 0).long()
+
+    torch.manual_seed(0)
+    optimizer, scale = torch.optim.SGD((model := network()).parameters(), 0.05), 1.0
+    with sgd.track(model, optimizer, F.cross_entropy, batch, callbacks=[], every=[]) as tracker:
+        for step in range(100):
+            scale = 1 + step / 100
+            x, y = batch()
+            optimizer.zero_grad()
+            plain(model, x + blur * torch.randn_like(x) * (step > 20), y).backward()
+            optimizer.step()
+    assert any("seems to change" in note for note in tracker.run.notes) == blur

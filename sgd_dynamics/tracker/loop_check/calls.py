@@ -1,5 +1,6 @@
 """What is taken down of one step: the model's calls, and each batch's backward passes."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,7 +49,7 @@ class Call:
     def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
         inputs = map_tensors(host_copy, (args, kwargs))
         given = [tensor for tensor in tensors(inputs) if tensor.dim()]
-        digest = hash(tuple(as_bytes(tensor) for tensor in given))
+        digest = hash(tuple(zlib.crc32(as_bytes(tensor)) for tensor in given))
         carried = [t for t in tensors((args, kwargs)) if t.requires_grad]
         probing = any(t.is_leaf for t in carried)
         return cls(inputs, digest, len(given[0]) if given else None, probing, bool(carried))

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from torch.optim import Optimizer
@@ -13,7 +14,7 @@ from sgd_dynamics.tracker.loop_check.census import Look
 from sgd_dynamics.tracker.loop_check.changes import Shape
 from sgd_dynamics.tracker.loop_check.glance import Glance
 from sgd_dynamics.tracker.loop_check.later import OPENING, LaterCheck
-from sgd_dynamics.tracker.loop_check.reseeding import Reseeding
+from sgd_dynamics.tracker.loop_check.repeats import Cycling, Reseeding
 from sgd_dynamics.tracker.loop_check.restarts import Restarts
 from sgd_dynamics.tracker.loop_check.witness import Witness
 from sgd_dynamics.tracker.loop_loss import LoopLoss
@@ -32,6 +33,7 @@ class LoopCheck(LaterCheck):
     def __init__(self, loss: LoopLoss, enabled: bool) -> None:
         super().__init__(loss, enabled)
         self._restarts, self._reseeding = Restarts(loss), Reseeding()
+        self._cycling = Cycling()
         self._glance: Glance | None = None
         self._glanced: list[list[int]] = []  # at the latest check or soon after, and most lately
         self._due = self._awaited = False
@@ -43,12 +45,14 @@ class LoopCheck(LaterCheck):
         self._glance, self._due, self._waiting = None, False, False
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"glanced": self._glanced, "awaited": self._awaited}
+        own = {"glanced": self._glanced, "awaited": self._awaited, "cycling": asdict(self._cycling)}
+        return super().state_dict() | own
 
     def resume(self, state: Mapping[str, Any] | None) -> None:
         super().resume(state)
         if state and self._witness:
             self._glanced, self._awaited = state.get("glanced", []), state.get("awaited", False)
+            self._cycling = Cycling(**state.get("cycling", {}))
 
     def expect(self, step: int, measured: bool, spiked: bool = False) -> None:
         """Call it before the batches of each step, which is `measured` if a record follows it."""
@@ -68,6 +72,7 @@ class LoopCheck(LaterCheck):
         thorough = min(MOST_STEPS, examples // data.rank_batch_size)
         in_a_row = step - self._origin <= max(OPENING, thorough * (not self.doubt))
         in_a_row |= self._pattern.wants(step) or self._resemblance.undecided
+        in_a_row |= self._cycling.wants(step)
         in_a_row |= self._drifts and gap >= max(2, step // 64)
         in_a_row |= bool(self.doubt and self._agreeing)
         # Either may only mean that the data has changed, which a check finds out.
@@ -122,6 +127,11 @@ class LoopCheck(LaterCheck):
         `refresh` reads the data again and says whether it has changed, which may explain a step.
         """
         self._glanced = self._glanced[-1:]
+        self._cycling.see(step, self._witness.portions if self._witness else (), self._loss)
+        if self.keeps_its_order and (
+            self._loss.data.examples.augmented or not self._loss.is_divisible
+        ):
+            self.doubt_all(words.CYCLES)
         return self._judge(step, optimizer, refresh)
 
     def end_step(self, step: int) -> None:
@@ -137,6 +147,11 @@ class LoopCheck(LaterCheck):
             self._take_looks(step, seen[0][2])
         if self._loss.together and (glance or watched):  # Only then do the ranks talk anyway.
             self._awaited = any(gather(self._rhythm.awaits(step + 1)))
+
+    @property
+    def keeps_its_order(self) -> bool:
+        """Whether each epoch has the first one's batches, though the loader shuffles."""
+        return self._cycling.found
 
     @property
     def _takes_whole_batches(self) -> bool:

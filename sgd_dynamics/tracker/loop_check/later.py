@@ -19,7 +19,7 @@ from sgd_dynamics.tracker.loop_check.handmade import Favour, Grouping, matters
 from sgd_dynamics.tracker.loop_check.index import index_of
 from sgd_dynamics.tracker.loop_check.loaders import Loaders
 from sgd_dynamics.tracker.loop_check.pattern import IN_A_ROW, Pattern
-from sgd_dynamics.tracker.loop_check.resemblance import Resemblance
+from sgd_dynamics.tracker.loop_check.resemblance import BURST, Resemblance
 from sgd_dynamics.tracker.loop_check.rhythm import Kind, Rhythm
 from sgd_dynamics.tracker.loop_check.switches import Switches
 from sgd_dynamics.tracker.loop_check.tail import Tail
@@ -65,7 +65,7 @@ class LaterCheck(FirstCheck):
     def state_dict(self) -> dict[str, Any]:
         state = {name.lstrip("_"): getattr(self, name) for name in _PLAIN}
         state |= {"first": self._first and asdict(self._first), "odd": list(map(tuple, self._odd))}
-        state["switched"] = self._switches.found
+        state |= {"switched": self._switches.found, "loaders": self._loaders.state_dict()}
         parts: dict[str, Any] = {
             "habits": self._loss.habits,
             "census": self._census,
@@ -94,6 +94,7 @@ class LaterCheck(FirstCheck):
         self._tally = Tally(**state.get("tally", {"done": True}))
         self._switches = Switches(self._loss, enabled=False)
         self._switches.found = state.get("switched", False)
+        self._loaders.load_state_dict(state.get("loaders", {}))
         self._pattern = Pattern(**state.get("pattern", {}))
         self._resemblance = Resemblance(**state.get("resemblance", {}))
         self._tail = Tail(**state.get("tail", {}))
@@ -193,21 +194,16 @@ class LaterCheck(FirstCheck):
             findings = examine()
         self._witness.rest()
         self._checked_at = step
-        if self._counted is not self._loss.data:  # It was read again.
-            self._counted = self._loss.data
-            self._census.restart()
-            other_loader = self._loaders.changed = None
-            self._tally = Tally(done=step - self._origin > OPENING)
-            self._coverage.restart(step)
-            self._resemblance = Resemblance(unlike=self._resemblance.unlike)
+        if self._counted is not self._loss.data:
+            self._take_new_data(step)
+            other_loader = None
         self._take_looks(step, findings.looks)
         odd, self._odd, change = self._odd, [], None
         agreed = not self.doubt and self.agreed_at == step - 1
         doubt = self._pattern.see(step, self._first, findings, self._census, agreed)
         examples = self._loss.data.examples
         self._pattern.see_targets(findings, Shape.measured(self._loss).size, examples)
-        independent = self._loss.setting().replacement and not self._loss.data.is_sorted
-        self._resemblance.see(findings, len(examples) / examples.design_effect, step * independent)
+        self._see_resemblance(step, findings, refresh)
         if self._grouping.shows_in_the_loss(findings.regrouped):
             self.doubt_all(words.GROUPED)
         doubt = self._lasting_doubt() or doubt or self._resemblance.doubt
@@ -225,6 +221,27 @@ class LaterCheck(FirstCheck):
         elif findings.examined:
             change = self._compare_shape(step, Shape.seen(findings, self._first, self._loss), odd)
         return change
+
+    def _take_new_data(self, step: int) -> None:
+        """It was read again, so what the steps lacked of the old says nothing."""
+        self._counted, self._loaders.changed = self._loss.data, None
+        self._census = Census() if self._counted.examples.augmented else self._census
+        self._census.restart()
+        self._tally = Tally(done=step - self._origin > OPENING)
+        self._coverage.restart(step)
+        if not self._resemblance.burst:  # That began on fresh data, and is short.
+            self._resemblance = Resemblance(unlike=self._resemblance.unlike)
+
+    def _see_resemblance(self, step: int, findings: Findings, refresh: Callable[[], bool]) -> None:
+        """Steps may be unlike our copy of data that has moved on. A new copy gets one more try."""
+        data, seen = self._loss.data, self._resemblance
+        may_retry = not (seen.unlike or seen.burst)
+        seen.see(findings, len(data.examples) / data.examples.design_effect)
+        if self._loss.setting().replacement and not data.is_sorted:
+            seen.follow_up(step, findings)
+        if may_retry and seen.unlike and refresh():
+            self._take_new_data(step)
+            self._resemblance = Resemblance(burst=BURST, burst_at=step)
 
     def _take_looks(self, step: int, seen: Sequence[Sequence[Any]]) -> None:
         super()._take_looks(step, seen)

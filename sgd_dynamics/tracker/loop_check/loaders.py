@@ -1,6 +1,7 @@
 """Finds the `DataLoader` that a loop reads, which may be another than was passed."""
 
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -57,6 +58,14 @@ class Loaders:
         self._first: _Seen | None = None
         self._began = self.agreed_at = 0
         self.changed: str | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        first = self._first and tuple(self._first)
+        return {"first": first, "agreed_at": self.agreed_at, "changed": self.changed}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._first = _Seen(*state["first"]) if state.get("first") else None
+        self.agreed_at, self.changed = state.get("agreed_at", 0), state.get("changed")
 
     def see(self, step: int, recognized: bool) -> None:
         """Call it at each step. Later looks are needless while our examples are `recognized`."""

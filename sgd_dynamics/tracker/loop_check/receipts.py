@@ -29,7 +29,7 @@ from sgd_dynamics.tracker.loop_check.witness import KEPT_CALLS
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.watch.sensor import Raw
 
-GAP = 8  # steps
+GAP = 8  # steps, in a short run
 TOLERANCE, HALF_TOLERANCE = 1e-3, 0.02
 LARGEST = 4  # A variable of over so many times the size of a batch is not kept.
 
@@ -72,7 +72,7 @@ class Receipts:
         setting, trained = self._loss.setting(), self._loss.trained
         if setting.short_batch and step % setting.steps_per_epoch == 0:
             return
-        self._open, self._next = _Receipt(step), step + GAP
+        self._open, self._next = _Receipt(step), step + max(GAP, step // 128)
         reached = [weight for weight in trained if weight.grad is not None] or trained
         self._handles = [weight.register_hook(self) for weight in reached[-1:]]
         self._tap.open(self)

@@ -121,14 +121,14 @@ class Resemblance:
     def doubt(self) -> str | None:
         return words.EASIER if self.easier >= IN_A_ROW else None
 
-    def see(self, findings: Findings, examples: float, step: int = 0) -> None:
-        """Our batches come from so many `examples`, whose own mean is off by chance.
-
-        `step` is 0 unless the loop's batches are independent draws, as a burst needs.
-        """
-        ending, self.burst = self.burst == 1, max(self.burst - 1, 0)
+    def follow_up(self, step: int, findings: Findings) -> None:
+        """Only for a loop whose batches are independent draws."""
         if findings.stands_out and step > 1.5 * self.burst_at + BURST and not self.unlike:
             self.burst, self.burst_at = BURST, step
+
+    def see(self, findings: Findings, examples: float) -> None:
+        """Our batches come from so many `examples`, whose own mean is off by chance."""
+        ending, self.burst = self.burst == 1, max(self.burst - 1, 0)
         if not findings.differences:
             self.easier *= not findings.unchanged
             return

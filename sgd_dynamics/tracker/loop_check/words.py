@@ -38,6 +38,12 @@ RESEEDS = (
     "The loop sets the seed again and again, so it repeats the same noise or batches, while fresh "
     "draws are measured. Seed an evaluation inside torch.random.fork_rng()."
 )
+_STORED = "The loop repeats the batches of its first epoch, as itertools.cycle does"
+ONE_ORDER = f"{_STORED}. So its order is a single shuffle, and not a new one in each epoch."
+CYCLES = (
+    f"{_STORED}, while fresh draws are measured. Iterate over the loader anew in each epoch, or "
+    "pass the stored batches as a list."
+)
 LEFT_OUT = (
     "Epoch after epoch the loop leaves out the same examples, or changes them, but all are "
     "measured as they were passed. Pass only the data that it trains on."
