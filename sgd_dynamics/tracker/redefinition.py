@@ -2,11 +2,14 @@
 
 from contextlib import suppress
 
+from scipy.special import stdtrit
+from torch import Tensor
+
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.objective.data.batch import Batch
 
 NOTICEABLE = 0.1  # of the largest loss so far
-DRAWS, DEVIATIONS = 6, 4
+DRAWS, SHARED_DRAWS, CHANCE = 6, 48, 1e-4
 
 
 class Redefinition:
@@ -28,14 +31,20 @@ class Redefinition:
         with suppress(Exception):  # The earlier model may not take the data as it is now.
             theta = earlier.theta
             losses = [one.forward_only() for one in (earlier, now.at(theta))]
-            before, after = (loss.along(theta, [0.0], [batch]) for loss in losses)
+
+            def under(draws: int) -> list[Tensor]:
+                return [loss.along(theta, [0.0], [batch] * draws)[0] for loss in losses]
+
+            # A change in the chance of a branch shows in only some draws.
+            before, after = under(SHARED_DRAWS if now.shares_noise else 1)
             self.steady = before.allclose(after)
-            if not self.found:
-                self._largest = max(self._largest, abs(float(before)))
-            if self.steady or self.found:
+            if self.found:
+                return
+            self._largest = max(self._largest, abs(float(before.mean())))
+            if self.steady:
                 return
             # A generator of the model's own has moved on, so the two may have other noise.
-            before, after = (loss.along(theta, [0.0], [batch] * DRAWS) for loss in losses)
-            change = float((after - before).mean())
-            if abs(change) > DEVIATIONS * float((after - before).std()):
-                self._change += change
+            before, after = (before, after) if now.shares_noise else under(DRAWS)
+            change, count = after - before, len(before)
+            if change.mean().abs() > stdtrit(count - 1, 1 - CHANCE) * change.std() / count**0.5:
+                self._change += float(change.mean())

@@ -1,5 +1,6 @@
 """A record that no checked step led up to is marked if the loop has changed since the last one."""
 
+import random
 import warnings
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import sgd_dynamics as sgd
+from tests.curvature.models import Net
 from tests.tracker.loops import X, Y, marked, plain, run
 from tests.tracker.training import network
 
@@ -88,3 +90,15 @@ def test_a_batch_that_the_loop_overwrites_and_an_evaluation_with_gradients_are_n
     for body in (overwrites, evaluates):
         with warnings.catch_warnings(action="error"):
             assert not any(marked(run(body, STEPS, with_dropout(), every=[])))
+
+
+@pytest.mark.parametrize("last", [0.1, 0.9])
+def test_a_schedule_for_the_chance_of_a_branch_is_a_change_of_the_loss(last):
+    model = Net(lambda m, x: m.body(x) * (30 if random.random() < m.chance else 1), body=network())
+    model.chance = 0.1
+
+    def body(model, x, y, index):
+        model.chance = last if index >= 8 else 0.1
+        (plain(model, x, y) / 100).backward()
+
+    assert bool(run(body, 16, model).run.changed) == (last != 0.1)
