@@ -50,7 +50,7 @@ class Follower(Measurer):
         recorder = Recorder(loss, journal, callbacks, accuracy, seed)
         schedule = Schedule(every, journal.run.setting, loss.model, accuracy)
         super().__init__(loss, journal, recorder, schedule, check_loop)
-        self._check_loop, self._flips = check_loop, Flips(loss) if check_loop else None
+        self._flips = Flips(loss) if check_loop else None
         self._on_refusal, self._probing = on_refusal, Probing(loss, callbacks)
         self._rule_check = RuleCheck(loss.optimizers, check_loop)
         self.hooks = StepHooks(loss.model, loss.optimizers, self._before, self._ready, self._after)

@@ -18,9 +18,10 @@ from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.last_step import LastStep
 from sgd_dynamics.tracker.left_state import LeftState
 from sgd_dynamics.tracker.loop_check import LoopCheck, words
+from sgd_dynamics.tracker.loop_check.gradients import rounded
 from sgd_dynamics.tracker.loop_check.memory import Memory
 from sgd_dynamics.tracker.loop_check.receipts import Receipts
-from sgd_dynamics.tracker.loop_loss import LoopLoss
+from sgd_dynamics.tracker.loop_loss import LoopLoss, factor_note
 from sgd_dynamics.tracker.measurement import Moment, distrust, distrust_criteria
 from sgd_dynamics.tracker.recorder import MARKED, Recorder
 from sgd_dynamics.tracker.schedule import Schedule
@@ -59,7 +60,7 @@ class Measurer:
     ) -> None:
         self.step, self._started = 0, False
         self.batches: deque[Any] = deque(maxlen=256)
-        self._loss, self._journal = loss, journal
+        self._loss, self._journal, self._check_loop = loss, journal, check_loop
         self._recorder, self._schedule = recorder, schedule
         self._sharded = isinstance(loss, ShardedLoss)
         self._last_step = LastStep(() if self._sharded else loss.trained)
@@ -91,6 +92,8 @@ class Measurer:
         """Measure now. A `moment` is given from inside a step."""
         self._journal.claim()
         self.watcher.catch_up(self.run)
+        if self._check_loop:
+            self._follow_division()
         with self._recorder.timed():
             self._recorder.refresh()
             carried = words.REMEMBERS if self._on_any_rank(self._memory.matters()) else None
@@ -116,6 +119,24 @@ class Measurer:
         self.check.compare_levels(self.run)
         self.check.spoil_count()
         return measurement.record
+
+    def _follow_division(self) -> None:
+        """While every step was clipped, a division before that could not be seen."""
+        loss, shrinking = self._loss, self.watcher.shrinking
+        self.run.notes[:] = [note for note in self.run.notes if note != words.ALL_CLIPPED]
+        before = factor_note(loss.factor * loss.rate_factor)
+        if shrinking.varies:
+            self.check.doubt_division()
+        elif shrinking.factor and self.check.follow_division(
+            factor := rounded(shrinking.factor, 1e-4)
+        ):
+            self.watcher.take_for_the_loss(self.run, factor)
+            self.run.notes[:] = [note for note in self.run.notes if note != before]
+            self.run.note(factor_note(loss.factor * loss.rate_factor))
+            if self._journal.distrust_after(shrinking.whole_at):
+                self._recorder.warn(words.DIVIDED.format(factor=factor, step=self.step))
+        elif shrinking.always and (loss.factor > loss.told_factor or loss.is_sum):
+            self.run.note(words.ALL_CLIPPED)
 
     def _differs_since_the_check(self) -> bool:
         """If `loss_fn` itself has lately changed, an earlier step proves nothing."""

@@ -11,8 +11,9 @@ from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.gradients import rounded, whole_ratio
 from sgd_dynamics.tracker.sketches import sketch
+from sgd_dynamics.tracker.watch.sensor import unscaled_norm
 
-HARMLESS = 0.02
+HARMLESS, EXACT = 0.02, 2e-6
 UNEVEN = (
     "After backward the loop changes the gradients by more than one common factor, as a mask, "
     "clipping by value or an added term does."
@@ -39,7 +40,7 @@ def compare(
         for i, p in enumerate(weights)
         if p.grad is not None
     }
-    by_hand = False
+    by_hand, gradients = False, [p.grad for p in weights if p.grad is not None]
     if together:
         everyone = gather({i: values.tolist() for i, values in before.items()})
         by_hand = any(theirs != everyone[0] for theirs in everyone)
@@ -60,7 +61,7 @@ def compare(
         # One rank alone cannot tell this from averaging by hand.
         if change > max(HARMLESS, rounding) and (together or ranks == 1):
             findings.doubt = UNEVEN
-    elif constant := whole_ratio(ratio, 2e-6, 4096):  # Clipping gives no such factor but by chance.
+    elif constant := _constant(ratio, float(unscaled_norm(optimizer, gradients))):
         findings.later = constant
     elif by_hand:
         findings.doubt = (
@@ -69,6 +70,21 @@ def compare(
         )
     elif ratio > 1:
         findings.later = rounded(ratio, 1e-4)
+    else:
+        largest = max(float(one.to_dense().abs().max()) for one in gradients if one.numel())
+        findings.clips_by_largest = _is_short(largest, 1e-4)
+
+
+def _constant(ratio: float, length: float) -> float | None:
+    """The factor, if a programmer wrote or counted it. Under clipping it is the `length`."""
+    if (whole := whole_ratio(ratio, EXACT, 4096)) or _is_short(length, 1e-4):
+        return whole
+    written = float(f"{ratio:.2g}") if _is_short(ratio, EXACT) else None
+    return whole_ratio(ratio, EXACT / 10, 2**20) or written
+
+
+def _is_short(value: float, tolerance: float) -> bool:
+    return math.isclose(value, float(f"{value:.2g}"), rel_tol=tolerance)
 
 
 def _mean(values: Sequence[list[float] | None]) -> Tensor:

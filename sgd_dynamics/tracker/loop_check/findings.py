@@ -21,6 +21,7 @@ class Findings:
 
     Backward gave the gradient of `factor` times our loss, if that could be told. Afterwards the
     loop multiplied it by the constant `later`, and did nothing else but clip it if `uniform`.
+    If it `clips_by_largest`, that entry and not the norm ends at the limit.
     `norm` is that gradient's, and `ratio` all that it was multiplied by. `preparation` is a change
     of the inputs that may be a fixed one. `rows` and `smallest` are the most and the fewest
     examples that the model got at once. Unless the step was `tried` and then `examined`, only its
@@ -44,6 +45,7 @@ class Findings:
     factor: float | None = None
     later: float = 1.0
     uniform: bool = True
+    clips_by_largest: bool = False
     norm: float = 0.0
     ratio: float | None = None
     preparation: list[float] | None = None

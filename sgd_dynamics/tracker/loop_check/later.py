@@ -160,6 +160,20 @@ class LaterCheck(FirstCheck):
         if self._first and not self._pattern.always:
             self._pattern.always, self.doubt, self.doubted_since = doubt, doubt, -1
 
+    def doubt_division(self) -> None:
+        """Clipping by the largest entry, or for each optimizer, also leaves lengths that vary."""
+        if self._first and not self._first.clips_by_largest and len(self._loss.optimizers) == 1:
+            self.doubt_all(words.DIVIDES)
+
+    def follow_division(self, factor: float) -> bool:
+        """After backward, the loop multiplies by this as well. Returns whether that is followed."""
+        if not self._first:
+            return False
+        loss, self._first.later = self._loss, self._first.later * factor
+        total = loss.factor * loss.rate_factor * factor
+        loss.follow(replace(loss.habits, later=loss.habits.later * factor, factor=total))
+        return True
+
     def see_switch(self) -> None:
         """The loop was seen to switch the loss from step to step."""
         self._switches.found = True

@@ -116,6 +116,21 @@ SOME_ROWS = (
 RESCALED = (
     "After backward the loop enlarges the gradient by a factor that varies, as normalizing it does."
 )
+_BEFORE_BACKWARD = "Divide the loss before backward() instead."
+DIVIDES = (
+    "After backward the loop divides the gradient by a number that varies, such as a sum of "
+    f"weights, and the measured loss lacks that. {_BEFORE_BACKWARD}"
+)
+DIVIDED = (
+    "After backward the loop multiplies the gradient by {factor:.3g}, which passed for clipping "
+    "until step {step:,}. Earlier values lack that factor, and their records are marked by "
+    f"loop/differs. {_BEFORE_BACKWARD}"
+)
+ALL_CLIPPED = (
+    f"{SCOPE}the sum that backward() gets, over a step's examples or batches. Every step was "
+    "clipped, which would hide a division of the gradients. If your loop has one, divide the loss "
+    "before backward() instead."
+)
 NOT_FINITE = (
     "The loss is not finite on some of the data, though the loop's first loss is. If the loop "
     "fills in or leaves out missing values, pass that as prepare=. Otherwise remove those examples."

@@ -15,6 +15,7 @@ from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.watch.mixing import Mixing
 from sgd_dynamics.tracker.watch.rows import SHORTEST, Step, Window, ends_window
 from sgd_dynamics.tracker.watch.sensor import Raw, Sensor
+from sgd_dynamics.tracker.watch.shrinking import Shrinking
 from sgd_dynamics.tracker.watch.spikes import SpikeFinder
 from sgd_dynamics.tracker.watch.staircase import FIXED_LOSS, Staircase
 from sgd_dynamics.tracker.watch.transfer import Entry, Transfer
@@ -22,7 +23,13 @@ from sgd_dynamics.tracker.watch.transfer import Entry, Transfer
 RECENT = 16  # The criteria allow for the mean clipping of so many steps.
 # Rounding leaves an unclipped gradient this close to what backward gave.
 UNCLIPPED = 1e-4
-_PARTS = {"window": Window, "finder": SpikeFinder, "mixing": Mixing, "staircase": Staircase}
+_PARTS = {
+    "window": Window,
+    "finder": SpikeFinder,
+    "mixing": Mixing,
+    "staircase": Staircase,
+    "shrinking": Shrinking,
+}
 
 
 class Watcher:
@@ -35,7 +42,7 @@ class Watcher:
     def __init__(self, loss: LoopLoss) -> None:
         self.sensor = Sensor(loss.weights, loss.trained, reduced=loss.ranks > 1)
         self.window, self.finder = Window(), SpikeFinder()
-        self.mixing, self.staircase = Mixing(), Staircase()
+        self.mixing, self.staircase, self.shrinking = Mixing(), Staircase(), Shrinking()
         self.spiked = self.has_loss = self.emptied = False
         self._loss, self._transfer = loss, Transfer(loss.together)
         self._clips: list[float] = []
@@ -81,11 +88,17 @@ class Watcher:
         """Call it before the loss may change, since steps are read on the loss's scale."""
         self._digest(run, self._transfer.receive())
 
-    def start_anew(self, run: Run, since: int) -> None:
+    def start_anew(self, run: Run, since: float) -> None:
         """The loop changed after step `since`, so a leap of its loss since then is no spike."""
         self.catch_up(run)
         run.spikes[:] = [spike for spike in run.spikes if spike.step <= since]
         self.finder, self.spiked = SpikeFinder(), False
+
+    def take_for_the_loss(self, run: Run, factor: float) -> None:
+        """So much of what seemed to be clipping was a factor on the loss."""
+        self._clips = [min(clip / factor, 1.0) for clip in self._clips]
+        self.shrinking, self.mixing.sketches = Shrinking(whole_at=0), []
+        self.start_anew(run, math.inf)
 
     def finish(self, run: Run) -> None:
         self.sensor.remove()
@@ -104,7 +117,7 @@ class Watcher:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        vars(self).update({name: kind(**state[name]) for name, kind in _PARTS.items()})
+        vars(self).update({name: kind(**state.get(name, {})) for name, kind in _PARTS.items()})
         self.mixing.sketches = [sketch.cpu() for sketch in self.mixing.sketches]
         self.sensor.load_state_dict(state["sensor"])
         self._transfer.load_state_dict(state["transfer"], self._loss.weights[0])
@@ -126,6 +139,7 @@ class Watcher:
             if self.has_loss and step.overflowed:
                 self.window.extra.setdefault("steps/first_not_finite", step.step)
             self._clips.append(step.clip)
+            self.shrinking.see(step.step, self._ratio(raw), raw.norm)
             self.emptied |= 0 < raw.left < math.inf and raw.norm == 0
             if ends_window(step.step):
                 self.window.add(steps)
@@ -159,11 +173,15 @@ class Watcher:
         return self._loss.sign * loss
 
     def _clip(self, raw: Raw) -> float:
+        factor = self._ratio(raw)
+        return 1.0 if factor > 1 - UNCLIPPED else factor
+
+    def _ratio(self, raw: Raw) -> float:
+        """The loop's factor on the gradient after backward, beyond the one that it always has."""
         habits = self._loss.habits
         if not (habits.uniform and 0 < raw.left < math.inf):
             return math.nan
-        factor = raw.used * raw.scale / (raw.left * habits.later)
-        return 1.0 if factor > 1 - UNCLIPPED else factor
+        return raw.used * raw.scale / (raw.left * habits.later)
 
     def _present(self) -> Raw:
         return Raw._make(map(float, self.sensor.peek()))
