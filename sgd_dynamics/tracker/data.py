@@ -24,6 +24,7 @@ from sgd_dynamics.objective.data.loader import (
 )
 from sgd_dynamics.objective.data.outliers import (
     MOST_WITH_OUTLIERS,
+    Surprise,
     has_outliers,
     is_small,
     stored_columns,
@@ -114,6 +115,7 @@ class TrainingData:
         if self._outliers:
             self.examples = self.pool(MOST_WITH_OUTLIERS)
         self._measure_a_full_batch_whole()
+        self.surprise = Surprise()
         self._fixed = not (examples is None or examples == "auto")
 
     def is_current(self) -> bool:
@@ -193,7 +195,9 @@ class TrainingData:
             notes.append("The stream goes on past the reading limit. What was read does not drift.")
         if self.examples.augmented and not self.measured().shares_draws:
             notes.append("The errors allow for measuring one draw of the random augmentation.")
-        if self._outliers and len(self.examples) < self.examples.population:
+        if (self._outliers or self.surprise.found) and len(
+            self.measured()
+        ) < self.examples.population:
             notes.append(
                 "A few examples have far larger values than the rest. Samples may miss them, so "
                 "the errors may be too small. examples=None measures all."
@@ -251,7 +255,9 @@ class TrainingData:
         """
         repeats = shares_noise and self._ranks == 1 and not (self.streams or self.setting("").fresh)
         if self._fixed or not (repeats or self._pool.shares_draws):
-            examples = self.examples if limit is None else self.pool(limit)
+            examples = self.pool(max(limit or 0, self.surprise.found))
+            if self._auto:
+                self.surprise.see(examples)
             return replace(examples, shares_draws=True) if self._pool.shares_draws else examples
         size = self.examples.batch_size or len(self.examples)
         wanted = min(max(DRAWS * size, limit or 0), MOST_IN_DRAWS, self._most)

@@ -38,12 +38,12 @@ class LastStep:
         self.measured = folded(self._weights) if self._weights else None
 
     def was_adjusted(self) -> bool:
-        """Whether the measured weights have since changed a little. It is said only once."""
+        """Whether the measured weights have since changed. It is said only once."""
         measured, self.measured = self.measured, None
         if measured is None or (now := folded(self._weights)).shape != measured.shape:
             return False
         change = (now - measured.cpu()).norm()
-        return bool(change > ROUNDING * measured.norm()) and not self.has_moved()
+        return bool(change > ROUNDING * measured.norm())
 
     def is_stretched(self) -> bool:
         """Whether each of the first steps was then made longer or shorter by the same share.

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from sgd_dynamics.objective import Objective, plain_module, untouched
 from sgd_dynamics.objective.collectives import agreement, gather
 from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.objective.data.outliers import Surprise
 from sgd_dynamics.objective.forward_only import ForwardLoss
 from sgd_dynamics.objective.model.calling import Forward, LossFn, Program
 from sgd_dynamics.objective.model.parameters import Selection
@@ -262,7 +263,8 @@ class LoopLoss:
         return ForwardLoss(snapshot, self.factor, self._differentiates)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"habits": asdict(self._first_habits), "dropout": self.options["dropout"]}
+        state = {"habits": asdict(self._first_habits), "dropout": self.options["dropout"]}
+        return state | {"surprise": asdict(self.data.surprise)}
 
     def load_state_dict(self, state: Mapping[str, Any], setting: Setting) -> None:
         """A run goes on as it began: one of release 0.1.0 without dropout, on a fixed subset."""
@@ -274,6 +276,7 @@ class LoopLoss:
             self._read = partial(self._read, steep=None)
             self.data = self.data if self.setting().fresh else self._read()
         self.adopt(Habits(**state.get("habits", {})))
+        self.data.surprise = Surprise(**state.get("surprise", {}))
         self._changed = False
 
     @property

@@ -38,6 +38,14 @@ ADJUSTED = (
     f"{SCOPE}the weights after the loop has adjusted them, as a projection does. The stability "
     "limit leaves that adjustment out."
 )
+REPLACED = (
+    f"{SCOPE}the weights as the optimizer's steps left them. After a measured step the loop moved "
+    "them far, as by a reset, a rare projection or a checkpoint, and that record is from before it."
+)
+OUTLIERS = (
+    "At step {step:,} a larger sample held a few examples with far larger values than the rest. "
+    "Earlier records lack them, and are marked by loop/differs. examples=None measures all."
+)
 UNDONE_SHARE = 0.5
 UNDONE = (
     "After its steps the loop lengthens, shortens or undoes them, so the optimizer's stability "
@@ -98,11 +106,15 @@ class Measurer:
             self._recorder.refresh()
             carried = words.REMEMBERS if self._on_any_rank(self._memory.matters()) else None
         now = replace(moment or self._moment(), clip=self.watcher.clip)
+        surprise = self._loss.data.surprise
+        known, found = surprise.heft, surprise.found
         measurement = self._recorder.measure(
             partial(self._objective, self.hooks.present_modes()),
             now if criteria else replace(now, optimizers=(), groups=None),
             self.check.doubt or carried,
         )
+        if known and surprise.found > found and self._journal.distrust_after(-1):
+            self._recorder.warn(OUTLIERS.format(step=self.step))
         if not moment and self._on_any_rank(self._differs_since_the_check()):
             self._recorder.warn(f"{words.LATELY} {MARKED}")
             distrust(measurement.record)
@@ -148,7 +160,10 @@ class Measurer:
         """A projection comes after the optimizer's step, and so after its measurement."""
         if self._last_step.measured is None:
             return
-        if self._on_any_rank(self._last_step.was_adjusted()):
+        adjusted = self._on_any_rank(self._last_step.was_adjusted())
+        if adjusted and self._on_any_rank(self._last_step.has_moved()):
+            self.run.note(REPLACED)
+        elif adjusted:
             self.run.note(ADJUSTED)
             probed = self.run.records[-1:]
             self.measure(self._moment(), final=False)

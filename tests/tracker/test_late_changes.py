@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 
 import sgd_dynamics as sgd
 from tests.curvature.models import Net
@@ -102,3 +102,43 @@ def test_a_schedule_for_the_chance_of_a_branch_is_a_change_of_the_loss(last):
         (plain(model, x, y) / 100).backward()
 
     assert bool(run(body, 16, model).run.changed) == (last != 0.1)
+
+
+def test_a_reset_after_a_measured_step_opens_the_verdict_and_keeps_the_record():
+    expected = []
+
+    def body(model, x, y, index):
+        if index == 8:
+            expected.append(plain(model, X, Y).item())
+            for weight in model.parameters():
+                weight.data *= 0.3
+        plain(model, x, y).backward()
+
+    tracker = run(body, 16)
+    assert tracker.records[1]["probe/loss"] == pytest.approx(expected[0])
+    assert "the loop moved them far" in " ".join(str(tracker.summary()).split())[:200]
+
+
+def test_huge_rows_that_only_a_later_pool_holds_mark_the_earlier_records():
+    torch.manual_seed(0)
+    x, model = torch.randn(40_000, 64), nn.Linear(64, 1, bias=False)
+
+    def tracker(**options):
+        rows = ConcatDataset([TensorDataset(x, x[:, 1:2])])
+        return sgd.track(model, None, F.mse_loss, rows, batch_size=64, **options)
+
+    with tracker(callbacks=[]) as first:
+        sampled = torch.isin(x[:, 0], first.examples.batches[0].data[0][:, 0])
+    x[(~sampled).nonzero()[:40, 0], 0] = 100
+
+    def enlarges(context):
+        return {"size": context.objective_on(context.step * len(x)).n}
+
+    with tracker(callbacks=[enlarges]) as second:
+        second.measure()
+        with pytest.warns(RuntimeWarning, match="far larger values"):
+            for second.step in (1, 2):
+                second.measure()
+    assert marked(second) == [True, False, False]
+    expected = F.mse_loss(model(x), x[:, 1:2]).item()
+    assert second.records[-1]["probe/loss"] == pytest.approx(expected, rel=1e-3)

@@ -483,3 +483,25 @@ def test_a_curriculum_in_the_function_that_was_passed_is_no_change_by_the_loop(b
             plain(model, x + blur * torch.randn_like(x) * (step > 20), y).backward()
             optimizer.step()
     assert any("seems to change" in note for note in tracker.run.notes) == blur
+
+
+@pytest.mark.parametrize("passed", ["train", "validation"])
+def test_a_function_that_draws_from_another_split_opens_the_verdict(passed):
+    torch.manual_seed(0)
+    splits = {name: torch.randn(1000, 4) for name in ("train", "validation")}
+
+    def batch(split):
+        x = splits[split][torch.randint(1000, (64,))]
+        return x, (x[:, 0] > 0).long()
+
+    optimizer, data = (
+        torch.optim.SGD((model := network()).parameters(), 0.05),
+        lambda: batch(passed),
+    )
+    with sgd.track(model, optimizer, F.cross_entropy, data, callbacks=[]) as tracker:
+        for _ in range(20):
+            x, y = batch("train")
+            optimizer.zero_grad()
+            plain(model, x, y).backward()
+            optimizer.step()
+    assert ("from other data" in " ".join(tracker.run.notes)) == (passed != "train")

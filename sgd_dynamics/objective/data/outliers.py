@@ -1,6 +1,7 @@
 """Whether a few examples are so large that a sample which misses them says little of the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.examples import Examples
 from sgd_dynamics.objective.data.trees import tensors
 
-EXPECTED, SHARE = 3, 0.25
+EXPECTED, SHARE, HEAVIER = 3, 0.25, 3
 SMALL_VALUES = 2**21
 MOST_WITH_OUTLIERS = 2**17  # examples that are read to find them
 
@@ -23,11 +24,23 @@ def has_outliers(dataset: Any, sample: Examples) -> bool:
     """
     if len(sample) >= sample.population:
         return False
+    columns = (*stored_columns(dataset), *_columns(sample))
+    return any(is_concentrated(terms, len(sample)) for terms in _fourth_powers(columns))
+
+
+def heft(sample: Examples) -> list[float]:
+    """For each of its real tensors, the mean fourth power of a row's norm."""
+    return [float(terms.nanmean()) for terms in _fourth_powers(_columns(sample))]
+
+
+def _columns(sample: Examples) -> Sequence[Tensor]:
     first, *other_shapes = sample.batches
-    own = tensors(first.data) if first.divisible and not other_shapes else ()
-    columns = (*stored_columns(dataset), *own)
+    return tensors(first.data) if first.divisible and not other_shapes else ()
+
+
+def _fourth_powers(columns: Sequence[Tensor]) -> Iterator[Tensor]:
     real = (t for t in columns if t.is_floating_point() and t.layout == torch.strided and t.dim())
-    return any(is_concentrated(row_norms(t).cpu().double() ** 4, len(sample)) for t in real)
+    return (row_norms(t).cpu().double() ** 4 for t in real)
 
 
 def row_norms(tensor: Tensor) -> Tensor:
@@ -53,3 +66,18 @@ def stored_columns(dataset: Any) -> Sequence[Tensor]:
     if isinstance(dataset, TensorDataset):
         return dataset.tensors
     return tensors(dataset.data) if isinstance(dataset, Batch) else ()
+
+
+@dataclass
+class Surprise:
+    """Of the largest pool so far: its `size` and `heft`. One of `found` examples had far more."""
+
+    size: int = 0
+    heft: list[float] = field(default_factory=list)
+    found: int = 0
+
+    def see(self, pool: Examples) -> None:
+        if len(pool) > self.size:
+            before, self.size, self.heft = self.heft, len(pool), heft(pool)
+            if any(new > HEAVIER * old for new, old in zip(self.heft, before, strict=False)):
+                self.found = self.size

@@ -219,9 +219,11 @@ class Examination(Evidence):
             )
         elif math.isfinite(fit.distance):
             scale = self.replay.scale
+            theirs = f"descends {self.last.loss / scale:.6g}"
+            theirs = "calls backward() on many values" if math.isnan(self.last.loss) else theirs
             raise Mismatch(
                 f"On the loop's own batch, loss_fn gives {trial.loss / scale:.6g} where the loop "
-                f"descends {self.last.loss / scale:.6g}, and no constant factor explains it: the "
+                f"{theirs}, and no constant factor explains it: the "
                 f"gradients of {self.name(fit.layer)} differ by {fit.distance:.1%}. So the loop "
                 "has another loss term, reshapes the outputs, or prepares its batches (prepare=). "
                 f"{WHOLE_LOSS}"

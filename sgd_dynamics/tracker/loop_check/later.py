@@ -303,7 +303,8 @@ class LaterCheck(FirstCheck):
         if not seen.short:
             self._turns = changes.turns(self._turns, step, seen)
         if changes.take_turns(self._turns):
-            differing = f"Some steps differ: one {seen}. {words.UNFOLLOWED}"
+            other = Shape(*self._turns[-2][1])
+            differing = f"Some steps differ: one {seen}, and another {other}. {words.UNFOLLOWED}"
             self._pattern.always = self._pattern.always or differing
             self._lasting_doubt()
         elif seen.is_like(ours, SAME_AS_TOLD if loss.is_told else changes.CHANGED):

@@ -14,7 +14,7 @@ from torch import Tensor
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.evenness import SLICES, row_statistics
 from sgd_dynamics.objective.data.trees import tensors
-from sgd_dynamics.tracker.loop_check import words
+from sgd_dynamics.tracker.loop_check import overlap, words
 from sgd_dynamics.tracker.loop_check.calls import Call
 from sgd_dynamics.tracker.loop_check.chance import departs
 from sgd_dynamics.tracker.loop_check.evidence import FEWEST_DRAWS, Evidence
@@ -49,7 +49,7 @@ def compare(step: Evidence, factor: float, turn: int) -> None:
         [[slopes / factor for slopes in _slopes(calls)], _slopes(trained[:1])],
         [tensors(step.matched)[-1:], [tensors(batch)[-1] for batch in batches]],
     ]
-    table = torch.cat([_differences(*pair) for pair in sides], dim=1)
+    table = torch.cat([*(_differences(*pair) for pair in sides), overlap.shortfall(step)], dim=1)
     step.findings.differences, step.findings.noise = table.tolist()
     beyond = table[0].abs() > STANDS_OUT * table[1].sqrt() + HARMLESS
     step.findings.stands_out = loss.setting().replacement and bool(beyond.any())
@@ -133,6 +133,8 @@ class Resemblance:
             self.easier *= not findings.unchanged
             return
         self.easier = self.easier + 1 if findings.easier else 0
+        if self.differences and len(self.differences[-1]) != len(findings.differences):
+            self.differences, self.noise = [], []  # They were stored by another release.
         self.differences = [*self.differences, findings.differences][-KEPT_STEPS:]
         self.noise = [*self.noise, findings.noise][-KEPT_STEPS:]
         if len(self.differences) >= FEWEST_STEPS:

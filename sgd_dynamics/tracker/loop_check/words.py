@@ -16,7 +16,8 @@ CARRIED = (
 )
 SKIPS = (
     "The loop runs some batches and then leaves them out of its steps, but all are measured. "
-    "Take such examples out of the data, or make loss_fn give zero for such a batch."
+    "If it accumulates, call zero_grad() only once for a step. Otherwise take such examples out of "
+    "the data, or make loss_fn give zero for such a batch."
 )
 SWITCHED = (
     "The loop sets something anew for each batch that the model or the loss reads, such as a path, "
@@ -97,7 +98,7 @@ EASIER = (
 TARGETS = "The loop gives the data's inputs other targets than the data has."
 GROWING = (
     "The loop's gradient has slowly parted from that of loss_fn. So it has a term that starts "
-    "from zero, such as a pull towards the first model. Put that into loss_fn."
+    "from zero, such as a pull towards the first model, or a schedule. Put that into loss_fn."
 )
 FIXED_CHANGE = (
     "The loop does not train on loss_fn and the data as they were passed, and nothing random "
