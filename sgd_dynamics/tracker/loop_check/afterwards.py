@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from sgd_dynamics.linalg.shards import local
 from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.tracker.loop_check.findings import Findings
 from sgd_dynamics.tracker.loop_check.gradients import rounded, whole_ratio
@@ -40,7 +41,8 @@ def compare(
         for i, p in enumerate(weights)
         if p.grad is not None
     }
-    by_hand, gradients = False, [p.grad for p in weights if p.grad is not None]
+    # A rank's own shards, since not every rank may come to ask for their norm.
+    by_hand, gradients = False, [local(p.grad.detach()) for p in weights if p.grad is not None]
     if together:
         everyone = gather({i: values.tolist() for i, values in before.items()})
         by_hand = any(theirs != everyone[0] for theirs in everyone)
