@@ -42,7 +42,7 @@ def from_variables(portion: Portion, ours: Batch, largest: int, by_rows: bool) -
         fitting = {as_bytes(tensor): tensor for tensor in alike}
         return sorted(fitting.values(), key=lambda tensor: tensor.shape[1:] != slot.shape[1:])
 
-    whole = [parts for item in held if (parts := _unpacked(item, ours.data))]
+    whole = [parts for item in held if (parts := unpacked(item, ours.data))]
     whole = [parts for parts in whole if all(map(fits, parts, slots))]
     guesses = itertools.chain(whole, _combinations(list(map(pool, slots)), ours.divisible))
     return [
@@ -50,7 +50,7 @@ def from_variables(portion: Portion, ours: Batch, largest: int, by_rows: bool) -
     ]
 
 
-def _unpacked(item: Any, template: Any) -> list[Any] | None:
+def unpacked(item: Any, template: Any) -> list[Any] | None:
     """What `item` holds in the places of the template's tensors, if it is built like that."""
     pairs: list[tuple[Any, Any]] = []
     try:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from sgd_dynamics.objective import untouched
-from sgd_dynamics.objective.data.trees import map_tensors, tensors
+from sgd_dynamics.objective.data.trees import tensors, with_tensors
 from sgd_dynamics.objective.random_streams import saved_streams
 from sgd_dynamics.tracker.frames import running_loss, variables
 from sgd_dynamics.tracker.loop_check import candidates
@@ -138,12 +138,16 @@ class Receipts:
 
     def _copies(self, held: list[Any]) -> list[Any]:
         """Of what may be the batch or a part of it, since the loop may write over that."""
-        most, copies = LARGEST * sum(map(torch.numel, tensors(self._loss.groups[0].data))), []
+        ours, copies = self._loss.groups[0].data, []
+        most = LARGEST * sum(map(torch.numel, tensors(ours)))
         for item in {id(item): item for item in held}.values():
-            with suppress(Exception):  # Only a plain tensor or container can be a batch.
-                parts = tensors(item)
-                if 0 < sum(map(torch.numel, parts)) <= most:
-                    copies.append(map_tensors(lambda part: part.detach().clone(), item))
+            loose = isinstance(item, Tensor)
+            parts = [item] if loose else candidates.unpacked(item, ours) or []
+            plain = parts and all(isinstance(part, Tensor) for part in parts)
+            with suppress(RuntimeError):  # Such as the inputs of torch.func.
+                if plain and sum(map(torch.numel, parts)) <= most:
+                    parts = [part.detach().clone() for part in parts]
+                    copies.append(parts[0] if loose else with_tensors(ours, parts))
         return copies
 
     def _holds(self, receipt: _Receipt, modes: tuple[bool, ...] | None) -> bool | None:
