@@ -28,6 +28,7 @@ INTERACTING_SHARES = (0.5, 0.2)
 DRAWN_BATCHES = 6  # in a sample whose error is taken from whole batches
 # The same where a kind of batch may be rare, as a branch under noise that a batch shares.
 SHARED_DRAWS, SHARED_EXAMPLES = 24, 4096
+STRATA = 12  # However large they are, if each has its own draw of an augmentation.
 # The same where a rare draw has so many times the usual curvature.
 STEEP_DRAWS, STEEP = 144, 3.0
 LOSS_PARTS, LOSS_DRAWS = 32, 192
@@ -160,7 +161,7 @@ class Pool:
         mixed = mixed and objective.separable and not self._has_kinds
         count = max(math.ceil(size / batch_size), 1 if mixed else DRAWN_BATCHES)
         many = min(SHARED_DRAWS, SHARED_EXAMPLES // batch_size) * self._has_kinds
-        count = max(count, SHARED_DRAWS * self.examples.shares_draws)
+        count = max(count, STRATA * self.examples.shares_draws)
         self.grow(4 * max(count * batch_size, SHARED_EXAMPLES * self._has_kinds))
         count = max(count, many, self._shared_draws)
         examples = self.batches(batch_size, 0, count, generator, spread=effect > 1)
