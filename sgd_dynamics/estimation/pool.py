@@ -31,6 +31,7 @@ SHARED_DRAWS, SHARED_EXAMPLES = 24, 4096
 STRATA = 12  # However large they are, if each has its own draw of an augmentation.
 # The same where a rare draw has so many times the usual curvature.
 STEEP_DRAWS, STEEP = 144, 3.0
+UNEVEN_DIVISORS = 0.05  # their relative variance, as under a rare class of great weight
 LOSS_PARTS, LOSS_DRAWS = 32, 192
 
 
@@ -200,7 +201,9 @@ class Pool:
     @property
     def _has_kinds(self) -> bool:
         """Whether batches differ as wholes, so that a few may all be of one kind, and agree."""
-        return self.has_rare_term or self._design.effect > 1
+        objective = self._objective
+        weighted = objective.separable and objective.divisor_spread > UNEVEN_DIVISORS
+        return weighted or self._design.effect > 1
 
     def _loss(self) -> Estimate:
         """On the first examples, which are the same at every step."""

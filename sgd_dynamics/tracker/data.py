@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from sgd_dynamics.arguments import whole_number
 from sgd_dynamics.objective import Examples
-from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.objective.data.batch import Batch, as_batches, counted
 from sgd_dynamics.objective.data.evenness import design_effect, drifts
 from sgd_dynamics.objective.data.examples import ENDLESS
 from sgd_dynamics.objective.data.loader import (
@@ -49,6 +49,7 @@ class TrainingData:
     `steep` tells, from a sample and a way to read all, whether only all the examples will do.
     `resized` is the size of the loop's batches, where that is not the one we were given.
     `rows` is how many of the tensors' first rows it trains on, where that is not all.
+    With `time_first`, a ready batch's examples run along its second dimension.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class TrainingData:
         together: bool,
         resized: int | None = None,
         rows: int | None = None,
+        time_first: bool = False,
         steep: Callable[[Examples, Callable[[], Examples]], bool] | None = None,
     ) -> None:
         if batch_size is not None:
@@ -78,6 +80,8 @@ class TrainingData:
                 'The number of examples ("auto", or None for all)', count, minimum=1
             )
         self._read = partial(_reading_of, source, batch_size, resized, sampler, rows)
+        if time_first:
+            self._read = partial(_time_first_reading, source, batch_size, sampler)
         reading = self._read()
         # On several ranks, epochs that differ are the shards of a sampler of the user's own.
         if ranks == 1 or reading.scheme == WEIGHTED:
@@ -123,8 +127,8 @@ class TrainingData:
         return self._pool.holds(self._read())
 
     def difference_from(self, dataset: Any) -> str | None:
-        """Only for augmented examples, which a checked step cannot recognize."""
-        alike = self.examples.augmented and self.stored == length_of(dataset)
+        """Ask only about examples that a checked step cannot recognize."""
+        alike = self.stored == length_of(dataset)
         return self._pool.difference_from(dataset) if alike else None
 
     def is_rest_of(self, earlier: "TrainingData") -> bool:
@@ -150,6 +154,11 @@ class TrainingData:
     def columns(self) -> Sequence[torch.Tensor]:
         """Tensors in memory that hold a row for each example, before any collator or `prepare`."""
         return stored_columns(self._reading.dataset)
+
+    @property
+    def is_counted_by_rows(self) -> bool:
+        """Whether nothing but the first dimension says how many examples a batch holds."""
+        return self._reading.items in ("batches", "batch stream") or self.tensors is not None
 
     @property
     def streams(self) -> bool:
@@ -295,3 +304,15 @@ def _reading_of(
     if rows and isinstance(stored := reading.dataset, Batch):
         return replace(reading, dataset=stored.take(slice(rows)), length=None)
     return reading
+
+
+def _time_first_reading(source: Any, batch_size: int | None, sampler: Any) -> Reading:
+    if isinstance(source, tuple | list | Mapping | torch.Tensor):
+        batches = counted([batch.data for batch in as_batches(source)], time_first=True)
+        if len(batches) == 1 and (batch_size or batches[0].size) < batches[0].size:
+            raise ValueError(
+                "The model takes time along the first dimension, but tensors are cut into batches "
+                "along that. Pass a list of the loop's batches, or a function that draws one."
+            )
+        source = read_batches(batches, None)
+    return replace(read_loader(source, None, sampler), time_first=True)

@@ -22,7 +22,7 @@ from sgd_dynamics.samplers import RandomReshuffle, SingleShuffle, WithReplacemen
 from sgd_dynamics.stability import Setting
 from sgd_dynamics.tracker.data import TrainingData
 from sgd_dynamics.tracker.redefinition import Redefinition
-from sgd_dynamics.tracker.sampling import is_independent
+from sgd_dynamics.tracker.sampling import is_independent, is_time_first
 
 _SHUFFLED = (RandomReshuffle.name, SingleShuffle.name, WithReplacement.name)
 
@@ -88,6 +88,10 @@ class LoopLoss:
         elif self.sign < 0 and loss_fn is not None:
             self.loss_fn = partial(_negated, loss_fn)
         self.data, self.told_batch_size = read(), told_batch_size
+        first = self.data.examples.groups()[0]
+        if self.data.is_counted_by_rows and is_time_first(model, *self.given, first):
+            read = partial(read, time_first=True)
+            self.data, self.told_batch_size = read(), False
         self.habits, self.told_factor, self.rate_factor = Habits(), 1.0, 1.0
         self._read, self._averages = read, averages_batches or self.data.loader_accumulates
         self.described: dict[str, Any] = {}  # Fields of the setting that the data cannot tell.

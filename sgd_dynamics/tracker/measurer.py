@@ -17,10 +17,10 @@ from sgd_dynamics.stability.events import AFTER_SPIKE
 from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.last_step import LastStep
 from sgd_dynamics.tracker.left_state import LeftState
-from sgd_dynamics.tracker.loop_check import LoopCheck, words
+from sgd_dynamics.tracker.loop_check import LoopCheck, level, words
 from sgd_dynamics.tracker.loop_check.gradients import rounded
 from sgd_dynamics.tracker.loop_check.memory import Memory
-from sgd_dynamics.tracker.loop_check.receipts import Receipts
+from sgd_dynamics.tracker.loop_check.receipts import HARDER, Receipts
 from sgd_dynamics.tracker.loop_loss import LoopLoss, factor_note
 from sgd_dynamics.tracker.measurement import Moment, distrust, distrust_criteria
 from sgd_dynamics.tracker.recorder import MARKED, Recorder
@@ -115,8 +115,9 @@ class Measurer:
         )
         if known and surprise.found > found and self._journal.distrust_after(-1):
             self._recorder.warn(OUTLIERS.format(step=self.step))
-        if not moment and self._on_any_rank(self._differs_since_the_check()):
-            self._recorder.warn(f"{words.LATELY} {MARKED}")
+        differs = not moment and self._on_any_rank(self._differs_since_the_check())
+        if differs or self._has_left_augmentation_off(measurement.record):
+            self._recorder.warn(f"{words.LATELY if differs else words.LEFT_OFF} {MARKED}")
             distrust(measurement.record)
         if moment:
             self.watcher.mixing.measured(
@@ -155,6 +156,15 @@ class Measurer:
         if not (self.check.is_repeatable and self._loss.redefinition.steady):
             return False
         return self._receipts.differs(self.check.agreed_at, self.hooks.present_modes())
+
+    def _has_left_augmentation_off(self, record: Record) -> bool:
+        """Such steps can be repeated, and no row of theirs was ever among ours."""
+        loss, theirs = self._loss, level.lately(self.run, self.step)
+        drawn = loss.data.examples.augmented and loss.shuffled and loss.ranks == 1
+        if not (drawn and self.check.is_repeatable and loss.redefinition.steady):
+            return False
+        low = HARDER * theirs < record.get("probe/loss", 0) and not self.run.changed
+        return low and self._receipts.is_harder(theirs, self.hooks.present_modes())
 
     def _measure_if_adjusted(self) -> None:
         """A projection comes after the optimizer's step, and so after its measurement."""

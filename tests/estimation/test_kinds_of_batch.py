@@ -135,3 +135,25 @@ def test_class_weights_that_are_set_between_measurements(first):
     record = tracker.measure()
     for key, value in truth(hessian).items():
         assert abs(record[key] - value) < 3 * record[f"{key}_stderr"] < value / 4
+
+
+def test_a_rare_class_of_great_weight_that_the_first_batches_lack():
+    torch.manual_seed(0)
+    x, y = torch.randn(2048, 3), torch.zeros(2048, dtype=torch.long)
+    model, weights = nn.Linear(3, 2), torch.tensor([1.0, 100.0])
+
+    def tracker(labels):
+        loss_fn = nn.CrossEntropyLoss(weights)
+        return sgd.track(model, None, loss_fn, (x, labels), batch_size=32, callbacks=[])
+
+    with tracker(y) as first:  # The class goes to the examples that are measured last.
+        y[torch.isin(x[:, 0], first.examples.batches[0].data[0][500::75, 0])] = 1
+    rows = torch.cat([torch.randperm(2048) for _ in range(200)]).view(-1, 32)
+    losses = F.cross_entropy(model(x), y, weights, reduction="none")
+    loss = (losses[rows].sum(1) / weights[y][rows].sum(1)).mean()
+    expected = torch.nn.utils.get_total_norm(torch.autograd.grad(loss, model.parameters()))
+    with tracker(y) as second:
+        for second.step in range(8):
+            record = second.measure()
+            error = record["probe/gradient_norm_stderr"]
+            assert abs(record["probe/gradient_norm"] - expected) < 3 * error

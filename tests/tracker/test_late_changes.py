@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -142,3 +143,18 @@ def test_huge_rows_that_only_a_later_pool_holds_mark_the_earlier_records():
     assert marked(second) == [True, False, False]
     expected = F.mse_loss(model(x), x[:, 1:2]).item()
     assert second.records[-1]["probe/loss"] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("off", [STEPS - 30, STEPS])
+def test_an_augmentation_that_the_loop_leaves_off_at_its_end_marks_the_closing_record(off):
+    def prepare(batch):
+        return batch[0], batch[1] + 3 * torch.randn_like(batch[1])
+
+    def body(model, x, y, index):
+        x, y = prepare((x, y)) if index < off else (x, y)
+        F.mse_loss(model(x), y).backward()
+
+    options = {"data": TensorDataset(X, X[:, :3]), "loss_fn": F.mse_loss, "prepare": prepare}
+    with pytest.warns(RuntimeWarning, match="far lower") if off < STEPS else nullcontext():
+        tracker = run(body, STEPS, every=[], **options)
+    assert marked(tracker)[-1] == (off < STEPS)

@@ -505,3 +505,17 @@ def test_a_function_that_draws_from_another_split_opens_the_verdict(passed):
             plain(model, x, y).backward()
             optimizer.step()
     assert ("from other data" in " ".join(tracker.run.notes)) == (passed != "train")
+
+
+def test_another_loader_is_found_where_inputs_repeat():
+    x, optimizer = (X > 0).float(), torch.optim.SGD((model := network()).parameters(), 0.05)
+    passed, own = (DataLoader(TensorDataset(x, y), 16, shuffle=True) for y in (Y.roll(1), Y))
+    with (
+        pytest.warns(RuntimeWarning, match="other targets"),
+        sgd.track(model, optimizer, F.cross_entropy, passed, callbacks=[]) as tracker,
+    ):
+        for batch in own:
+            optimizer.zero_grad()
+            plain(model, *batch).backward()
+            optimizer.step()
+    assert all(marked(tracker))

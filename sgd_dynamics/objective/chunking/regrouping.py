@@ -1,6 +1,8 @@
 """Whether single examples may be drawn, weighted and put into new chunks, and how they are cut."""
 
 import math
+from functools import partial
+from itertools import filterfalse
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from sgd_dynamics.objective.data.trees import tensors
 from sgd_dynamics.objective.model.survey import distance, rounding
 from sgd_dynamics.objective.model.trial import revealing_weights
 
-CHECKED_EXAMPLES, CHECKED_BATCHES = 256, 16
+CHECKED_EXAMPLES, CHECKED_BATCHES, MOST_BATCHES = 256, 16, 64
 # Weighted statistics stand in for those of a real batch only if that is not too noisy itself.
 SMALLEST_NORMALIZED_BATCH = 32
 
@@ -54,12 +56,18 @@ def divisor_spread(chunks: Chunks, examples: Examples) -> float:
 
 def _always_additive(chunks: Chunks) -> bool:
     """The probe may lack the rare examples for which the loss has a mean of their own."""
+    return _chunk_divisors(chunks) is not None
 
-    def check() -> bool:
+
+def _chunk_divisors(chunks: Chunks) -> list[float] | None:
+    """For one example, in each chunk whose loss is finite. None if one is not additive."""
+
+    def weigh() -> list[float] | None:
         graphs = (chunks.graph(index, keep=False) for index in range(len(chunks.parts)))
-        return not any(math.isnan(chunks.weigh(one)) and one.loss.isfinite() for one in graphs)
+        weights = [chunks.weigh(one) / one.size for one in graphs if one.loss.isfinite()]
+        return None if any(map(math.isnan, weights)) else weights
 
-    return chunks.findings.once("additive on all examples", check)
+    return chunks.findings.once("divisors of the chunks", weigh)
 
 
 def _divisors(chunks: Chunks, examples: Examples) -> list[float]:
@@ -68,10 +76,18 @@ def _divisors(chunks: Chunks, examples: Examples) -> list[float]:
 
 
 def _weigh_batches(chunks: Chunks, batches: list[Batch]) -> list[float]:
+    """The first few may lack a rare class of great weight, which then shows in the chunks."""
+
+    def weigh(some: list[Batch]) -> list[float]:
+        parts = [one.take(slice(CHECKED_EXAMPLES)) if one.divisible else one for one in some]
+        return [chunks.weigh(chunks.build(part)) / part.size for part in parts]
+
     count = min(math.ceil(CHECKED_EXAMPLES / batches[0].size), CHECKED_BATCHES)
-    parts = [one.take(slice(CHECKED_EXAMPLES)) if one.divisible else one for one in batches[:count]]
-    weights = [chunks.weigh(chunks.build(part)) / part.size for part in parts]
-    return [chunks.weigh(chunks.probe) / chunks.probe.size, *weights]
+    weights = [chunks.weigh(chunks.probe) / chunks.probe.size, *weigh(batches[:count])]
+    alike = partial(math.isclose, weights[0], rel_tol=1e-3)
+    if all(map(alike, weights)) and (odd := [*filterfalse(alike, _chunk_divisors(chunks) or ())]):
+        weights += weigh(batches[count:MOST_BATCHES]) + odd
+    return weights
 
 
 def _weights_repeat(chunks: Chunks) -> bool:

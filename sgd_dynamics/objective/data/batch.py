@@ -112,8 +112,11 @@ def _concatenate(batches: list[Batch]) -> Batch:
     return Batch(data, sum(batch.size for batch in batches), True)
 
 
-def counted(items: Sequence[Any]) -> list[Batch]:
+def counted(items: Sequence[Any], time_first: bool = False) -> list[Batch]:
     """Ready batches of one kind. If one cannot be cut, others only look as if they could."""
+    if time_first:
+        tables = (next(t for t in tensors(item) if t.dim() > 1) for item in items)
+        return [Batch(item, t.shape[1], False) for item, t in zip(items, tables, strict=True)]
     batches = [Batch.of(item) for item in items]
     if all(batch.divisible for batch in batches):
         return batches

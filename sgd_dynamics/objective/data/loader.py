@@ -67,6 +67,7 @@ class Reading:
     stride: int = 1  # A rank takes every so many-th index of the order.
     accumulate: int | None = None
     first: int | None = None  # the batches that every epoch stops after, if always the same ones
+    time_first: bool = False  # The examples of ready batches run along the second dimension.
     epochs: int = 1  # that together stand for a sampler that draws other examples in each
 
     @property

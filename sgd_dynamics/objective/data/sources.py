@@ -194,7 +194,7 @@ class Indexed:
                 seeder(self._seed, 1, index)
                 return twins[1](twins[0][index])
 
-            return counted(list(map(one, epoch.tolist())))
+            return counted(list(map(one, epoch.tolist())), reading.time_first)
 
         batches = on_copy((reading.dataset, reading.collate), fetch, self._device)
         return [batch for batch in batches if batch.size]

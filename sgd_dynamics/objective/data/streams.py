@@ -149,7 +149,7 @@ class Streamed:
         for items in self._units(dataset, seeder, unit):
             if count >= most:
                 return heap, count, seen, False
-            count += Batch.of(self._converted(items, collate)).size if self._ready else len(items)
+            count += self._counted([items], collate)[0].size if self._ready else len(items)
             priority = rng.random() if self._single else spread(seen, start)
             if len(heap) * unit < capacity:
                 heapq.heappush(heap, (-priority, seen, cloned(items)))
@@ -184,12 +184,12 @@ class Streamed:
     def _batches(self, units: list[Any], collate: Any, seeder: Seeder) -> list[Batch]:
         seeder(self._seed, 2, own=False)
         if self._ready:
-            return [batch.copy() for batch in counted([self._converted(u, collate) for u in units])]
+            return [batch.copy() for batch in self._counted(units, collate)]
         return collated(units, [len(unit) for unit in units], collate)
 
-    @staticmethod
-    def _converted(item: Any, collate: Any) -> Any:
-        return item if collate is None else collate(item)
+    def _counted(self, items: list[Any], collate: Any) -> list[Batch]:
+        ready = items if collate is None else list(map(collate, items))
+        return counted(ready, self._reading.time_first)
 
     def _require_the_same_task(self) -> None:
         """Refuse a generator that first draws, say, a teacher's weights: ours would differ."""

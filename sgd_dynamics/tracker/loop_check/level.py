@@ -3,6 +3,7 @@
 A shuffled epoch takes every example once, so its mean loss is about the measured one, or above it.
 """
 
+import math
 from statistics import fmean
 
 from sgd_dynamics.run import Run
@@ -10,6 +11,7 @@ from sgd_dynamics.stability.events import AFTER_SPIKE
 from sgd_dynamics.stability.readings import readings
 
 FACTOR, IN_A_ROW, STEADY = 3.0, 2, 1.25
+LATEST = 16  # steps
 
 
 def is_too_low(run: Run) -> bool:
@@ -32,3 +34,14 @@ def is_too_low(run: Run) -> bool:
         if not 0 < FACTOR * mean < loss.value - 2 * loss.stderr:
             return False
     return True
+
+
+def lately(run: Run, step: int) -> float:
+    """The mean loss of the loop's latest steps. It is NaN if too few were seen."""
+    rows = [row for row in run.watched[-LATEST:] if row["step"] > step - step // 16 - 2 * LATEST]
+    rows = [row for row in rows if "steps/loss" in row]
+    for first in reversed(range(len(rows))):
+        counts = [row["steps/count"] for row in rows[first:]]
+        if sum(counts) >= LATEST:
+            return fmean([row["steps/loss"] for row in rows[first:]], counts)
+    return math.nan

@@ -17,6 +17,7 @@ from torch.utils.data import (
 from sgd_dynamics import torch_private
 from sgd_dynamics.objective.data.loader import WEIGHTED, length_of
 from sgd_dynamics.samplers import Incremental, RandomReshuffle
+from sgd_dynamics.tracker.loop_check.index import index_of
 from sgd_dynamics.tracker.loop_loss import LoopLoss
 
 _SCHEMES = {RandomSampler: RandomReshuffle.name, SequentialSampler: Incremental.name}
@@ -126,7 +127,8 @@ class Loaders:
             return _Seen(sizes + (sum(sizes),) * together, data.stored or 0)
         ((dataset, batches),), reads = moved, None
         with suppress(Exception):  # Our collator may not take its examples.
-            reads = data.difference_from(dataset)
+            blind = data.examples.augmented or index_of(data.examples).column is None
+            reads = data.difference_from(dataset) if blind else None
         order = self._other_order(getattr(batches, "sampler", None))
         return _Seen(sizes, data.stored or 0, order, reads)
 

@@ -31,6 +31,7 @@ from sgd_dynamics.tracker.watch.sensor import Raw
 
 GAP = 8  # steps, in a short run
 TOLERANCE, HALF_TOLERANCE = 1e-3, 0.02
+HARDER, BATCHES = 1.5, 48
 LARGEST = 4  # A variable of over so many times the size of a batch is not kept.
 
 
@@ -135,6 +136,23 @@ class Receipts:
         return bool(
             self.believed and latest and latest.step > since and self._holds(latest, modes) is False
         )
+
+    def is_harder(self, level: float, modes: tuple[bool, ...] | None) -> bool:
+        """Whether, at the weights of a recent step, our batches have a far higher loss than this.
+
+        The latest weights would not do, since the last step may have thrown them off.
+        """
+        if not (self._latest and level > 0):
+            return False
+        loss = self._loss.forward_only(modes)
+        back, batches = (
+            loss.change_since(self._latest.weights),
+            self._loss.data.measured().groups()[:BATCHES],
+        )
+        ours = loss.along(back, [-1.0], batches)[0]
+        own = float(self._latest.loss / self._latest.scale) * self._latest.passes
+        own *= self._loss.sign * self._loss.habits.later / self._loss.rate_factor
+        return bool(ours.mean() - 3 * ours.std() / len(ours) ** 0.5 > HARDER * max(level, own))
 
     def _copies(self, held: list[Any]) -> list[Any]:
         """Of what may be the batch or a part of it, since the loop may write over that."""

@@ -140,6 +140,10 @@ LATELY = (
     "In its latest steps the loop's loss was no longer that of loss_fn. Put what changes, such as "
     "a temperature or a weight, into loss_fn."
 )
+LEFT_OFF = (
+    "The loop's loss is far lower than that of the augmented data that is measured. If the loop "
+    "turns the augmentation off, as for its last epochs, turn it off inside prepare=."
+)
 LATER_CHANGE = "It now changes its inputs, and nothing random explains that. Pass that as prepare=."
 ADVERSARIAL = (
     "The loop makes its inputs from a gradient, as adversarial training does, but the data's own "
