@@ -119,7 +119,7 @@ class TrainingData:
         if self._outliers:
             self.examples = self.pool(MOST_WITH_OUTLIERS)
         self._measure_a_full_batch_whole()
-        self.surprise = Surprise()
+        self.surprise, self._redrawn = Surprise(), self._pool.is_one_epoch_of_many(self.examples)
         self._fixed = not (examples is None or examples == "auto")
 
     def is_current(self) -> bool:
@@ -211,6 +211,8 @@ class TrainingData:
                 "A few examples have far larger values than the rest. Samples may miss them, so "
                 "the errors may be too small. examples=None measures all."
             )
+        if self._redrawn:
+            notes.append("Each pass over the stream differs. The errors allow for measuring one.")
         if self._endless:
             notes.append("The stream has no length: n, k and epochs count only what was read.")
         if self._reading.epochs > 1:
@@ -267,6 +269,9 @@ class TrainingData:
             examples = self.pool(max(limit or 0, self.surprise.found))
             if self._auto:
                 self.surprise.see(examples)
+            if self._redrawn:
+                effect = max(examples.design_effect, design_effect(examples.groups()))
+                return replace(examples, augmented=True, design_effect=effect)
             return replace(examples, shares_draws=True) if self._pool.shares_draws else examples
         size = self.examples.batch_size or len(self.examples)
         wanted = min(max(DRAWS * size, limit or 0), MOST_IN_DRAWS, self._most)

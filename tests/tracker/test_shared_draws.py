@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 import sgd_dynamics as sgd
 
@@ -74,3 +74,43 @@ def test_noise_for_each_example_is_drawn_once():
     callbacks = [lambda context: seen.append(context.objective.n)]
     tracked(lambda b: (b[0] + torch.randn_like(b[0]), b[1]), "prepare", N, callbacks=callbacks)
     assert seen == [N, N]
+
+
+class Ready(Dataset):
+    def __len__(self):
+        return N // 25
+
+    def __getitem__(self, index):
+        rows = slice(25 * index, 25 * index + 25)
+        return X[rows] + torch.randn(25, D), Y[rows]
+
+
+class Epochs:
+    def __init__(self, noise):
+        self.noise, self.generator = noise, torch.Generator().manual_seed(0)
+
+    def __iter__(self):
+        for rows in torch.randperm(N).split(25):
+            yield X[rows] + self.noise * torch.randn(25, D, generator=self.generator), Y[rows]
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "noise"),
+    [
+        (Epochs(0), {}, 0),
+        (Epochs(1), {}, 1),
+        (Epochs(0), {"prepare": lambda b: (b[0] + torch.randn_like(b[0]), b[1])}, 1),
+        (DataLoader(Ready(), batch_size=None), {}, 1),
+    ],
+    ids=["shuffled", "its own generator", "prepared", "ready batches"],
+)
+def test_an_epoch_is_exact_only_if_the_next_has_the_same_examples(data, options, noise):
+    callbacks = [sgd.callbacks.HessianEigenvalues(1)]
+    with sgd.track(
+        nn.Linear(D, 1, False), None, F.mse_loss, data, callbacks=callbacks, **options
+    ) as tracker:
+        record = tracker.measure()
+    right = 2 * float(torch.linalg.eigvalsh(MOMENT)[-1] + noise)
+    error = record.get("hessian/lambda_1_stderr", 0)
+    assert (error > 0) == noise
+    assert abs(record["hessian/lambda_1"] - right) < max(3 * error, 2e-3 * right)

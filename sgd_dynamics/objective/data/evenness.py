@@ -80,6 +80,16 @@ def by_kind(batches: Sequence[Batch]) -> Tensor:
     return table[:, shares.argmax()].argsort(stable=True)
 
 
+def power_sums(batches: Sequence[Batch]) -> Tensor:
+    """For each tensor, sums of its values that are the same in any order."""
+
+    def sums(tensor: Tensor) -> Tensor:
+        values = tensor.detach().cpu().double().nan_to_num(0, 0, 0)
+        return torch.stack([values.clamp(min=0).sum(), values.square().sum()])
+
+    return torch.stack([torch.cat([*map(sums, _numeric(batch))]) for batch in batches]).sum(0)
+
+
 def _numeric(batch: Batch) -> list[Tensor]:
     dense = (t for t in tensors(batch.data) if t.layout == torch.strided and not t.is_complex())
     return [t if t.dim() else t[None] for t in dense]

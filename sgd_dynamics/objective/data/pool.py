@@ -15,11 +15,12 @@ from torch.utils.data import TensorDataset, default_collate
 
 from sgd_dynamics.objective.collectives import all_reduce, gather
 from sgd_dynamics.objective.data.batch import Batch
-from sgd_dynamics.objective.data.evenness import design_effect, reads_vary_together
+from sgd_dynamics.objective.data.evenness import design_effect, power_sums, reads_vary_together
 from sgd_dynamics.objective.data.examples import NO_EXAMPLES, Examples, source_of, usual_size
 from sgd_dynamics.objective.data.loader import WEIGHTED, Reading
 from sgd_dynamics.objective.data.seeded_reads import Seeder, on_copy
 from sgd_dynamics.objective.data.sources import Indexed, fitting
+from sgd_dynamics.objective.data.streams import MOST_BYTES, SPARE_EXAMPLES, Streamed
 from sgd_dynamics.objective.data.trees import equal, map_tensors, tensors
 from sgd_dynamics.samplers import Incremental
 from sgd_dynamics.seeds import derive_seed
@@ -121,6 +122,24 @@ class Pool:
             with suppress(Exception):  # It may take only batches of the loop's size.
                 raw = source.firsts(rows, SHARING_READS)
                 return reads_vary_together(self._prepared(raw, range(SHARING_READS)))
+        return False
+
+    def is_one_epoch_of_many(self, sample: Examples) -> bool:
+        """Whether a short stream gives other examples in each pass, and not just another order.
+
+        Of a longer one, a `sample` is so small a part that its errors hold either way.
+        """
+        source = self.source
+        if self._gathers or not isinstance(source, Streamed) or source.unread:
+            return False
+        size = source.population * sample.nbytes / len(sample)
+        if source.population > max(SPARE_EXAMPLES, len(sample)) or size > MOST_BYTES / 4:
+            return False
+        with suppress(Exception):  # It may allow only one pass.
+            first, second = source.two_epochs()
+            batches = self._prepared(first + second, range(len(first + second)))
+            a, b = (power_sums(one) for one in (batches[: len(first)], batches[len(first) :]))
+            return not torch.allclose(a, b, rtol=1e-6, atol=0)
         return False
 
     @property

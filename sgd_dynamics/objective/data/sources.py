@@ -143,6 +143,7 @@ class Indexed:
         """The same examples, under another draw of whatever is random in reading them."""
         other = copy.copy(self)
         other._seed += 1
+        other._ready = None if self._reading.collate else self._ready
         return other
 
     def halves(self) -> list[Batch]:

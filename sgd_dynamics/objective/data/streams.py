@@ -1,5 +1,6 @@
 """Samples a stream over its whole length, on a copy, so that training loses no batch."""
 
+import copy
 import heapq
 import itertools
 import math
@@ -68,6 +69,23 @@ class Streamed:
             return self._batches(units, twins[1], seeder)
 
         return on_copy(self._start, read, self._device)
+
+    def two_epochs(self) -> list[list[Batch]]:
+        """Of a stream that ends: a pass, and the next under other random numbers."""
+        later, size = copy.copy(self), self._reading.batch_size or 1
+        later._seed += 1
+
+        def read(twins: Any, seeder: Seeder, turns: list[Streamed]) -> list[list[Batch]]:
+            def epoch(one: Streamed) -> list[Batch]:
+                units = itertools.islice(one._units(twins[0], seeder, size), self._read)
+                return one._batches(list(map(cloned, units)), twins[1], seeder)
+
+            return list(map(epoch, turns))
+
+        first, second = on_copy(self._start, partial(read, turns=[self, later]), self._device)
+        if not second:  # A generator is used up by one pass.
+            (second,) = on_copy(self._start, partial(read, turns=[later]), self._device)
+        return [first, second]
 
     def choose(self, limit: int | None) -> list[int]:
         wanted = math.inf if limit is None else limit
