@@ -202,11 +202,10 @@ class TrainingData:
             )
         elif source.unread:
             notes.append("The stream goes on past the reading limit. What was read does not drift.")
-        if self.examples.augmented and not self.measured().shares_draws:
+        if self.examples.augmented and not self._pool.shares_draws:
             notes.append("The errors allow for measuring one draw of the random augmentation.")
-        if (self._outliers or self.surprise.found) and len(
-            self.measured()
-        ) < self.examples.population:
+        outliers = self._outliers or self.surprise.found
+        if outliers and len(self.measured()) < self.examples.population:
             notes.append(
                 "A few examples have far larger values than the rest. Samples may miss them, so "
                 "the errors may be too small. examples=None measures all."

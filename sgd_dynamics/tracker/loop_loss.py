@@ -88,8 +88,8 @@ class LoopLoss:
         elif self.sign < 0 and loss_fn is not None:
             self.loss_fn = partial(_negated, loss_fn)
         self.data, self.told_batch_size = read(), told_batch_size
-        first = self.data.examples.groups()[0]
-        if self.data.is_counted_by_rows and is_time_first(model, *self.given, first):
+        guessed = self.data.is_counted_by_rows
+        if guessed and is_time_first(model, *self.given, self.data.examples.groups()[0]):
             read = partial(read, time_first=True)
             self.data, self.told_batch_size = read(), False
         self.habits, self.told_factor, self.rate_factor = Habits(), 1.0, 1.0

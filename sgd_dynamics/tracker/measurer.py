@@ -159,10 +159,11 @@ class Measurer:
 
     def _has_left_augmentation_off(self, record: Record) -> bool:
         """Such steps can be repeated, and no row of theirs was ever among ours."""
-        loss, theirs = self._loss, level.lately(self.run, self.step)
+        loss = self._loss
         drawn = loss.data.examples.augmented and loss.shuffled and loss.ranks == 1
         if not (drawn and self.check.is_repeatable and loss.redefinition.steady):
             return False
+        theirs = level.lately(self.run, self.step)
         low = HARDER * theirs < record.get("probe/loss", 0) and not self.run.changed
         return low and self._receipts.is_harder(theirs, self.hooks.present_modes())
 

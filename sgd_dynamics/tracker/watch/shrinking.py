@@ -7,7 +7,7 @@ whatever shrank it is a factor on the loss.
 import math
 from dataclasses import dataclass, field
 from itertools import pairwise
-from statistics import fmean, median
+from statistics import fmean, median, pvariance
 
 RECENT, ALIKE, UNLIKE = 32, 3, 16  # steps that are kept, and that show a fixed or a varying factor
 LESS, SAME = 0.95, 1e-3
@@ -63,10 +63,5 @@ def _are_divided(steps: list[list[float]]) -> bool:
     spared = sum(abs(factor - 1) < SAME for factor, _ in steps)
     if 4 * spared > len(steps) or LESS < fmean(factor for factor, _ in steps) < 1 / LESS:
         return False
-    after = _variance([math.log(length) for _, length in steps])
-    return 2 * after > _variance([math.log(length / factor) for factor, length in steps])
-
-
-def _variance(values: list[float]) -> float:
-    mean = fmean(values)
-    return fmean((value - mean) ** 2 for value in values)
+    after = pvariance([math.log(length) for _, length in steps])
+    return 2 * after > pvariance([math.log(length / factor) for factor, length in steps])
