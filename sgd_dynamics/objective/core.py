@@ -19,6 +19,7 @@ from sgd_dynamics.objective.definition import isolated
 from sgd_dynamics.objective.forward_only import ForwardLoss
 from sgd_dynamics.objective.isolation import untouched
 from sgd_dynamics.objective.model.calling import Forward, LossFn
+from sgd_dynamics.objective.model.kept_copy import KeptCopy
 from sgd_dynamics.objective.model.parameters import Selection
 from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.model.survey import survey
@@ -48,6 +49,7 @@ class Objective(Products):
         per_batch: average over the batches whatever the loss, as training does.
         outside: trained tensors that are not in the model, to be measured after its own.
         like: an earlier objective of this model, whose checks are kept if they still apply.
+        kept: a tracker's copy of the model, which is refreshed in place of making a new one.
     """
 
     def __init__(
@@ -66,12 +68,13 @@ class Objective(Products):
         per_batch: bool = False,
         outside: Iterable[Tensor] = (),
         like: "Objective | None" = None,
+        kept: KeptCopy | None = None,
     ) -> None:
         if memory is not None and not (isinstance(memory, int | float) and memory > 0):
             raise ValueError(f"memory must be a positive number of bytes, not {memory!r}.")
         self._distributed, self._per_batch, self.factor = distributed, per_batch, 1.0
         with untouched():
-            snapshot = Snapshot(model, loss_fn, forward, parameters, modes, dropout, outside)
+            snapshot = Snapshot(model, loss_fn, forward, parameters, modes, dropout, outside, kept)
         self._memory = int(memory or default_memory(snapshot.device, distributed))
         with untouched(snapshot.device):
             self.examples = Examples.read(data, batch_size=batch_size)

@@ -15,14 +15,12 @@ from sgd_dynamics.objective.collectives import agreement, gather
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.outliers import Surprise
 from sgd_dynamics.objective.forward_only import ForwardLoss
-from sgd_dynamics.objective.model.calling import Forward, LossFn, Program
 from sgd_dynamics.objective.model.parameters import Selection
-from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.samplers import RandomReshuffle, SingleShuffle, WithReplacement
 from sgd_dynamics.stability import Setting
 from sgd_dynamics.tracker.data import TrainingData
 from sgd_dynamics.tracker.redefinition import Redefinition
-from sgd_dynamics.tracker.sampling import is_independent, is_time_first
+from sgd_dynamics.tracker.subject import Subject
 
 _SHUFFLED = (RandomReshuffle.name, SingleShuffle.name, WithReplacement.name)
 
@@ -49,28 +47,19 @@ def factor_note(factor: float) -> str:
     return f"A step descends {factor:.4g} times the loss, and that is what was measured."
 
 
-def _negated(loss_fn: Callable[[Any, Any], Tensor], output: Any, target: Any) -> Tensor:
-    return -loss_fn(output, target)
-
-
-def _negated_return(forward: Forward | None, model: nn.Module, batch: Any) -> Tensor:
-    return -Program(model, None, forward).predict(batch)[0]
-
-
 class LoopLoss:
     """Builds the objective that the optimizers see. `options` go to `Objective`.
 
     `read(**changes)` reads the data. The objective is `factor` times the mean loss of a batch, and
     the steps descend `rate_factor` times the objective. `told_batch_size` says that no loader
     vouches for the batch size. `moved` says that the data or the habits are no longer the first.
-    If the optimizers maximize, `sign` is −1, and the objective is the negative of the `given` loss.
+    If the optimizers maximize, `sign` is −1, and the `descended` loss is minus the `given` one.
     """
 
     def __init__(
         self,
-        model: nn.Module,
+        given: Subject,
         optimizers: Sequence[Optimizer],
-        loss_fn: LossFn,
         read: Callable[..., TrainingData],
         options: Mapping[str, Any],
         *,
@@ -78,18 +67,14 @@ class LoopLoss:
         averages_batches: bool,
         told_batch_size: bool,
     ) -> None:
-        self.model, self.optimizers, self.loss_fn = model, optimizers, loss_fn
+        self.model, self.optimizers = given.program.model, optimizers
         self.options, self.ranks, self.together = dict(options), ranks, options["distributed"]
-        self.given = loss_fn, options["forward"]
         ascending = {bool(g.get("maximize")) for one in optimizers for g in one.param_groups}
         self.sign = -1 if ascending == {True} else 1
-        if self.sign < 0 and loss_fn is None:
-            self.options["forward"] = partial(_negated_return, options["forward"])
-        elif self.sign < 0 and loss_fn is not None:
-            self.loss_fn = partial(_negated, loss_fn)
+        self.given, self.descended = given, given.negated() if self.sign < 0 else given
         self.data, self.told_batch_size = read(), told_batch_size
         guessed = self.data.is_counted_by_rows
-        if guessed and is_time_first(model, *self.given, self.data.examples.groups()[0]):
+        if guessed and given.is_time_first(self.data.examples.groups()[0]):
             read = partial(read, time_first=True)
             self.data, self.told_batch_size = read(), False
         self.habits, self.told_factor, self.rate_factor = Habits(), 1.0, 1.0
@@ -156,7 +141,7 @@ class LoopLoss:
     @cached_property
     def is_divisible(self) -> bool:
         """Whether a batch's pieces together have the loss of the whole."""
-        return is_independent(self.model, self.loss_fn, self.options["forward"], self.data.examples)
+        return self.descended.is_independent(self.data.examples)
 
     @property
     def factor(self) -> float:
@@ -251,16 +236,8 @@ class LoopLoss:
         self._like = None
 
     def forward_only(self, modes: tuple[bool, ...] | None) -> ForwardLoss:
-        given = {key: self.options[key] for key in ("forward", "dropout")}
-        selection = self._selection
-        snapshot = Snapshot(
-            self.model,
-            self.loss_fn,
-            selection=selection,
-            modes=modes,
-            outside=self.outside,
-            **given,
-        )
+        options = {"modes": modes, "dropout": self.options["dropout"], "outside": self.outside}
+        snapshot = self.descended.snapshot(selection=self._selection, **options)
         if self._differentiates is None:
             known = self._like or self._objective(modes, None, distributed=False)
             self._differentiates = known.forward_only().differentiates
@@ -300,13 +277,7 @@ class LoopLoss:
     def _objective(
         self, modes: tuple[bool, ...] | None, limit: int | None, **changes: Any
     ) -> Objective:
-        return Objective(
-            self.model,
-            self.loss_fn,
-            self.data.measured(limit),
-            modes=modes,
-            per_batch=True,
-            outside=self.outside,
-            like=self._like,
-            **{**self.options, "parameters": self._selection, **changes},
+        options = {**self.options, "parameters": self._selection, **changes}
+        return self.descended.objective(
+            self.data.measured(limit), modes=modes, outside=self.outside, like=self._like, **options
         )

@@ -103,7 +103,7 @@ class Places(Copier):
         # By the id of a module's table: the module, its frozen weights and their sketch.
         self._frozen: dict[int, tuple[nn.Module, Mapping[str, Tensor], Tensor]] = {}
         self._long: list[Array] = []
-        self((plain_module(loss.model), *loss.given))
+        self((plain_module(loss.model), *loss.given.program[1:]))
         copy_class_state(self)
         # The longer arrays that no step trains, such as a target network's. The data's are apart.
         self.others, self._long = self._long, []

@@ -16,7 +16,6 @@ from sgd_dynamics.objective import Objective, plain_module
 from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import tensors
-from sgd_dynamics.objective.model.calling import Program
 from sgd_dynamics.objective.sharded.layout import common_mesh, outer_units, stored_weights
 from sgd_dynamics.objective.sharded.objective import ShardedObjective
 from sgd_dynamics.objective.sharded.passes import Passes, ShardedForwardLoss
@@ -71,7 +70,7 @@ class ShardedLoss(LoopLoss):
         return Rounds.dealt(self.data.measured(limit), self.ranks)
 
     def _passes(self, modes: tuple[bool, ...] | None, is_sum: bool) -> Passes:
-        program = Program(plain_module(self.model), self.loss_fn, self.options["forward"])
+        program = self.descended.program._replace(model=plain_module(self.model))
         selection = self.options["parameters"]
         if selection is None:
             stored = {weight for _, weight in stored_weights(self.model)}

@@ -34,9 +34,9 @@ from sgd_dynamics.tracker.follower import Follower
 from sgd_dynamics.tracker.grid import Every
 from sgd_dynamics.tracker.journal import Journal, Logger
 from sgd_dynamics.tracker.loop_loss import LoopLoss, factor_note
-from sgd_dynamics.tracker.sampling import has_steep_examples, is_independent
 from sgd_dynamics.tracker.sharded import ShardedLoss, check_sharded
 from sgd_dynamics.tracker.steps import plain_optimizers
+from sgd_dynamics.tracker.subject import Subject
 
 
 class Tracker:
@@ -118,6 +118,7 @@ class Tracker:
             check_sharded(model, callbacks, distributed)
         ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
         together = ranks > 1 and distributed is not False
+        subject = Subject(model, loss_fn, forward)
         read = partial(
             TrainingData,
             loader,
@@ -130,20 +131,23 @@ class Tracker:
             prepare=prepare,
             device=next(model.parameters()).device,
             together=together,
-            independent=partial(is_independent, model, loss_fn, forward),
-            steep=partial(has_steep_examples, model, loss_fn, forward),
+            independent=subject.is_independent,
+            steep=subject.has_steep_examples,
         )
         if not isinstance(parameters, str | Tensor | None):
             parameters = list(parameters)  # It may be an iterator, and is needed many times.
-        options = {"forward": forward, "parameters": parameters, "memory": memory}
         uncut = isinstance(loader, tuple | Mapping | Tensor | Dataset)
         uncut = uncut or (isinstance(loader, list) and batch_size is not None)
         self._loss = (ShardedLoss if sharded else LoopLoss)(
-            model,
+            subject,
             optimizers,
-            loss_fn,
             read,
-            {**options, "dropout": dropout, "distributed": together},
+            {
+                "parameters": parameters,
+                "memory": memory,
+                "dropout": dropout,
+                "distributed": together,
+            },
             ranks=ranks,
             averages_batches=averages_batches,
             told_batch_size=uncut and not isinstance(loader, IterableDataset),

@@ -410,7 +410,7 @@ def test_heavy_tailed_weights_inside_a_data_set_of_ones_own_are_not_missed(
     small_model, monkeypatch
 ):
     if not small_model:
-        monkeypatch.setattr("sgd_dynamics.tracker.sampling.SMALL_WORK", 0)
+        monkeypatch.setattr("sgd_dynamics.tracker.subject.SMALL_WORK", 0)
         monkeypatch.setattr("sgd_dynamics.estimation.pairs.SMALL_WORK", 0)
     torch.manual_seed(0)
     x, weights = torch.randn(20_000, 1), (2.5 * torch.randn(20_000, 1)).exp()
@@ -429,7 +429,7 @@ def test_heavy_tailed_weights_inside_a_data_set_of_ones_own_are_not_missed(
 
 
 def test_the_few_large_inputs_that_hold_the_top_eigenvalues_are_drawn(monkeypatch):
-    monkeypatch.setattr("sgd_dynamics.tracker.sampling.SMALL_WORK", 0)
+    monkeypatch.setattr("sgd_dynamics.tracker.subject.SMALL_WORK", 0)
     monkeypatch.setattr("sgd_dynamics.estimation.pairs.SMALL_WORK", 0)
     torch.manual_seed(0)
     x, model = (1.5 * torch.randn(N, 4)).exp(), nn.Linear(4, 1, bias=False)

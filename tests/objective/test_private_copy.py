@@ -1,5 +1,6 @@
 """Measuring leaves the user's objects alone, and they cannot change a measurement."""
 
+import functools
 import pickle
 import random
 import threading
@@ -197,3 +198,101 @@ def test_another_threads_streams_are_never_rewound(data):
     seed()
     assert len(seen) > 4 and seen == [draws() for _ in seen]
     assert first.equal(second) and seeded == seen[0]
+
+
+def frozen_below(forward=lambda m, x: m.b(m.a(x).tanh())):
+    torch.manual_seed(0)
+    model = two_layers(forward)
+    model.a.requires_grad_(False)
+    return model, torch.optim.SGD(model.b.parameters(), 0.1)
+
+
+def test_a_run_copies_frozen_weights_once():
+    seen = set()
+
+    def forward(m, x):
+        note(m.a.weight)
+        return m.b(m.a(x).tanh())
+
+    class Note:  # It has a finalizer, and so is shared.
+        __call__, __del__ = staticmethod(seen.add), staticmethod(lambda: None)
+
+    note = Note()
+    model, optimizer = frozen_below(forward)
+    with sgd.track(model, optimizer, F.cross_entropy, loader(), every=2) as tracker:
+        train(model, optimizer, loader())
+    assert len(tracker.records) == 4
+    assert len({weight.data_ptr() for weight in seen if weight.dtype == torch.float32}) == 2
+
+
+def test_a_refresh_sees_a_hidden_write_and_leaves_earlier_objectives_alone(data):
+    (model, _), objectives, expected = frozen_below(), [], []
+    keep = [lambda context: objectives.append(context.objective) or {}]
+    with sgd.track(model, None, F.cross_entropy, data, batch_size=12, callbacks=keep) as tracker:
+        for _ in range(3):
+            model.a.weight.data.mul_(2)
+            expected.append(F.cross_entropy(model(data[0]), data[1]).detach())
+            tracker.measure()
+        tracker.close(measure=False)
+    torch.testing.assert_close([one.rescaled(1).loss() for one in objectives], expected)
+
+
+def test_a_pass_that_starts_to_write_to_a_frozen_weight_spoils_no_objective(data):
+    def forward(m, x):
+        m.a.weight.data.mul_(decay[0])
+        return m.b(m.a(x).tanh())
+
+    (model, _), objectives, decay = frozen_below(forward), [], [1.0]
+    keep = [lambda context: objectives.append(context.objective) or {}]
+    with sgd.track(model, None, F.cross_entropy, data, batch_size=12, callbacks=keep) as tracker:
+        for decay[0] in (1.0, 0.5):
+            tracker.measure()
+        tracker.close(measure=False)
+    found, expected = [one.rescaled(1).loss() for one in objectives], []
+    for decay[0] in (1.0, 0.5):
+        expected.append(F.cross_entropy(model(data[0]), data[1]).detach())
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("size", [None, 1])
+@pytest.mark.parametrize("place", ["closure", "static method"])
+def test_a_cache_of_noise_is_read_and_never_filled(place, size):
+    def build():
+        @functools.lru_cache(size)
+        def projection(rows, *, columns):
+            return torch.randn(rows, columns)
+
+        class Projecting(nn.Linear):
+            noise = staticmethod(projection)
+
+            def forward(self, x):
+                return super().forward(x @ self.noise(4, columns=4))
+
+        torch.manual_seed(0)
+        model = Projecting(4, 3)
+        if place == "closure":
+            model = two_layers(lambda m, x: m.b(m.a(x @ projection(4, columns=4)).tanh()))
+        return model, torch.optim.SGD(model.parameters(), 0.1)
+
+    batches = loader()
+    plain, optimizer = build()
+    train(plain, optimizer, loader())
+    model, optimizer = build()
+    with sgd.track(model, optimizer, F.cross_entropy, batches, every=3) as tracker:
+        train(model, optimizer, batches)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    x, y = batches.dataset.tensors
+    expected = F.cross_entropy(plain(x), y).item()
+    assert tracker.records[-1]["probe/loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@functools.cache
+def fixed_noise():
+    return torch.randn(4)
+
+
+def test_an_objective_with_a_cache_can_be_pickled(data):
+    model = two_layers(lambda m, x: m.b(m.a(x + fixed_noise()).tanh()))
+    expected = F.cross_entropy(model(data[0]), data[1]).detach()
+    objective = pickle.loads(pickle.dumps(sgd.Objective(model, F.cross_entropy, data)))
+    torch.testing.assert_close(objective.loss(), expected)

@@ -133,7 +133,7 @@ def test_rare_positives_with_a_large_weight_are_no_collapse(seed):
 
 
 def test_a_few_wrong_labels_that_training_has_met_are_in_the_loss(monkeypatch):
-    monkeypatch.setattr("sgd_dynamics.tracker.sampling.SMALL_WORK", 0)  # As for a large model.
+    monkeypatch.setattr("sgd_dynamics.tracker.subject.SMALL_WORK", 0)  # As for a large model.
     x = torch.randn(20_000, 2).sign()
     y = (x[:, 0] > 0).long()
     y[[5, 7_000, 13_000]] ^= 1

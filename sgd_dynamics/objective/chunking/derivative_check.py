@@ -83,15 +83,15 @@ def _uses_an_alias(snapshot: Snapshot, survey: Survey) -> bool:
     def loss() -> Tensor:
         return Graph(snapshot, survey, snapshot.weights(), survey.probe, 0).loss.detach()
 
-    if not snapshot.aliases:
+    if not (aliases := snapshot.frozen.aliases):
         return False
-    before, values = loss(), [alias.data for alias in snapshot.aliases]
+    before, values = loss(), [alias.data for alias in aliases]
     try:
-        for alias in snapshot.aliases:
+        for alias in aliases:
             alias.data = 1.5 * alias + 0.1
         return not loss().allclose(before)
     finally:
-        for alias, own in zip(snapshot.aliases, values, strict=True):
+        for alias, own in zip(aliases, values, strict=True):
             alias.data = own
 
 

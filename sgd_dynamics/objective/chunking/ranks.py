@@ -46,5 +46,5 @@ def require_same_on_all_ranks(examples: Examples, snapshot: Snapshot) -> None:
             "The ranks read different examples. Give every rank the whole data set, "
             "and let a sampler share it out."
         )
-    for buffer in snapshot.buffers:
+    for buffer in snapshot.frozen.program.model.buffers():
         broadcast(buffer)

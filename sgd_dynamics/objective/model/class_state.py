@@ -11,6 +11,7 @@ from inspect import unwrap
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from sgd_dynamics.objective.model.caches import CACHED
 from sgd_dynamics.objective.model.copying import Copier, code_names, is_library
 
 
@@ -23,6 +24,8 @@ class Slot(NamedTuple):
     def get(self) -> Any:
         if isinstance(self.owner, FunctionType):
             return self.owner.__globals__[self.name]
+        if isinstance(self.owner, type):
+            return vars(self.owner)[self.name]
         return getattr(self.owner, self.name)
 
     def set(self, value: Any) -> None:
@@ -66,6 +69,8 @@ def _own_slots(kind: type, attributes: set[str]) -> Iterator[Slot]:
             attributes |= used
             yield from (Slot(method, key) for key in named & method.__globals__.keys())
             yield from (Slot(cell, "cell_contents") for cell in method.__closure__ or ())
+            if isinstance(getattr(item, "__func__", item), CACHED):
+                yield Slot(kind, name)
         elif method is None and name in attributes and not special:
             yield Slot(kind, name)
 

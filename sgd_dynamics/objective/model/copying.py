@@ -36,6 +36,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sgd_dynamics.objective.model.caches import CACHED, ReadOnlyCache
 from sgd_dynamics.objective.own_streams import Stream
 
 T = TypeVar("T")
@@ -119,6 +120,11 @@ class Copier:
             return item
         if isinstance(item, partial):
             return partial(self(item.func), *self(item.args), **self(item.keywords))
+        if isinstance(item, CACHED) and not is_library(item.__module__ or ""):
+            self.memo[id(item)] = item  # for a function that calls itself
+            return ReadOnlyCache(item, self(item.__wrapped__))
+        if isinstance(item, staticmethod | classmethod):
+            return type(item)(self(item.__func__))
         if isinstance(item, Stream) and not isinstance(item, random.SystemRandom):
             self.streams.append(copy.deepcopy(item))
             return self.streams[-1]

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from sgd_dynamics import torch_private
-from sgd_dynamics.objective.autograd import Gradients, node_uses, or_zeros
+from sgd_dynamics.objective.autograd import Gradients, or_zeros
 from sgd_dynamics.objective.data.trees import map_leaves
 from sgd_dynamics.objective.layers.rewrites import Rewrites
-from sgd_dynamics.objective.model.calling import Forward, LossFn, Program, eagerly, make_plain
-from sgd_dynamics.objective.model.class_state import copy_class_state, standing_in
+from sgd_dynamics.objective.model.calling import Forward, LossFn, Program, eagerly
+from sgd_dynamics.objective.model.class_state import standing_in
 from sgd_dynamics.objective.model.copying import Copier
 from sgd_dynamics.objective.model.device_guard import device_guard
+from sgd_dynamics.objective.model.kept_copy import KeptCopy
 from sgd_dynamics.objective.model.parameters import (
     Selection,
     module_modes,
@@ -29,12 +30,12 @@ from sgd_dynamics.objective.model.parameters import (
 )
 from sgd_dynamics.objective.random_streams import with_own_streams
 
-# Passes share a larger tensor that is no buffer, unless the first one was seen to change it.
-SMALL_BYTES = 2**20
-
 
 class Snapshot:
-    """`theta` holds the measured weights, and `parameters` the user's own tensors of them."""
+    """`theta` holds the measured weights, and `parameters` the user's own tensors of them.
+
+    It refreshes the copy that a run has `kept`, or else makes one.
+    """
 
     def __init__(
         self,
@@ -45,6 +46,7 @@ class Snapshot:
         modes: tuple[bool, ...] | None = None,
         dropout: bool = False,
         outside: Iterable[Tensor] = (),
+        kept: KeptCopy | None = None,
     ) -> None:
         refuse_unmeasurable(model)
         model = plain_module(model)
@@ -57,48 +59,17 @@ class Snapshot:
         self.promote = self.dtype if dtypes != {self.dtype} else None
         self.device, self.shapes = measured[0].device, [p.shape for p in measured]
         self.theta = torch.cat([self.cast(p.detach()).reshape(-1) for p in measured])
-        self._writes, self.first_draw = False, 0
-        self._source: Program | None = Program(model, loss_fn, forward)
-        self._freeze(self._source)
-
-    def _freeze(self, source: Program) -> None:
-        measured = list(self.parameters.values())
-        own = {*measured, *source.model.parameters(), *source.model.buffers()}
-        self._places = [torch.empty(0) for _ in measured]  # each pass puts its weights there
-        self._own = list(zip(measured, self._places, strict=True))  # (the user's tensor, ours)
-        self._uncopied: list[tuple[Tensor, Tensor]] = []  # such pairs, for what passes share
-        self.stale: list[Tensor] = []  # what the user's own passes computed from the weights
-        self.aliases: list[Tensor] = []  # what shares memory with a weight, outside autograd
-        buffers, memory = set(source.model.buffers()), set(map(_address, measured)) - {0}
-
-        def freeze(tensor: Tensor) -> Tensor:
-            frozen, weight = tensor.detach().clone(), isinstance(tensor, nn.Parameter)
-            if _depends_on(tensor, measured):
-                self.stale.append(frozen.requires_grad_())
-            elif tensor.requires_grad and not weight:
-                frozen.requires_grad_()
-            elif weight or (tensor not in buffers and _is_large(tensor)):
-                self._uncopied.append((tensor, frozen))
-            if not tensor.requires_grad and _address(tensor) in memory:
-                self.aliases.append(frozen)
-            if tensor in own:
-                self._own.append((tensor, frozen))
-            return frozen
-
-        copier = Copier(freeze, {id(live): frozen for live, frozen in self._own})
-        self._frozen: Program = copier(source)
-        self._slots, self._class_state = copy_class_state(copier)
-        for module in copier.modules:
-            make_plain(module)
+        kept = kept or KeptCopy()
+        self.frozen = kept.refresh(Program(model, loss_fn, forward), measured)
+        self._writes, self.first_draw = kept.is_written, 0
+        self._unsettled: KeptCopy | None = kept
 
     def settle(self) -> bool:
         """Call it after a first pass. True if that changed what passes share, as a teacher's."""
-        source, self._source = self._source, None
-        if source is None or all(_same(*pair) for pair in self._uncopied):
-            return False
-        self._freeze(source)
-        self._writes = True
-        return True
+        kept, self._unsettled = self._unsettled, None
+        written = kept is not None and kept.undo_writes()
+        self._writes |= written
+        return written
 
     def replaced(self, **changes: Any) -> "Snapshot":
         other = copy.copy(self)
@@ -109,14 +80,6 @@ class Snapshot:
         if self.dtype == torch.float64:
             return self
         return self.replaced(theta=self.theta.double(), dtype=torch.float64, promote=torch.float64)
-
-    @property
-    def modules(self) -> list[nn.Module]:
-        return list(self._frozen.model.modules())
-
-    @property
-    def buffers(self) -> list[Tensor]:
-        return list(self._frozen.model.buffers())
 
     # Vectors and batches
 
@@ -150,17 +113,17 @@ class Snapshot:
     ) -> Iterator[tuple[Program, Any]]:
         """A throwaway program with these weights, and the `rules` that it runs under, if any."""
         copier = self._copier(weights)
-        program: Program = copier(self._frozen)
+        program: Program = copier(self.frozen.program)
         for module, training in zip(program.model.modules(), self.modes, strict=True):
             if module.training != training:
                 module.training = training
         # Code that was not copied may still hold the user's own tensors.
-        stand_ins = {id(live): copier(frozen) for live, frozen in self._own}
+        stand_ins = {id(live): copier(frozen) for live, frozen in self.frozen.own.items()}
         with (
             eagerly(keep),
             device_guard(self.device),
             torch_private.uncached_parametrizations(),
-            standing_in(self._slots, copier(self._class_state)),
+            standing_in(self.frozen.slots, copier(self.frozen.class_state)),
             with_own_streams(copier.streams),
             rules(stand_ins, self.promote, self.dropout) if rules else nullcontext() as mode,
         ):
@@ -169,24 +132,24 @@ class Snapshot:
     def loss(self, output: Any, target: Any) -> Tensor:
         """The loss of outputs that no pass is behind."""
         copier = self._copier(self.unflatten(self.theta))
-        program = self._frozen._replace(loss_fn=copier(self._frozen.loss_fn))
+        program = self.frozen.program._replace(loss_fn=copier(self.frozen.program.loss_fn))
         rules = Rewrites({}, self.promote, False) if self.promote else nullcontext()
         with (
-            standing_in(self._slots, copier(self._class_state)),
+            standing_in(self.frozen.slots, copier(self.frozen.class_state)),
             device_guard(self.device),
             rules,
         ):
             return program.loss(output, target)
 
     def _copier(self, weights: list[Tensor]) -> Copier:
-        own = {id(frozen) for _, frozen in self._own}
-        shared = set() if self._writes else {id(frozen) for _, frozen in self._uncopied}
+        own = set(map(id, self.frozen.own.values()))
+        shared = set() if self._writes else set(map(id, self.frozen.shared.values()))
 
         def thaw(frozen: Tensor) -> Tensor:
             tensor = self.cast(frozen) if id(frozen) in own else frozen
             return tensor if id(frozen) in shared else tensor.clone()
 
-        return Copier(thaw, dict(zip(map(id, self._places), weights, strict=True)))
+        return Copier(thaw, dict(zip(map(id, self.frozen.places), weights, strict=True)))
 
 
 def placed(item: Any, device: torch.device, dtype: torch.dtype) -> Any:
@@ -194,21 +157,3 @@ def placed(item: Any, device: torch.device, dtype: torch.dtype) -> Any:
     if isinstance(item, Tensor):
         return item.to(device, dtype if item.is_floating_point() else None)
     return copy.copy(item).to(device) if hasattr(item, "to") else item
-
-
-def _depends_on(tensor: Tensor, weights: list[Tensor]) -> bool:
-    leaves = (getattr(node, "variable", None) for node in node_uses([tensor]))
-    return tensor.grad_fn is not None and not set(weights).isdisjoint(leaves)
-
-
-def _address(tensor: Tensor) -> int:
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return tensor.untyped_storage().data_ptr() if plain else 0
-
-
-def _is_large(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and tensor.nbytes > SMALL_BYTES
-
-
-def _same(live: Tensor, frozen: Tensor) -> bool:
-    return live.layout != torch.strided or live.is_meta or torch.equal(live, frozen)

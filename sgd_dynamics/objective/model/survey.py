@@ -129,7 +129,7 @@ def _survey(
     elements = probe.size * probe.example_elements()
     sizes = [*plain.saved, *(tensor.numel() * tensor.itemsize for tensor in plain.tensors)]
     unseen = torch_private.fused_weight_norm() is None or any(
-        isinstance(module, torch.jit.ScriptModule) for module in snapshot.modules
+        isinstance(part, torch.jit.ScriptModule) for part in snapshot.frozen.program.model.modules()
     )
     # A mask whose size does not follow the batch's serves all its examples.
     drops_weights = (

@@ -152,7 +152,9 @@ class Trial:
         self.custom_functions = {
             type(n).__name__ for n in nodes if isinstance(n, BackwardCFunction)
         }
-        if not set(snapshot.stale).isdisjoint(getattr(node, "variable", None) for node in nodes):
+        if not set(snapshot.frozen.stale).isdisjoint(
+            getattr(node, "variable", None) for node in nodes
+        ):
             raise ValueError(
                 "The loss uses a tensor that your own loop computed from the weights, and that "
                 "measuring cannot compute again. Compute it inside the model, forward= or loss_fn."

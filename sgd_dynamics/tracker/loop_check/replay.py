@@ -14,7 +14,6 @@ from sgd_dynamics.linalg.precision import switched
 from sgd_dynamics.objective.data.trees import map_tensors
 from sgd_dynamics.objective.layers.rewrites import Rewrites
 from sgd_dynamics.objective.model.calling import Program
-from sgd_dynamics.objective.model.snapshot import Snapshot
 from sgd_dynamics.objective.random_streams import own_states, seed_streams, stream_states
 from sgd_dynamics.tracker.loop_check.arithmetic import Arithmetic
 from sgd_dynamics.tracker.loop_check.calls import Call, Rewind, as_bytes, host_copy, stay
@@ -70,7 +69,7 @@ class Replay:
         scale: float,
         modes: tuple[bool, ...] | None = None,
     ) -> None:
-        self._snapshot = Snapshot(loss.model, *loss.given, None, modes, True, loss.outside)
+        self._snapshot = loss.given.snapshot(modes=modes, dropout=True, outside=loss.outside)
         self.theta, self.arithmetic = self._snapshot.theta, Arithmetic()
         self.calls, self.scale, given = calls, scale, set(trained)
         self._chosen = [p in given for p in self._snapshot.parameters.values()]
