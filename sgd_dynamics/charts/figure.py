@@ -27,7 +27,6 @@ _INCHES_PER_CHARACTER, _INCHES_PER_ROW = 0.06, 0.18
 def draw(
     charts: Sequence[Chart],
     size: tuple[float, float] | None = None,
-    columns: int | None = None,
     shared_legend: bool = False,
     title: str = "",
 ) -> Figure:
@@ -38,7 +37,7 @@ def draw(
     """
     if size is not None and not (len(size) == 2 and all(1 <= x <= _MOST_INCHES for x in size)):
         raise ValueError(f"The size is a width and a height of 1 to 100 inches, not {size}.")
-    columns = columns or (2 if len(charts) == 4 else min(len(charts), 3))
+    columns = 2 if len(charts) == 4 else min(len(charts), 3)
     rows = math.ceil(len(charts) / columns)
     panel = _PANEL if size is None else (size[0] / columns, size[1] / rows)
     notes = [fill(chart.note, _NOTE_WIDTH) if size is None else "" for chart in charts]

@@ -40,8 +40,6 @@ from sgd_dynamics.seeds import derive_seed
 if TYPE_CHECKING:
     from sgd_dynamics.tracker import Tracker
 
-__all__ = ["Outcome", "build_loop", "milestones", "train"]
-
 log = logging.getLogger(__name__)
 
 _CHUNK_VALUES = 2**22

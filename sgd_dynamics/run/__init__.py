@@ -1,7 +1,7 @@
 """A run: its records, its folder on disk, its loggers, its figure and its verdict."""
 
 from sgd_dynamics.run.config import plain_config
-from sgd_dynamics.run.folder import FORMAT_VERSION, holds_run, load_run
+from sgd_dynamics.run.folder import holds_run, load_run
 from sgd_dynamics.run.history import Outcome, Record, Spike, blew_up
 from sgd_dynamics.run.lock import FolderInUse, hold_folder
 from sgd_dynamics.run.loggers import scalars
@@ -9,7 +9,6 @@ from sgd_dynamics.run.run import Run
 from sgd_dynamics.run.summary import Summary
 
 __all__ = [
-    "FORMAT_VERSION",
     "FolderInUse",
     "Outcome",
     "Record",

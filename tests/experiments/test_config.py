@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sgd_dynamics.experiments.config import TrainConfig
-from sgd_dynamics.experiments.train import milestones
+from sgd_dynamics.experiments.tracking import milestones
 
 
 @pytest.mark.parametrize(

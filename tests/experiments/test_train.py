@@ -6,11 +6,12 @@ import torch
 from torch.nn import functional as F
 
 import sgd_dynamics as sgd
+from sgd_dynamics.experiments.assembly import build_loop
 from sgd_dynamics.experiments.checkpoint import load_checkpoint
 from sgd_dynamics.experiments.config import TrainConfig
 from sgd_dynamics.experiments.data import load_data
 from sgd_dynamics.experiments.models import build_model
-from sgd_dynamics.experiments.train import build_loop, train
+from sgd_dynamics.experiments.train import train
 from tests.experiments.runs import NOISY_MODEL, TINY, contents, recorded_steps
 
 

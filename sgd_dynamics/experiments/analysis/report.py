@@ -20,17 +20,15 @@ from sgd_dynamics.run.plot import run_charts
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-    from pandas import DataFrame
 
 PAGE = "report.html"
 
 
 @dataclass(frozen=True)
 class Report:
-    """The verdict in words, the table of runs, and the HTML, PNG and CSV files written."""
+    """The verdict in words, and the HTML, PNG and CSV files written."""
 
     verdict: str
-    table: DataFrame
     files: list[Path]
 
 
@@ -75,7 +73,7 @@ def report(
     for name, table in tables.items():
         files.append(out / f"{name}.csv")
         write_csv(table, files[-1])
-    return Report(verdict, tables["runs"], files)
+    return Report(verdict, files)
 
 
 def _overview(groups: Sequence[Group]) -> str:

@@ -53,9 +53,7 @@ class Folder:
         return inner.unwrapped(classes)
 
 
-def find_splits(
-    root: Path, test_root: Path | None = None, layout: str = "auto"
-) -> tuple[Listing, Listing | None]:
+def find_splits(root: Path, test_root: Path | None, layout: str) -> tuple[Listing, Listing | None]:
     """The training and the test images. A message names every file that is in neither."""
     whole = _scan(root, apart=test_root and test_root.resolve())
     train, test = (_by_class(whole), None) if layout == "classes" else _infer(whole.unwrapped())

@@ -6,12 +6,13 @@ from typing import Any
 
 from sgd_dynamics.callbacks import Callback, Context
 from sgd_dynamics.callbacks.criteria import Criteria
+from sgd_dynamics.experiments.assembly import build_loop
 from sgd_dynamics.experiments.comparison.problem import Problem
 from sgd_dynamics.experiments.config import TrainConfig
 from sgd_dynamics.experiments.data import Data
 from sgd_dynamics.experiments.models import LOSSES
 from sgd_dynamics.experiments.reproductions import Settings
-from sgd_dynamics.experiments.train import build_loop, train
+from sgd_dynamics.experiments.train import train
 from sgd_dynamics.run import Run, load_run
 
 

@@ -75,7 +75,9 @@ def test_a_comparison_sets_the_observed_point_beside_the_criteria(tmp_path, draw
     assert star.get_xydata().tolist() == [[20, pytest.approx(12.05)]]
     (bar,) = drawn["events"].axes[0].patches
     assert (bar.get_x(), bar.get_width()) == (10, 10)
-    assert report(tmp_path, margin=0.3).table["observed_break_even/step"].max() == 30
+    report(tmp_path, margin=0.3)
+    steps = [row["observed_break_even/step"] for row in rows(tmp_path / "report/runs.csv")]
+    assert steps == ["", "30", "30"]
 
 
 def test_a_sweep_is_drawn_against_lr_over_batch_size(tmp_path, drawn, caplog):
