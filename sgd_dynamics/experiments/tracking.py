@@ -1,13 +1,11 @@
 """The tracker of a `train` run: what it measures, at which steps, and at what cost."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import sgd_dynamics as sgd
+from sgd_dynamics.callbacks import defaults
 from sgd_dynamics.experiments import distributed
 from sgd_dynamics.experiments.config import TrainConfig
 from sgd_dynamics.experiments.data import Data
@@ -16,10 +14,8 @@ from sgd_dynamics.experiments.folder import plain_options
 from sgd_dynamics.experiments.loop import Loop, backpropagate
 from sgd_dynamics.experiments.recipe import loss_function, measured_examples
 from sgd_dynamics.stability import Setting
+from sgd_dynamics.tracker import Tracker
 from sgd_dynamics.tracker.grid import Every, make_grid, measurement_cost
-
-if TYPE_CHECKING:
-    from sgd_dynamics.tracker import Tracker
 
 _MILESTONES, _FEWEST_MEASUREMENTS = 50, 25
 # A smaller batch takes about as long as one of this size.
@@ -51,7 +47,7 @@ def attach(
     """A tracker on `loop`, which continues from the state `stored` if there is one."""
     # A batch that is cut into parts, or shared between ranks, is never there whole to be compared.
     whole = loop.backward is backpropagate
-    tracker = sgd.track(
+    tracker = Tracker(
         loop.model,
         loop.optimizer,
         loss_function(config),
@@ -83,7 +79,7 @@ def tracker_options(
 
     share = math.ceil(loop.batch_size / distributed.world_size())
     return {
-        "callbacks": [*(sgd.callbacks.defaults() if callbacks is None else callbacks), scores],
+        "callbacks": [*(defaults() if callbacks is None else callbacks), scores],
         "examples": None if config.examples == "all" else config.examples,
         "accuracy": config.accuracy,
         "batch_size": None if loop.full_batch and config.augment == "none" else share,

@@ -1,7 +1,5 @@
 """One whole run: train, measure, checkpoint, and resume after a kill."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Sequence
@@ -9,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -36,9 +34,7 @@ from sgd_dynamics.progress import training_bar
 from sgd_dynamics.run import Summary, blew_up, hold_folder, holds_run, load_run
 from sgd_dynamics.samplers import check_scheme_name
 from sgd_dynamics.seeds import derive_seed
-
-if TYPE_CHECKING:
-    from sgd_dynamics.tracker import Tracker
+from sgd_dynamics.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
