@@ -3,7 +3,6 @@
 import itertools
 import json
 import re
-from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from sgd_dynamics.experiments.config import PLACES, TrainConfig, flag
 from sgd_dynamics.experiments.data import Data
 from sgd_dynamics.experiments.models import build_model
 from sgd_dynamics.run import holds_run
+from sgd_dynamics.run.numbered import new_folder
 
 # Stored only where they are set, so that runs without them compare equal to the first release's.
 _STORED_IF_SET = {"test_data", "layout", "sort_by_class", "label_smoothing", "augment", "padding"}
@@ -123,10 +123,4 @@ def make_folder(config: TrainConfig) -> Path:
         out.mkdir(parents=True, exist_ok=True)
         return out
     stem = re.sub(r"[^\w-]+", "-", f"{Path(config.data).stem}-{Path(config.model).name}")
-    Path("runs").mkdir(exist_ok=True)
-    for number in itertools.count(1):
-        # Of two processes that start together, only one can make a folder.
-        with suppress(FileExistsError):
-            (out := Path("runs", f"{stem}-{number}")).mkdir()
-            break
-    return out
+    return new_folder(Path("runs"), (f"{stem}-{number}" for number in itertools.count(1)))

@@ -1,10 +1,21 @@
-"""A folder of its own for each run that a framework's trainer starts in one place."""
+"""A folder of its own for each run that is started in one place."""
 
 import itertools
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from sgd_dynamics.run.folder import read_header
+
+
+def new_folder(parent: Path, names: Iterator[str]) -> Path:
+    """Make the first of the endless `names` that is not in `parent` yet."""
+    parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        folder = parent / next(names)
+        with suppress(FileExistsError):  # Of jobs that start together, only one can make it.
+            folder.mkdir()
+            return folder
 
 
 def release_folder(folder: Path | None) -> None:
@@ -20,11 +31,5 @@ def claim_folder(parent: Path, identity: str | None) -> Path:
         with suppress(OSError, ValueError):
             if read_header(folder).get("id") == identity:
                 return folder
-    parent.mkdir(parents=True, exist_ok=True)
-    numbers = itertools.count(2)
-    folder = parent / "dynamics"
-    while True:
-        with suppress(FileExistsError):  # Of jobs that start together, only one can make it.
-            folder.mkdir()
-            return folder
-        folder = parent / f"dynamics-{next(numbers)}"
+    numbered = (f"dynamics-{number}" for number in itertools.count(2))
+    return new_folder(parent, itertools.chain(["dynamics"], numbered))

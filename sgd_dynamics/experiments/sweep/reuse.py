@@ -15,6 +15,7 @@ from sgd_dynamics.experiments.data.named import NAMES
 from sgd_dynamics.experiments.folder import check_same_marks, continued
 from sgd_dynamics.experiments.sweep.results import folder_of
 from sgd_dynamics.run import hold_folder, holds_run, load_run
+from sgd_dynamics.run.numbered import new_folder
 from sgd_dynamics.samplers import check_scheme_name
 
 log = logging.getLogger(__name__)
@@ -71,9 +72,8 @@ def _whole_checkpoint(config: TrainConfig) -> dict[str, Any]:
 
 def _set_aside(out: Path) -> Path:
     """Move the run's files to a hidden folder, which `report` does not read."""
-    places = (out.parent / DAMAGED / f"{out.name}-{number}" for number in itertools.count(1))
-    place = next(place for place in places if not place.exists())
-    place.mkdir(parents=True)
+    names = (f"{out.name}-{number}" for number in itertools.count(1))
+    place = new_folder(out.parent / DAMAGED, names)
     for file in list(out.iterdir()):
         if not file.name.startswith("."):  # The lock stays.
             file.rename(place / file.name)
