@@ -4,13 +4,9 @@ from sgd_dynamics.run.history import Spike
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.losses import of_batches, peak, stalled
 from sgd_dynamics.run.verdict.regime import FAR_PAST, NEAR, RATIO, share_of_limit
-from sgd_dynamics.run.verdict.spikes import (
-    examples,
-    leap_of_rate,
-    serious_spike,
-)
-from sgd_dynamics.stability.events import CRITERIA, EDGES
-from sgd_dynamics.stability.readings import Reading, readings
+from sgd_dynamics.run.verdict.spikes import examples, leap_of_rate, serious_spike
+from sgd_dynamics.stability.events import EDGES
+from sgd_dynamics.stability.readings import Reading
 
 SLOW = 0.9  # A loss that ends above this share of its start has hardly fallen.
 _NO_HEADROOM = (
@@ -123,13 +119,13 @@ def _cure(judged: Judgement, at_edge: bool, calm: bool) -> str:
 
 
 def prevention(judged: Judgement, spike: Spike) -> str:
-    before = [one for one in readings(judged.sound, RATIO) if one.step < spike.step]
+    before = judged.ratio_before(spike.step)
     lower = "try a lower learning rate"
     if leap_of_rate(spike):
         return AVOID_LEAP
     if judged.short_batch_before(spike):
         return f"{DROP_LAST}, or else {lower}"
-    if before and before[-1].value < NEAR and not judged.setting.full_batch:
+    if before and before.value < NEAR and not judged.setting.full_batch:
         return f"look for a bad batch near step {spike.step:,}, or {lower}"
     return lower
 
@@ -137,8 +133,7 @@ def prevention(judged: Judgement, spike: Spike) -> str:
 def _past_instability(judged: Judgement) -> str | None:
     """Advice for a run that is under its limits now, but was measured beyond one."""
     for event in EDGES:
-        found = readings(judged.sound, CRITERIA[event][0])
-        over = [one for one in found if one.value - 2 * one.stderr > 1]
+        over = [one for one in judged.ratios(event) if one.value - 2 * one.stderr > 1]
         if over and judged.status[event] != "not applicable":
             share = share_of_limit(judged, over[0], event)
             return f"At step {over[0].step:,}, {share}. Try a lower learning rate."

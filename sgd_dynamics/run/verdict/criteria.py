@@ -8,7 +8,7 @@ from sgd_dynamics.run.verdict.regime import AT, FAR_PAST, NEAR, RATIO, SHARPNESS
 from sgd_dynamics.run.verdict.spikes import leap_of_rate, limit_undercut
 from sgd_dynamics.stability import EVENTS
 from sgd_dynamics.stability.events import CONFIRMED, CRITERIA
-from sgd_dynamics.stability.readings import reading, readings
+from sgd_dynamics.stability.readings import reading
 
 _MEANINGS = {
     "edge_of_stability": "The term means that sharpness rises to its limit and stays there.",
@@ -103,7 +103,7 @@ def _edge(judged: Judgement) -> str:
         found += f" ({finding.reason})"
     elif finding.step is not None and (ratio := judged.lately(RATIO)):
         last = last_at(judged, SHARPNESS)
-        between = (one for one in readings(judged.sound, RATIO) if finding.step < one.step < last)
+        between = (one for one in judged.ratios() if finding.step < one.step < last)
         if (dip := min(between, key=lambda one: one.value, default=None)) and dip.value < NEAR:
             found += f", with a dip to {dip} times the limit at step {dip.step:,}"
         if ratio.value >= AT and not judged.bounded_steps:
@@ -124,7 +124,7 @@ def _edge_before_blow_up(judged: Judgement) -> str:
     if any(map(leap_of_rate, judged.run.spikes)):
         return "not seen before the learning rate leapt, but a higher rate has a lower limit."
     end = judged.surge or judged.end
-    last = max((one.step for one in readings(judged.sound, RATIO) if one.step < end), default=None)
+    last = max((one.step for one in judged.ratios() if one.step < end), default=None)
     if last is None:
         return "not measured before the loss blew up."
     if end - last == 1:

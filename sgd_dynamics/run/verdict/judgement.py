@@ -7,7 +7,7 @@ from statistics import median
 from sgd_dynamics.run.history import LEAP, ORDER, History, Spike, legible
 from sgd_dynamics.run.verdict.losses import setback, settled, still_far_above, thrown_up
 from sgd_dynamics.stability import EVENTS, find_event, find_plateau
-from sgd_dynamics.stability.events import STREAK, counted
+from sgd_dynamics.stability.events import CRITERIA, STREAK, counted
 from sgd_dynamics.stability.readings import Reading, reading, readings
 
 NORM = "probe/gradient_norm"
@@ -40,6 +40,14 @@ class Judgement:
         self.spikes = passed if self.diverged else list(run.spikes)
         self.unrecovered = len(passed) < len(run.spikes)
         self.damaged = any(still_far_above(run, spike) for spike in run.spikes)
+
+    def ratios(self, edge: str = "edge_of_stability") -> list[Reading]:
+        """The sound readings of a criterion's ratio: by default, of sharpness over its limit."""
+        return readings(self.sound, CRITERIA[edge][0])
+
+    def ratio_before(self, step: int) -> Reading | None:
+        """The last reading of sharpness over its limit before `step`."""
+        return next((one for one in reversed(self.ratios()) if one.step < step), None)
 
     @property
     def onset(self) -> Spike | None:
@@ -141,12 +149,11 @@ class Judgement:
     def ratios_before_blow_up(self) -> list[Reading]:
         """Sharpness over its limit on the way. What is measured in the wreck shows no cause."""
         end, surge = self.end, self.surge or math.inf
-        ratios = readings(self.sound, "stability/ratio")
-        return [one for one in ratios if one.step < min(end, surge + (one.value > 1))]
+        return [one for one in self.ratios() if one.step < min(end, surge + (one.value > 1))]
 
     @property
     def flat(self) -> bool:
-        return any(one.value < FLAT for one in readings(self.sound, "stability/ratio")[-1:])
+        return any(one.value < FLAT for one in self.ratios()[-1:])
 
     @property
     def overshooting(self) -> bool:

@@ -7,7 +7,7 @@ from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.losses import is_stuck
 from sgd_dynamics.run.verdict.spikes import serious_spike
 from sgd_dynamics.stability.events import CRITERIA, EDGES
-from sgd_dynamics.stability.readings import Reading, readings, rounded
+from sgd_dynamics.stability.readings import Reading, rounded
 
 SHARPNESS, RATIO = "edge_of_stability", "stability/ratio"
 # A ratio is near the edge from the first of these, and at it between the other two.
@@ -46,10 +46,9 @@ def regime(judged: Judgement) -> Regime:
                 line += f" Once reached, the edge counts as held down to {AT:g}."
             return Regime(line, True, edge)
     for edge in EDGES:
-        key, level = CRITERIA[edge]
-        last = readings(judged.sound, key)[-1:]
+        last = judged.ratios(edge)[-1:]
         possible = edge in seen or judged.status[edge] == "undetermined"
-        if possible and last and last[0].value >= level:
+        if possible and last and last[0].value >= CRITERIA[edge][1]:
             place = "past" if last[0].value >= FAR_PAST else "at"
             share = f"at step {last[0].step:,}, {share_of_limit(judged, last[0], edge)}."
             return Regime(
@@ -79,15 +78,14 @@ def _ailment(judged: Judgement, near: bool) -> str | None:
 
 def last_at(judged: Judgement, edge: str) -> int:
     """The last measured step at an edge whose event was seen."""
-    found = readings(judged.sound, CRITERIA[edge][0])
-    return max([judged.events[edge] or 0, *(one.step for one in found if one.value >= AT)])
+    steps = [one.step for one in judged.ratios(edge) if one.value >= AT]
+    return max([judged.events[edge] or 0, *steps])
 
 
 def _stay(judged: Judgement, edge: str, first: int) -> str:
     """A past stay at an edge, with its range if it strayed."""
     last = last_at(judged, edge)
-    found = readings(judged.sound, CRITERIA[edge][0])
-    values = [one.value for one in found if first <= one.step <= last]
+    values = [one.value for one in judged.ratios(edge) if first <= one.step <= last]
     place = "at the limit"
     if not all(NEAR <= value < FAR_PAST for value in values):
         place = f"between {rounded(min(values))} and {rounded(max(values))} times the limit"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sgd_dynamics.run.history import LEAP, Spike
 from sgd_dynamics.run.verdict.judgement import Judgement
-from sgd_dynamics.stability.readings import readings, rounded
+from sgd_dynamics.stability.readings import rounded
 
 MOST_LISTED = 5
 MILD, HUGE = 2.0, 10.0  # times the level before
@@ -56,7 +56,7 @@ def examples(count: int) -> str:
 
 def spikes_in_full(judged: Judgement) -> Iterator[str]:
     spikes = _by_severity(judged)
-    ratios = readings(judged.sound, "stability/ratio")
+    ratios = judged.ratios()
     for spike in sorted(spikes[:MOST_LISTED], key=lambda spike: spike.step):
         before = [one for one in ratios if one.step < spike.step][-1:]
         after = [one for one in ratios if one.step >= spike.step][:1]
@@ -88,10 +88,10 @@ def _story(judged: Judgement, spike: Spike) -> str:
 
 def limit_undercut(judged: Judgement, spike: Spike) -> str:
     """The limit falls as the rate rises, but a spike may flatten the loss before it is measured."""
-    before = [one for one in readings(judged.sound, "stability/ratio") if one.step < spike.step]
-    if not (leap_of_rate(spike) and before and (rate := judged.at[before[-1].step].get("lr"))):
+    before = judged.ratio_before(spike.step)
+    if not (leap_of_rate(spike) and before and (rate := judged.at[before.step].get("lr"))):
         return ""
-    step, record = before[-1].step, judged.at[before[-1].step]
+    step, record = before.step, judged.at[before.step]
     sharpness = record.get("stability/sharpness", math.nan)
     limit = record.get("stability/threshold", math.nan) * rate / spike.lr_peak
     if not sharpness > limit > 0:
