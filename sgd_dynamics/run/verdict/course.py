@@ -138,7 +138,3 @@ def _past_instability(judged: Judgement) -> str | None:
             share = share_of_limit(judged, over[0], event)
             return f"At step {over[0].step:,}, {share}. Try a lower learning rate."
     return None
-
-
-def drop_last_first(advice: str) -> str:
-    return f"First {DROP_LAST}. If that is not enough, {advice[0].lower()}{advice[1:]}"

@@ -1,12 +1,9 @@
 """A collapse or a divergence in words, and what to try."""
 
-from sgd_dynamics.run.verdict.course import AVOID_LEAP, drop_last_first
+from sgd_dynamics.run.verdict.course import AVOID_LEAP, DROP_LAST
 from sgd_dynamics.run.verdict.judgement import Judgement
 from sgd_dynamics.run.verdict.regime import share_of_limit
-from sgd_dynamics.run.verdict.spikes import (
-    cause,
-    leap_of_rate,
-)
+from sgd_dynamics.run.verdict.spikes import cause, leap_of_rate
 
 
 def _trigger(judged: Judgement) -> str:
@@ -16,8 +13,9 @@ def _trigger(judged: Judgement) -> str:
 
 def _short_batch_first(judged: Judgement, advice: str) -> str:
     """The `advice` for a wrecked run, after a cure that costs less."""
-    short = judged.onset and judged.short_batch_before(judged.onset)
-    return drop_last_first(advice) if short else advice
+    if judged.onset and judged.short_batch_before(judged.onset):
+        return f"First {DROP_LAST}. If that is not enough, {advice[0].lower()}{advice[1:]}"
+    return advice
 
 
 def after_collapse(judged: Judgement) -> str:
