@@ -8,7 +8,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from sgd_dynamics.charts import Chart, choose, draw, embedded, page
-from sgd_dynamics.experiments.analysis.conclusion import BASELINE, criteria, of_comparison
+from sgd_dynamics.experiments.analysis.conclusion import (
+    BASELINE,
+    criteria,
+    of_comparison,
+    paragraphs,
+)
 from sgd_dynamics.experiments.analysis.curves import curve_charts
 from sgd_dynamics.experiments.analysis.events import timeline
 from sgd_dynamics.experiments.analysis.groups import GD_TWIN, Group, descent_twin
@@ -103,14 +108,13 @@ class Comparison:
     def __repr__(self) -> str:
         groups = self._groups
         from_baseline = self.partings(BASELINE) if BASELINE in self.runs else {}
-        paragraphs = (
+        return paragraphs(
             of_comparison(groups, self.observed_break_even, from_baseline),
             self._table(from_baseline),
             criteria(groups),
             self._method(),
             dict.fromkeys(note for group in groups for run in group.runs for note in run.notes),
         )
-        return "\n\n".join(filter(None, map("\n".join, paragraphs)))
 
     def _repr_html_(self) -> str:
         return embedded(page("Comparison", repr(self), list(self.charts().values())))

@@ -1,7 +1,7 @@
 """What a comparison or a sweep found, in a few plain sentences."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 
 from sgd_dynamics.experiments.analysis.groups import GD_TWIN, Group
@@ -14,12 +14,18 @@ BASELINE = RandomReshuffle.name
 _MOST_NAMED = 4
 
 
+def paragraphs(*blocks: Iterable[str]) -> str:
+    """Each block of lines as a paragraph, unless it is empty."""
+    return "\n\n".join(filter(None, map("\n".join, blocks)))
+
+
 def of_comparison(
     groups: Sequence[Group], from_gd: Mapping[str, Finding], from_baseline: Mapping[str, Finding]
 ) -> Iterator[str]:
     """Doubts first. Then whether SGD left GD's path, whether order mattered, and the controls."""
     yield from _unfinished(groups)
-    if max(len(group.runs) for group in groups) == 2:
+    seeds = max(len(group.runs) for group in groups)
+    if seeds == 2:
         yield "Two seeds give only a rough spread, so a small difference may be chance."
     late = _late(groups, SHARPNESS)
     schemes = [group.label for group in groups if not group.is_control and group.label != GD_TWIN]
@@ -34,21 +40,21 @@ def of_comparison(
         when = f"between steps {after:,} and {by:,}" if after else f"by step {by:,}"
         yield (
             f"{subject} left the path of gradient descent (GD){which} {when}."
-            f"{_ending(parted, late, GD_TWIN, 'GD')}{rest}"
+            f"{_ending(parted, late, GD_TWIN)}{rest}"
         )
     elif stayed:
         which = "" if len(stayed) == len(twins) else f" under {_listed(stayed)}"
         yield (
             f"{subject} did not clearly leave the path of gradient descent (GD){which}."
-            f"{_ending(stayed, late, GD_TWIN, 'GD')}"
+            f"{_ending(stayed, late, GD_TWIN)}"
         )
     if open_:
         reasons = "; ".join(dict.fromkeys(from_gd[name].reason or "" for name in open_))
-        cure = " Run three seeds or more." * (max(len(group.runs) for group in groups) == 1)
+        cure = " Run three seeds or more." * (seeds == 1)
         which = subject if len(open_) == len(twins) else _listed(open_)
         yield (
             f"Whether {which} left the path of gradient descent (GD) cannot be told: {reasons}."
-            f"{cure}{_ending(open_, late, GD_TWIN, 'GD')}"
+            f"{cure}{_ending(open_, late, GD_TWIN)}"
         )
     yield from _order({n: from_baseline[n] for n in schemes if n in from_baseline}, late)
     if schemes and (reference := BASELINE if BASELINE in schemes else schemes[0]) in parted:
@@ -90,11 +96,10 @@ def _criteria(groups: Sequence[Group]) -> Iterator[str]:
     for event, title in EVENTS.items():
         lines, statuses = [], Counter[str]()
         for group in (group for group in groups if not group.is_control):
-            findings = [summary.findings[event] for summary in group.summaries]
-            statuses.update(finding.status for finding in findings)
-            if steps := sorted(f.step for f in findings if f.step is not None):
+            statuses.update(summary.status[event] for summary in group.summaries)
+            if steps := sorted(group.seen_steps(event)):
                 when = " to ".join(f"{step:,}" for step in dict.fromkeys([steps[0], steps[-1]]))
-                seeds = f", in {len(steps)} of {len(findings)} seeds" * (len(findings) > 1)
+                seeds = f", in {len(steps)} of {len(group.runs)} seeds" * (len(group.runs) > 1)
                 lines.append(f"  {group.label}: by step {when}{seeds}")
         doubt = f" (undetermined in {statuses['undetermined']})" * ("undetermined" in statuses)
         if lines:
@@ -118,7 +123,7 @@ def _unfinished(groups: Sequence[Group]) -> Iterator[str]:
 def _order(findings: Mapping[str, Finding], late: Mapping[str, float]) -> Iterator[str]:
     parted, stayed, open_ = _sorted(findings)
     if parted:
-        ending = _ending(parted, late, BASELINE, BASELINE)
+        ending = _ending(parted, late, BASELINE)
         yield f"The order of examples mattered: {_listed(parted)} parted from {BASELINE}.{ending}"
     elif stayed:
         which = _listed(stayed) if open_ else "the other schemes"
@@ -142,9 +147,10 @@ def _sorted(findings: Mapping[str, Finding]) -> tuple[list[str], list[str], list
     return kinds["parted"], kinds["not seen"], kinds["undetermined"]
 
 
-def _ending(names: Sequence[str], late: Mapping[str, float], reference: str, title: str) -> str:
+def _ending(names: Sequence[str], late: Mapping[str, float], reference: str) -> str:
     if not late.get(reference) or not (known := [name for name in names if name in late]):
         return ""
+    title = "GD" if reference == GD_TWIN else reference
     gaps = sorted((late[name] - late[reference]) / abs(late[reference]) for name in known)
     ends = [f"{abs(gap):.0%} {'above' if gap > 0 else 'below'}" for gap in (gaps[0], gaps[-1])]
     if min(abs(gaps[0]), abs(gaps[-1])) < 0.005 or max(map(abs, gaps)) < 0.01:

@@ -75,11 +75,6 @@ def curve_charts(groups: Sequence[Group], partings: Mapping[str, Finding]) -> di
     return charts
 
 
-def seen_steps(group: Group, event: str) -> list[int]:
-    steps = (summary.events[event] for summary in group.summaries)
-    return [step for step in steps if step is not None]
-
-
 def colours(count: int) -> list[str]:
     from matplotlib import colormaps
     from matplotlib.colors import to_hex
@@ -128,7 +123,7 @@ def _marks(line: Series, group: Group, parting: Finding | None) -> Iterator[Seri
     marks = [
         (title, median_low(steps), EVENT_MARKERS[event])
         for event, title in EVENTS.items()
-        if 2 * len(steps := seen_steps(group, event)) > len(group.runs)
+        if 2 * len(steps := group.seen_steps(event)) > len(group.runs)
     ]
     if parting and parting.step is not None:
         marks.append((OBSERVED_TITLE, parting.step, "*"))

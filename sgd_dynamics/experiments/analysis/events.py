@@ -8,7 +8,7 @@ import numpy as np
 
 from sgd_dynamics import plotting
 from sgd_dynamics.charts import Chart, Series
-from sgd_dynamics.experiments.analysis.curves import colours, seen_steps
+from sgd_dynamics.experiments.analysis.curves import colours
 from sgd_dynamics.experiments.analysis.groups import Group
 from sgd_dynamics.experiments.analysis.parting import OBSERVED_TITLE
 from sgd_dynamics.run import Summary
@@ -28,7 +28,7 @@ def timeline(groups: Sequence[Group], partings: Mapping[str, Finding]) -> Chart:
             ends = [parting.after or 0, parting.step]
             series.append(Series(OBSERVED_TITLE, ends, [row, row], plotting.GREY, kind="span"))
         for offset, event in zip(np.linspace(-0.27, 0.27, len(EVENTS)), EVENTS, strict=True):
-            if steps := seen_steps(group, event):
+            if steps := group.seen_steps(event):
                 y, colour = [row + offset] * len(steps), EVENT_COLOURS[event]
                 marker = EVENT_MARKERS[event]
                 series.append(Series(EVENTS[event], steps, y, colour, "", marker=marker))

@@ -49,6 +49,11 @@ class Group:
     def summaries(self) -> list[Summary]:
         return [run.summary() for run in self.runs]
 
+    def seen_steps(self, event: str) -> list[int]:
+        """The step of `event` in each run that saw it."""
+        steps = (summary.events[event] for summary in self.summaries)
+        return [step for step in steps if step is not None]
+
     @property
     def lr(self) -> float:
         """The largest rate of the first run: a schedule may start from 0."""

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from sgd_dynamics import plotting
 from sgd_dynamics.charts import choose, draw, page
 from sgd_dynamics.experiments.analysis.comparison import Comparison
-from sgd_dynamics.experiments.analysis.conclusion import criteria, of_sweep
+from sgd_dynamics.experiments.analysis.conclusion import criteria, of_sweep, paragraphs
 from sgd_dynamics.experiments.analysis.curves import curve_charts
 from sgd_dynamics.experiments.analysis.events import against_lr_over_batch
-from sgd_dynamics.experiments.analysis.groups import Group, find_runs, group_runs
+from sgd_dynamics.experiments.analysis.groups import find_runs, group_runs
 from sgd_dynamics.experiments.analysis.parting import MARGIN, check_margin
 from sgd_dynamics.experiments.analysis.table import page_tables, run_table, write_csv
 from sgd_dynamics.run.plot import run_charts
@@ -61,7 +61,8 @@ def report(
         drawn = {"curves": comparison.plot(panels, size), "events": comparison.plot_events()}
     else:
         curves, events = curve_charts(groups, {}), against_lr_over_batch(groups)
-        kind, verdict, charts = "Sweep", _overview(groups), [*curves.values(), *events]
+        verdict = paragraphs(of_sweep(groups), criteria(groups))
+        kind, charts = "Sweep", [*curves.values(), *events]
         drawn["curves"] = draw(choose(curves, panels), size, shared_legend=True)
         if events:
             drawn["events"] = draw(events, shared_legend=True)
@@ -74,7 +75,3 @@ def report(
         files.append(out / f"{name}.csv")
         write_csv(table, files[-1])
     return Report(verdict, files)
-
-
-def _overview(groups: Sequence[Group]) -> str:
-    return "\n\n".join(filter(None, map("\n".join, (of_sweep(groups), criteria(groups)))))
