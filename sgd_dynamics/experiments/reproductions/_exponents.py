@@ -39,6 +39,11 @@ def rms(samples: Tensor) -> Tensor:
     return samples.square().mean(0).sqrt()
 
 
+def total_variance(samples: Tensor) -> Tensor:
+    """The trace of the covariance over the first axis, of vectors along the last."""
+    return samples.var(0).sum(-1)
+
+
 def matches(fit: Estimate, expected: float) -> bool:
     """Whether a fit is within three standard errors, plus the allowance, of what is expected."""
     return abs(fit.value - expected) <= 3 * fit.stderr + ALLOWANCE

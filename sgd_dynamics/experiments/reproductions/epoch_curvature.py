@@ -28,13 +28,11 @@ FACTOR = 1.5
 def run(settings: Settings) -> list[Claim]:
     shared = {"model": "shallow", "loss": "mse", "lr": 0.01}
     if settings.quick:
-        base, seeds = (
-            base_config(settings, "digits", train_size=256, epochs=1, width=8, **shared),
-            1,
-        )
+        base = base_config(settings, "digits", train_size=256, epochs=1, width=8, **shared)
     else:
         images = {"train_size": 10_000, "subset": "first", "normalize": "pixel"}
-        base, seeds = base_config(settings, "cifar10", **images, epochs=100, width=64, **shared), 3
+        base = base_config(settings, "cifar10", **images, epochs=100, width=64, **shared)
+    seeds = 1 if settings.quick else 3
     data = load_data(base, settings.device)
     runs: dict[int, list[Run]] = {}
     for b in (128, 64, 32):

@@ -18,6 +18,7 @@ from sgd_dynamics.experiments.reproductions._exponents import (
     show,
     show_all,
     tick_at,
+    total_variance,
 )
 from sgd_dynamics.samplers import RandomReshuffle
 from sgd_dynamics.schedules import PowerLaw
@@ -53,15 +54,15 @@ def _claims(
     both = torch.stack([fits, limits], dim=-1)
     ratios = {
         f"N = {n}": jackknife(
-            lambda part: _spread(part[..., 0]) / _spread(part[..., 1]), both[:, i]
+            lambda part: total_variance(part[..., 0]) / total_variance(part[..., 1]), both[:, i]
         )
         for i, n in enumerate(sizes)
     }
-    rates = {"model": exponent(sizes, limits, _spread)}
-    rates["least squares"] = exponent(sizes[-3:], fits[:, -3:], _spread)
+    rates = {"model": exponent(sizes, limits, total_variance)}
+    rates["least squares"] = exponent(sizes[-3:], fits[:, -3:], total_variance)
     late = solutions[0].times >= time / 2
     approach = exponent(solutions[0].times[late], _distances(solutions[0])[:, late], rms)
-    left = float((_spread(ends - limits) / _spread(limits)).max().sqrt())
+    left = float((total_variance(ends - limits) / total_variance(limits)).max().sqrt())
     return [
         Claim(
             "Each path tends to the point where ∇R = σŴ(T)/T, at least as fast as t^(−1/2).",
@@ -104,11 +105,6 @@ def _least_squares(n: int, runs: int, generator: torch.Generator) -> Tensor:
     return torch.linalg.lstsq(x, y[..., None]).solution[..., 0]
 
 
-def _spread(points: Tensor) -> Tensor:
-    """The trace of the covariance over the first axis."""
-    return points.var(0).sum(-1)
-
-
 def _distances(solution: Solution) -> Tensor:
     return (solution.values - solution.limit.points[:, None]).norm(dim=2)
 
@@ -127,7 +123,7 @@ def _plot(
     fig, (cloud, spread, approach) = plotting.figure(1, 3, panel=(3.6, 3.2))
     for label, points in ("least squares", fits), ("the model's limit", limits):
         cloud.plot(*points[:600, -1, :2].T, ".", ms=3, alpha=0.6, label=label)
-        spread.loglog(sizes, _spread(points), "o-", label=label)
+        spread.loglog(sizes, total_variance(points), "o-", label=label)
     approach.loglog(solution.times[1:], rms(_distances(solution))[1:], color=plotting.VERMILION)
     cloud.set(title=f"N = {sizes[-1]}", xlabel="first weight", ylabel="second weight")
     spread.set(title="Spread", xlabel="examples N", ylabel="trace of the covariance")

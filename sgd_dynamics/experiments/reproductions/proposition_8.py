@@ -25,6 +25,7 @@ from sgd_dynamics.experiments.reproductions._grid import (
     value_range,
 )
 from sgd_dynamics.experiments.reproductions._grid_figure import plot_sharpness
+from sgd_dynamics.experiments.reproductions._scores import event_step
 from sgd_dynamics.run import Run
 from sgd_dynamics.stability import transition_width
 
@@ -198,7 +199,7 @@ def _plot_curves(cells: Cells, settings: Settings) -> None:
 
 def _mark_steps(ax: Any, cell: Cell, colour: str) -> None:
     steps, mean, _ = over_seeds(cell.runs, SHARPNESS)
-    onset = median_low(onsets) if (onsets := cell.onsets("proposition_8")) else None
+    onset = event_step("proposition_8", cell)
     for step, marker, size in (cell.parting().step, "*", 12), (onset, "o", 7):
         at = steps == step
         ax.plot(steps[at], cell.lr * mean[at], marker, color=colour, ms=size, mec="white", zorder=3)

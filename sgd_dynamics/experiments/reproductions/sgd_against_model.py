@@ -28,6 +28,7 @@ from sgd_dynamics.experiments.reproductions._exponents import (
     matches,
     show,
     show_all,
+    total_variance,
 )
 from sgd_dynamics.linalg import Estimate
 from sgd_dynamics.objective import Objective
@@ -125,14 +126,10 @@ def _near_minimum(objective: Objective, paths: int, seed: int) -> Problem:
     return Problem(objective.at(0.9 * objective.theta), lr, paths, seed)
 
 
-def _variance(weights: Tensor) -> Tensor:
-    return weights.var(0).sum(-1)
-
-
 def _ratio(model: Tensor, sgd: Tensor) -> Estimate:
     """The model's variance over SGD's, as a geometric mean over steps, from (paths, steps, d)."""
     return jackknife(
-        lambda part: (_variance(part[:, 0]) / _variance(part[:, 1])).log().mean().exp(),
+        lambda part: (total_variance(part[:, 0]) / total_variance(part[:, 1])).log().mean().exp(),
         torch.stack([model, sgd], dim=1),
     )
 
@@ -191,7 +188,7 @@ def _exponent_claim(name: str, problem: Problem, divisors: tuple[int, ...]) -> C
     rates, measured, agrees = [p.lr for p in problems], [], True
     for scheme in SCHEMES:
         ends = torch.stack([p.both(scheme, 2, decay=False)[:, :, -1] for p in problems], dim=2)
-        sgd, model = (exponent(rates, part, _variance) for part in ends.unbind(1))
+        sgd, model = (exponent(rates, part, total_variance) for part in ends.unbind(1))
         gap = Estimate(sgd.value - model.value, (sgd.stderr**2 + model.stderr**2) ** 0.5)
         measured.append(f"{scheme.name} {show(sgd)} and {show(model)}")
         agrees &= matches(gap, 0)
@@ -215,7 +212,7 @@ def _plot(problem: str, runs: dict[str, Tensor], k: int, settings: Settings) -> 
             (ordinary, "ordinary model", {"color": plotting.GREY, "linestyle": "--"}),
         ):
             mean.plot(epochs, (weights.mean(0) - weights[0, 0]) @ way, label=label, **style)
-            variance.semilogy(epochs[1:], _variance(weights)[1:], **style)
+            variance.semilogy(epochs[1:], total_variance(weights)[1:], **style)
         mean.set_title(scheme.name, fontsize=10)
         variance.set_xlabel("epoch")
     axes[0, 0].set_ylabel("mean's progress")
