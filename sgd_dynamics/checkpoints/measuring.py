@@ -168,7 +168,7 @@ class _Measurer:
     def _measure(self, tracker: Tracker, source: Source, checkpoint: Checkpoint) -> None:
         step, where = self._step(source, checkpoint) or 0, str(source.path)
         load_weights(self._model, checkpoint.weights, where)
-        mark = fingerprint(self._model)
+        mark = fingerprint(self._model.parameters())
         if self._fingerprints.get(step, mark) != mark:
             raise ValueError(
                 f"Step {step:,} has been measured with other weights than those in {where}. Keep "

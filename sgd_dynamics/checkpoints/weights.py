@@ -1,7 +1,7 @@
 """Puts a checkpoint's weights into a model, whatever wrappers they were saved through."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -35,11 +35,11 @@ def load_weights(model: nn.Module, saved: Mapping[str, Any], where: str) -> None
     model.load_state_dict(values, strict=False)
 
 
-def fingerprint(model: nn.Module) -> int:
-    """A checksum of the weights."""
+def fingerprint(tensors: Iterable[Tensor]) -> int:
+    """A checksum of their bytes, in this order."""
     checksum = 0
-    for parameter in model.parameters():
-        raw = parameter.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+    for tensor in tensors:
+        raw = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
         checksum = zlib.crc32(raw.numpy().data, checksum)
     return checksum
 

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import zlib
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
@@ -13,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from sgd_dynamics.arguments import whole_number
+from sgd_dynamics.checkpoints.weights import fingerprint
 from sgd_dynamics.experiments.comparison.learner import Learner
 from sgd_dynamics.objective import Examples, Objective, plain_module, untouched
 from sgd_dynamics.objective.autograd import node_uses
@@ -98,11 +98,8 @@ class Problem:
     @cached_property
     def checksum(self) -> int:
         """Identifies the starting weights, the buffers and the examples."""
-        checksum, modules = 0, self.learner.modules
-        for tensor in (*modules.parameters(), *modules.buffers(), *tensors(self.whole.data)):
-            stored = tensor.detach().cpu().flatten().view(torch.uint8)
-            checksum = zlib.crc32(stored.numpy().data, checksum)
-        return checksum
+        modules = self.learner.modules
+        return fingerprint([*modules.parameters(), *modules.buffers(), *tensors(self.whole.data)])
 
     def _fresh(self) -> Learner:
         return Learner(self.learner.program, self.learner.has_dropout)
