@@ -2,7 +2,6 @@
 
 from sgd_dynamics.stability.criteria import (
     Proposition8,
-    batch_variance_factor,
     break_even_ratio,
     population_gradient_norm,
     transition_width,
@@ -12,6 +11,7 @@ from sgd_dynamics.stability.plateau import Plateau, find_plateau
 from sgd_dynamics.stability.rules import Limit, register_rule, rule_owner
 from sgd_dynamics.stability.setting import Setting
 from sgd_dynamics.stability.update import Update, read_update
+from sgd_dynamics.statistics import batch_variance_factor
 
 __all__ = [
     "EVENTS",

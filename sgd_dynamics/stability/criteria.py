@@ -6,16 +6,6 @@ from dataclasses import dataclass, replace
 from sgd_dynamics.theory.drift.kernel import log10_abs_kernel
 
 
-def batch_variance_factor(n: int, size: int, replacement: bool = False) -> float:
-    """Variance of the mean of `size` of n examples, over the variance of one example.
-
-    It is (n − size)/(size·(n − 1)) without replacement, and 1/size with it.
-    """
-    if replacement:
-        return 1 / size
-    return (n - size) / (size * (n - 1)) if size < n else 0.0
-
-
 def break_even_ratio(lr: float, sharpness: float, batch_variance: float) -> float:
     """η(λ₁ + σ²/λ₁)/2 for λ₁ > 0, which is 1 where (1 − ηλ₁)² + η²σ² = 1.
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from sgd_dynamics.arguments import positive, whole_number
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.samplers import EpochSampler
+from sgd_dynamics.statistics import batch_variance_factor
 from sgd_dynamics.theory.continuous_time.brownian import EpochedBrownianMotion
 from sgd_dynamics.theory.fluctuations import noise_as_weights
 
@@ -63,6 +64,6 @@ def noise_weights(
     variance = 1 / batch_size
     if not motion.is_ordinary and steps > 1:
         # A bridge's increment over one of k steps has variance 1 − 1/k.
-        variance = (n - b) / (b * (n - 1)) / (1 - 1 / steps)
+        variance = batch_variance_factor(n, b) / (1 - 1 / steps)
     increments = motion.increments(sys.maxsize, steps)
     return (math.sqrt(variance) * noise_as_weights(increment[0]) for increment in increments)
