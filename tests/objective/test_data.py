@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils import data as td
 
 import sgd_dynamics as sgd
-from sgd_dynamics.objective import Examples
 
 N = 23
 
@@ -103,12 +102,6 @@ def test_reading_moves_no_random_stream_and_freezes_augmentation(problem):
     objective = sgd.Objective(model, F.cross_entropy, td.DataLoader(dataset, 4, sampler=sampler))
     assert objective.at(objective.theta).loss() == objective.loss()
     assert states() == before
-
-
-def test_a_larger_subset_contains_a_smaller_one():
-    data = (torch.arange(100.0), torch.zeros(100))
-    small, large = (Examples.read(data, limit=m).batches[0].data[0].tolist() for m in (10, 40))
-    assert len(set(large)) == 40 and small == large[:10] != list(range(10))
 
 
 def test_time_first_batches_stay_whole():

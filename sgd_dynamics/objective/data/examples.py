@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.objective.data.batch import Batch, merge
-from sgd_dynamics.objective.data.loader import Reading, read_batches, read_loader
+from sgd_dynamics.objective.data.loader import Reading, read_loader
 from sgd_dynamics.objective.data.sources import Indexed, Source, permutation
 from sgd_dynamics.objective.data.streams import Streamed
 
@@ -57,40 +57,31 @@ class Examples:
         return cls(list(groups) if given else merge(groups), population, batch_size, given)
 
     @classmethod
-    def read(
-        cls,
-        data: Any,
-        *,
-        batch_size: int | None = None,
-        limit: int | None = None,
-        seed: int = 0,
-        shuffle: bool = False,
-    ) -> "Examples":
+    def read(cls, data: Any, *, batch_size: int | None = None, shuffle: bool = False) -> "Examples":
         """Read a Dataset, a DataLoader, a tuple of tensors, a list of batches or a stream.
 
-        `limit` takes a random subset, in whole batches if their size is known, and a larger limit
-        contains a smaller one. Examples keep their order unless the loader shuffles, `shuffle` is
-        set or some are left out.
+        Examples keep their order unless the loader shuffles or `shuffle` is set.
         """
-        for name, value in (("batch_size", batch_size), ("The number of examples", limit)):
-            if value is not None and not (isinstance(value, int) and value > 0):
-                raise ValueError(f"{name} must be a positive whole number or None, not {value!r}.")
+        if batch_size is not None and not (isinstance(batch_size, int) and batch_size > 0):
+            raise ValueError(
+                f"batch_size must be a positive whole number or None, not {batch_size!r}."
+            )
         if isinstance(data, Examples):
             if batch_size not in (None, data.batch_size):
                 data = replace(data, batch_size=batch_size, given=False)
-            return data._sample(limit, seed, shuffle)
+            return data._shuffled() if shuffle else data
         reading = replace(read_loader(data, batch_size), drop_last=False)
         size = reading.batch_size
         # Without a sampler the loop's order is not known, and the stored one is kept.
         shuffles = reading.uniform and reading.sampler is not None
-        source = source_of(reading, seed, shuffles or shuffle or limit is not None)
-        groups = source.read(source.choose(limit if size or reading.streams else None))
+        source = source_of(reading, seed=0, mixed=shuffles)
+        groups = source.read(source.choose(None))
         if reading.batch_sampler is not None:
             size = size or usual_size([group.size for group in groups])
         if reading.items == "batches" or reading.batch_sampler is not None:
             groups = groups if batch_size is None else _recut(groups, batch_size)
         examples = cls.of(groups, source.population, size)
-        return examples if size and source.mixed else examples._sample(limit, seed, shuffle)
+        return examples._shuffled() if shuffle else examples
 
     def groups(self, size: int | None = None) -> list[Batch]:
         """The batches of `batch_size`, or consecutive groups of `size`; without either, all."""
@@ -115,14 +106,12 @@ class Examples:
         batches = [runs[i].take(part - starts[i]) for i, part in parts]
         return replace(self, batches=batches, given=False)
 
-    def _sample(self, limit: int | None, seed: int, shuffle: bool) -> "Examples":
-        fewer = limit is not None and limit < len(self)
-        if not (fewer or shuffle):
-            return self
+    def _shuffled(self) -> "Examples":
+        """Batches that cannot be joined into one run keep their order."""
         if not self.given and len(runs := merge(self.batches)) == 1 and runs[0].divisible:
-            return replace(self, batches=runs).take(permutation(len(self), seed)[:limit])
-        source = Indexed(read_batches(self.groups(), None), seed, mixed=False)
-        return Examples.of(source.read(source.choose(limit)), self.population, self.batch_size)
+            return replace(self, batches=runs).take(permutation(len(self), seed=0))
+        groups = [group for group in self.groups() if group.size]
+        return Examples.of(groups, self.population, self.batch_size)
 
 
 def source_of(
