@@ -1,7 +1,6 @@
 """The four matrices, for examples z with losses ℓ_z, gradients g_z and mean gradient g."""
 
 import math
-from abc import abstractmethod
 from dataclasses import replace
 from typing import Any, ClassVar, cast
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from sgd_dynamics.curvature.example_space import RootWeights, top_from_gram
 from sgd_dynamics.curvature.fisher_diagonal import fisher_diagonal
-from sgd_dynamics.curvature.fisher_traces import Trace, fisher_trace
+from sgd_dynamics.curvature.fisher_traces import fisher_trace
 from sgd_dynamics.curvature.hessian_minus_fisher import remainder_draws
 from sgd_dynamics.curvature.hessian_trace import hessian_trace
 from sgd_dynamics.curvature.matrix import DiagonalSource, Matrix
@@ -51,22 +50,7 @@ class Hessian(Matrix):
         return draw
 
 
-class _SumOfSquares(Matrix):
-    """A matrix whose trace is a mean of the examples' squared norms."""
-
-    @abstractmethod
-    def _norms(self, tol: float | None) -> Trace: ...
-
-    def _terms(self, norms: Tensor) -> Tensor:
-        return norms
-
-    def trace_terms(self, tol: float | None = None) -> Tensor | None:
-        """Each example's term (n,) in the mean that `trace` is, or None if they are not known."""
-        terms = self._norms(tol).terms
-        return None if terms is None else self._terms(terms.sum(1))
-
-
-class Fisher(_SumOfSquares):
+class Fisher(Matrix):
     """The Gauss-Newton matrix mean_z J_zᵀ (∂²ℓ_z/∂output²) J_z, with logits as the output.
 
     Under cross-entropy it is the Fisher matrix, with labels drawn from the model.
@@ -78,10 +62,7 @@ class Fisher(_SumOfSquares):
     def trace(self, tol: float | None = None) -> Estimate:
         if not self.objective.separable:
             return super().trace(tol)
-        return self._norms(tol).total
-
-    def _norms(self, tol: float | None) -> Trace:
-        return fisher_trace(self.objective, fisher=True, tol=tol)
+        return fisher_trace(self.objective, fisher=True, tol=tol).total
 
     def _diagonal_source(self) -> DiagonalSource:
         if not self.objective.separable:
@@ -89,7 +70,7 @@ class Fisher(_SumOfSquares):
         return _squares(self.objective, fisher=True)
 
 
-class _GradientMoment(_SumOfSquares):
+class _GradientMoment(Matrix):
     """The second moment of the examples' gradients, about their mean if `centred`."""
 
     centred: ClassVar[bool]
@@ -104,9 +85,6 @@ class _GradientMoment(_SumOfSquares):
         pairs = top_from_gram(self.objective, self.centred, k, start, **options)
         return pairs or super()._top(k, start, **options)
 
-    def _norms(self, tol: float | None) -> Trace:
-        return fisher_trace(self.objective, fisher=False, tol=tol)
-
 
 class EmpiricalFisher(_GradientMoment):
     """mean_z g_z g_zᵀ."""
@@ -114,7 +92,7 @@ class EmpiricalFisher(_GradientMoment):
     centred = False
 
     def trace(self, tol: float | None = None) -> Estimate:
-        return self._norms(tol).total
+        return fisher_trace(self.objective, fisher=False, tol=tol).total
 
     def _diagonal_source(self) -> DiagonalSource:
         return _squares(self.objective, fisher=False)
@@ -147,10 +125,13 @@ class GradientCovariance(_GradientMoment):
         drowned = float(self.objective.gradient().square().sum()) > 100 * size
         return drowned and self.objective.precise().dtype != self.dtype
 
-    def _terms(self, norms: Tensor) -> Tensor:
-        """‖g_z − g‖² from ‖g_z‖²."""
+    def trace_terms(self) -> Tensor | None:
+        """Each example's ‖g_z − g‖² (n,), whose mean is the trace; None if they are not known."""
+        norms = fisher_trace(self.objective, fisher=False).terms
+        if norms is None:
+            return None
         gradient = self.objective.gradient()
-        return norms - 2 * self.objective.slopes(gradient) + gradient.square().sum()
+        return norms.sum(1) - 2 * self.objective.slopes(gradient) + gradient.square().sum()
 
     def _diagonal_source(self) -> DiagonalSource:
         moment, mean = _squares(self.objective, fisher=False), self.objective.gradient().square()
@@ -160,9 +141,6 @@ class GradientCovariance(_GradientMoment):
 
 
 def _squares(objective: Objective, fisher: bool) -> DiagonalSource:
-    exact = fisher_diagonal(objective, fisher)
-    return (
-        (lambda seed: cast(Tensor, fisher_diagonal(objective, fisher, seed)))
-        if exact is None
-        else exact
-    )
+    if (exact := fisher_diagonal(objective, fisher)) is not None:
+        return exact
+    return lambda seed: cast(Tensor, fisher_diagonal(objective, fisher, seed))
