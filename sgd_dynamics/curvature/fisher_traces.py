@@ -70,10 +70,8 @@ class _Traces:
         done = self._samples.shape[1]
 
         def draws(graph: Graph, rows: slice) -> Tensor:
-            splitter, passes = (
-                self.norms.per_example.splitter(graph),
-                Passes(graph, self.norms.fisher),
-            )
+            splitter = self.norms.per_example.splitter(graph)
+            passes = Passes(graph, self.norms.fisher)
             generator = chunk_generator(graph, rows, self.seed + done, 2)
             columns, sums = [], torch.zeros_like(self._sums[rows])
             for _ in range(count):

@@ -20,31 +20,26 @@ from torch.autograd.graph import GradientEdge
 from sgd_dynamics.curvature.fisher_diagonal import chunk_generator
 from sgd_dynamics.curvature.linearity import curved_parameters
 from sgd_dynamics.linalg import random_signs
-from sgd_dynamics.objective import Objective, untouched
+from sgd_dynamics.objective import Objective
 from sgd_dynamics.objective.autograd import Gradients, or_zeros, pull
 from sgd_dynamics.objective.chunking.graph import Graph
 from sgd_dynamics.objective.data.layout import Layout
+from sgd_dynamics.objective.definition import isolated
 from sgd_dynamics.objective.layers.factored_gradients import Factor, inner
 from sgd_dynamics.objective.layers.gradient_rules import Tap
 from sgd_dynamics.objective.per_example.splitting import PerExample
 from sgd_dynamics.torch_private import output_shape
 
 
+@isolated
 def remainder_draws(objective: Objective, seeds: range, entries: bool = False) -> Tensor | None:
     """A row for each seed: a draw of R's diagonal, or else of each chunk's part of its trace.
 
     It is None if the diagonal is known to be zero.
     """
-    with untouched(objective.device):
-        assert objective.twice_differentiable
-        known = objective.shared("remainder's probes", WeakKeyDictionary[Graph, Any])
-        found = _draws(objective.per_example, known, seeds, entries)
-    return None if found is None else found.mul_(objective.factor)
-
-
-def _draws(
-    per_example: PerExample, known: WeakKeyDictionary[Graph, Any], seeds: range, entries: bool
-) -> Tensor | None:
+    assert objective.twice_differentiable
+    known = objective.shared("remainder's probes", WeakKeyDictionary[Graph, Any])
+    per_example = objective.per_example
     chunks = per_example.chunks
     theta, count = chunks.snapshot.theta, len(chunks.shares)
     table = theta.new_zeros(len(seeds), len(theta) if entries else count)
@@ -62,7 +57,7 @@ def _draws(
                     parts[position].add_(terms.view_as(parts[position]), alpha=share)
                 else:
                     row[own] += share * terms.sum()
-    return chunks.reduce(table) if chunks.reduce(probed) else None
+    return chunks.reduce(table).mul_(objective.factor) if chunks.reduce(probed) else None
 
 
 def _probes(per_example: PerExample, graph: Graph) -> Any:

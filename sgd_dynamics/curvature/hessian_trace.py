@@ -38,22 +38,18 @@ def hessian_trace(objective: Objective, tol: float | None) -> Estimate | None:
         # The first few draws say too little of how many are needed.
         needed = count * (rest.stderr / allowed) ** 2 if allowed else math.inf
         needed /= student(max(chunks * (count - 1), MIN_FREEDOM))
-        exact_is_cheaper = count * chunks > 2 * MIN_FREEDOM and objective.dim < min(
-            needed, MAX_DRAWS
-        )
         if rest.stderr == math.inf:
             more = math.ceil(MIN_FREEDOM / chunks)
-        elif exact_is_cheaper:
-            return None
+        elif count * chunks > 2 * MIN_FREEDOM and objective.dim < min(needed, MAX_DRAWS):
+            return None  # The exact trace is cheaper.
         elif fisher.stderr > rest.stderr:
             finer = 0.7 * fisher.stderr / (abs(fisher.value) or fisher.stderr)
             fisher = fisher_trace(objective, fisher=True, tol=finer).total
             continue
         else:
             more = math.ceil(count / 4)
-        draws = torch.cat(
-            [draws, cast(Tensor, remainder_draws(objective, range(count, count + more)))]
-        )
+        further = cast(Tensor, remainder_draws(objective, range(count, count + more)))
+        draws = torch.cat([draws, further])
     return total
 
 
