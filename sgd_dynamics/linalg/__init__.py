@@ -1,7 +1,7 @@
 """Solvers that know a matrix only by `operator @ block`."""
 
 from sgd_dynamics.linalg.eigen import top_eigenpairs
-from sgd_dynamics.linalg.operator import FunctionOperator, Operator, random_signs
+from sgd_dynamics.linalg.operator import FunctionOperator, random_signs
 from sgd_dynamics.linalg.quadrature import Quadrature, lanczos_quadrature
 from sgd_dynamics.linalg.results import Eigenpairs, Estimate
 from sgd_dynamics.linalg.sampling import Estimates, sample_mean
@@ -12,7 +12,6 @@ __all__ = [
     "Estimate",
     "Estimates",
     "FunctionOperator",
-    "Operator",
     "Quadrature",
     "lanczos_quadrature",
     "random_signs",

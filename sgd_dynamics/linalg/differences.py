@@ -7,14 +7,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from sgd_dynamics.linalg.shards import WHOLE
+
 # Steps ε to choose from. In float64 they can be so small that hardly any crosses a kink.
 STEPS = {torch.float64: (1e-5, 1e-6, 1e-7), torch.float32: (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4)}
 ONE_SIDED = 1e-2
 DIFFERENCE_TOL = 1e-3  # the largest `error` of products that can be trusted
-
-
-def _norm(vector: Tensor) -> float:
-    return float(vector.norm())
 
 
 class Differences:
@@ -28,7 +26,7 @@ class Differences:
         self,
         gradient: Callable[[Tensor], Tensor],
         theta: Tensor,
-        norm: Callable[[Tensor], float] = _norm,
+        norm: Callable[[Tensor], float] = WHOLE.norm,
         step: float | None = None,
     ) -> None:
         self._gradient, self._theta, self._norm = gradient, theta, norm
