@@ -59,12 +59,8 @@ class Chunks:
         # Only at these weights, since a loss can change and keep all its operations.
         self.findings: Checks = parent.findings if parent else Checks()
         self._given = snapshot, survey, memory, distributed, per_batch
-        self.snapshot, self.survey, self.memory, self.per_batch = (
-            snapshot,
-            survey,
-            memory,
-            per_batch,
-        )
+        self.snapshot, self.survey = snapshot, survey
+        self.memory, self.per_batch = memory, per_batch
         ranks = Ranks.of(distributed)
         self.rank, self.ranks, self.reduce = ranks.rank, ranks.count, ranks.reduce
         self.n = len(examples)
@@ -274,13 +270,10 @@ class Chunks:
             return self.parent._additive
         if math.isnan(self.weigh(self.probe)):
             return False
-        return self._additive_singly()
-
-    def _additive_singly(self) -> bool:
-        """A function of the mean passes for a mean where the two sides' losses happen to agree."""
+        # A function of the mean passes for a mean where the two sides' losses happen to agree.
         assert self._scale is not None
         sample = self._sample(self.probe)
-        rows = len(sample.parts[sample.varying[0]])
+        rows = len(sample.output)
         try:
             for row in {0, rows // 2, rows - 1}:
                 self._scale.weight(sample.mapped(lambda part, row=row: part[[row, row]]))

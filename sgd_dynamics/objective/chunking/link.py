@@ -101,7 +101,7 @@ class Link:
             logits = torch.where(self._binary, sigmoid(logits), logits)
         return logits
 
-    def pulled(self, slopes: Tensor, differentiable: bool = False) -> Tensor:
+    def pulled(self, slopes: Tensor, differentiable: bool) -> Tensor:
         """Slopes in the output as slopes in the logits. One that has saturated has none."""
         (found,) = or_zeros(pull([self._output], [slopes], [self.logits], differentiable), [slopes])
         with torch.set_grad_enabled(differentiable):

@@ -47,6 +47,11 @@ class Sample(NamedTuple):
             with_tensors(result, [part.new_empty(0) for part in parts]), parts, layouts, varying
         )
 
+    @property
+    def output(self) -> Tensor:
+        """The first of the varying parts, (examples, ...)."""
+        return self.parts[self.varying[0]]
+
     def mapped(self, function: Any, *others: "Sample") -> "Sample":
         columns = zip(self.layouts, self.parts, *(other.parts for other in others), strict=True)
         parts = [function(*peers) if layout else peers[-1] for layout, *peers in columns]
@@ -54,7 +59,7 @@ class Sample(NamedTuple):
 
     def scrambled(self) -> "Sample":
         """With outputs at which no usual loss is flat or undefined."""
-        generator = torch.Generator(self.parts[self.varying[0]].device).manual_seed(0)
+        generator = torch.Generator(self.output.device).manual_seed(0)
         parts = list(self.parts)
         for i in self.varying:
             parts[i] = torch.empty_like(parts[i]).uniform_(0.25, 0.75, generator=generator)
@@ -108,7 +113,7 @@ class Scale:
     def weight(self, sample: Sample) -> float:
         """Under a mean, the chunk's divisor in a fixed unit; 1 under a sum; 0 if it is ignored."""
         # Enough copies to move a statistic of the batch, if the loss uses one.
-        copies = max(2, len(sample.parts[sample.varying[0]]) // 4)
+        copies = max(2, len(sample.output) // 4)
         reference = self._fitted(sample).repeated(copies)
         both = reference.mapped(lambda a, b: torch.cat([a, b]), sample)
         (first, alone), (second, apart), (mixed, joint) = (
@@ -134,7 +139,7 @@ class Scale:
 
         A divisor that differs in any one batch moves every slope, so a few batches show it.
         """
-        rows, (_, joint) = len(sample.parts[sample.varying[0]]), sample.evaluate(self.snapshot)
+        rows, (_, joint) = len(sample.output), sample.evaluate(self.snapshot)
         size, times = rows // batches, 1 if self.is_sum else batches
         for start in sorted({0, batches // 3, 2 * batches // 3, batches - 1}):
             batch = slice(start * size, (start + 1) * size)
@@ -145,8 +150,7 @@ class Scale:
 
     def _fitted(self, sample: Sample) -> Sample:
         """The reference at the sample's lengths, moved so that its entry stays in view."""
-        first = self.reference.parts[self.reference.varying[0]]
-        target = sample.parts[sample.varying[0]]
+        first, target = self.reference.output, sample.output
         moves = {
             (old, new): index - moved
             for old, new, index, moved in zip(
@@ -166,8 +170,7 @@ class Scale:
 
     def _entry_in(self, tensor: Tensor) -> tuple[int, ...]:
         """Where the entry lies at other lengths: in front, where a shifted label follows it."""
-        shape = self.reference.parts[self.reference.varying[0]].shape
-        sizes = zip(self.entry[1:], shape[1:], tensor.shape[1:], strict=True)
+        sizes = zip(self.entry[1:], self.reference.output.shape[1:], tensor.shape[1:], strict=True)
         return (0, *(index if old == new else 0 for index, old, new in sizes))
 
     def _close(self, a: Tensor, b: Tensor, rounding: float = 0.0) -> bool:

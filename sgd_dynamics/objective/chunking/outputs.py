@@ -84,7 +84,7 @@ def scan(
         parts = run.cut(cutter.pieces(run))
     else:
         parts = side_by_side(run.split(chunks.batch_size), cutter.pieces)
-    table, start = snapshot.theta.new_zeros(run.size, width), 0
+    table = snapshot.theta.new_zeros(run.size, width)
     each = math.ceil(len(parts) / chunks.ranks)
     mine = range(chunks.rank * each, min((chunks.rank + 1) * each, len(parts)))
     start = end = sum(part.size for part in parts[: mine.start])

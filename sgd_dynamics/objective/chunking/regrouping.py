@@ -28,9 +28,8 @@ def may_regroup(chunks: Chunks, examples: Examples) -> bool:
     if chunks.interacting:
         large = survey.interacting and chunks.batch_size >= SMALLEST_NORMALIZED_BATCH
         large = large and examples.mixed and not survey.shares_noise
-        if not (
-            large and survey.findings.once("weighted statistics", lambda: _weights_repeat(chunks))
-        ):
+        repeats = partial(_weights_repeat, chunks)
+        if not (large and survey.findings.once("weighted statistics", repeats)):
             return False
     if not _always_additive(chunks):
         return False
