@@ -65,18 +65,18 @@ class Convolution:
     groups: int
 
     def settings(self) -> tuple[Any, ...]:
-        return self.stride, self.padding, self.dilation, False, [0] * len(self.stride)
+        return self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups
 
     def d_input(self, w: Tensor, g: Tensor) -> Tensor:
         backward = torch.ops.aten.convolution_backward
-        return backward(g, self.x, w, None, *self.settings(), self.groups, [True, False, False])[0]
+        return backward(g, self.x, w, None, *self.settings(), [True, False, False])[0]
 
     def d_weight(self, x: Tensor, g: Tensor) -> Tensor:
         backward = torch.ops.aten.convolution_backward
-        return backward(g, x, self.w, None, *self.settings(), self.groups, [False, True, False])[1]
+        return backward(g, x, self.w, None, *self.settings(), [False, True, False])[1]
 
     def output(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.ops.aten.convolution(x, w, bias, *self.settings(), self.groups)
+        return torch.ops.aten.convolution(x, w, bias, *self.settings())
 
 
 INPUT, WEIGHT, OUTPUT = range(3)

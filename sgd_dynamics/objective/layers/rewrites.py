@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from sgd_dynamics import torch_private
+from sgd_dynamics.linalg.precision import switched
 
 DROPOUTS = {
     "dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout",
@@ -179,9 +180,9 @@ class Rewrites(TorchFunctionMode):
         if (rows := self.row_weights(x)) is not None:
             dims = [0, *range(2, x.dim())]
             unit = _standardized(x, lambda values: (rows * values).mean(dims, keepdim=True), eps)
-            return self.affine(unit, weight, bias, x.dim() - 2)
-        grouped = x.unflatten(0, (self.groups, -1))
-        unit = self.standardize(grouped, [1, *range(3, grouped.dim())], eps).flatten(0, 1)
+        else:
+            grouped = x.unflatten(0, (self.groups, -1))
+            unit = self.standardize(grouped, [1, *range(3, grouped.dim())], eps).flatten(0, 1)
         return self.affine(unit, weight, bias, x.dim() - 2)
 
     def instance_norm(
@@ -350,12 +351,6 @@ def _standardized(x: Tensor, mean: Callable[[Tensor], Tensor], eps: float) -> Te
 
 def unfused(func: Callable[..., Any], args: Sequence[Any]) -> Any:
     """Without the fused kernels, which have no second derivative."""
-    backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.mkldnn)
-    before = [backend.enabled for backend in backends]
-    try:
-        for backend in backends:
-            backend.enabled = False
+    backends = torch.backends.cudnn, torch.backends.mkldnn
+    with switched((backend, "enabled", False) for backend in backends):
         return func(*args)
-    finally:
-        for backend, enabled in zip(backends, before, strict=True):
-            backend.enabled = enabled
