@@ -87,7 +87,7 @@ class ResumeSamplers(Callback):
         for loader, sampler in _samplers(trainer):
             # A loader shorter than the others is cycled.
             done = batches % len(loader) if batches else 0
-            cutter = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+            cutter = nesting(loader)[1]
             size = 1 if cutter is sampler else getattr(cutter, "batch_size", 0) or 0
             sampler.load_state_dict({"epoch": self._epoch + (not batches), "position": done * size})
 

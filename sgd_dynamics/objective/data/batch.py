@@ -93,9 +93,8 @@ def merge(batches: Sequence[Batch]) -> list[Batch]:
     """Join each run of neighbours whose examples have the same shapes."""
     runs: list[list[Batch]] = []
     for batch in batches:
-        last = runs[-1][-1] if runs else None
-        divisible = last is not None and last.divisible and batch.divisible
-        if divisible and last is not None and last.example_shapes() == batch.example_shapes():
+        last = runs[-1][-1] if runs and batch.divisible else None
+        if last is not None and last.divisible and last.example_shapes() == batch.example_shapes():
             runs[-1].append(batch)
         else:
             runs.append([batch])

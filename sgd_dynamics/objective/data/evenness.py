@@ -100,9 +100,8 @@ def row_statistics(tensor: Tensor) -> Tensor:
     rows = tensor.detach().reshape(len(tensor), -1).cpu().float()
     parts = [rows, *rows.tensor_split(SLICES, dim=1)]
     moments = [part.pow(power).mean(1) for part in parts for power in (1, 2)]
-    return torch.stack([*moments, torch.full_like(moments[0], rows.shape[1])], 1).nan_to_num(
-        0, 0, 0
-    )
+    size = torch.full_like(moments[0], rows.shape[1])
+    return torch.stack([*moments, size], 1).nan_to_num(0, 0, 0)
 
 
 def _differ(samples: list[np.ndarray]) -> np.ndarray:

@@ -7,6 +7,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any, Literal
 
 import torch
@@ -202,8 +203,8 @@ def _of_loader(loader: Any) -> Reading:
         reading = replace(reading, items="lists" if cutters else "batches")
         if not cutters:
             return reading
-    own = next((layer for layer in layers if not _is_plain(layer, BatchSampler)), None)
-    plain = layers[: next(i for i, layer in enumerate(layers) if layer is own)]
+    plain = list(takewhile(lambda layer: _is_plain(layer, BatchSampler), layers))
+    own = layers[len(plain)]
     if not plain or type(plain[-1]).__module__.startswith("accelerate."):
         return replace(reading, batch_sampler=own, uniform=False, ranks=ranks, stride=1)
     if not _is_plain(own, DistributedSampler) and own is not sampler:

@@ -288,8 +288,7 @@ class Pool:
         return batches if self._prepare is None else on_copy(self._prepare, run, self._device)
 
     def _gathered(self, limit: int | None) -> Examples:
-        share = limit and max(1, limit // self._shares)
-        own = self._own(share)
+        own = self._own(limit and max(1, limit // self._shares))
         if not self._samples:
             total = sum(float(t.nansum()) for batch in own.batches for t in tensors(batch.data))
             if len(set(self._from_all_ranks((own.population, total)))) == 1:
