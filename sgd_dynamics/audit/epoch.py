@@ -36,7 +36,8 @@ def audit_epoch(
 ) -> OrderAudit:
     """The audit of the reader's next epoch. `objective_of` is given the first batch."""
     length = STREAM_BATCHES if reader.length is None else reader.length
-    limit = min(ranks.gather(min(batches or length, reader.length or batches or length)))
+    wanted = batches or length
+    limit = min(ranks.gather(min(wanted, reader.length or wanted)))
     _check_length(limit, asked)
     epoch = reader.batches()
     if (batch := _next(epoch, ranks)) is None:

@@ -25,7 +25,7 @@ class Windows:
     When the blocks run out, neighbours are joined.
     """
 
-    def __init__(self, width: int, dim: int, capacity: int = 32) -> None:
+    def __init__(self, width: int, dim: int, capacity: int) -> None:
         self.width, self.count, self._per_block = width, 0, 1
         # A row: examples, Σ_z ‖g_z‖², Σ_windows m‖ḡ‖², and then Σ_z g_z.
         self._blocks, self._open = np.zeros((capacity, 3 + dim)), np.zeros(3 + dim)

@@ -56,13 +56,14 @@ class Setting:
             return f"no threshold is known for {self.optimizer}"
         if event == "edge_of_stability":
             return None
-        if not self.uniform and self.update in ("plain", "momentum"):
+        is_sgd = self.update in ("plain", "momentum")
+        if is_sgd and not self.uniform:
             return "it assumes a uniformly shuffled order"
         if event == "break_even" and self.edition > 1:
-            return None if self.update in ("plain", "momentum") else "it is about SGD"
+            return None if is_sgd else "it is about SGD"
         if event != "proposition_8":
             return None if self.update == "plain" else "it is defined for plain SGD"
-        if self.update not in ("plain", "momentum"):
+        if not is_sgd:
             return "it is about SGD"
         if self.replacement:
             return "it is about sampling without replacement"

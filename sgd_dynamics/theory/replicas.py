@@ -96,7 +96,7 @@ def block_size(objective: Objective, batch_size: int) -> int:
     objective.batch_loss(theta, indices)  # What a first call sets up must not be counted.
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
         objective.batch_loss(theta, indices)
-    weights_and_gradient = 2 * theta.numel() * theta.element_size()
+    weights_and_gradient = 2 * theta.nbytes
     return max(BLOCK_BYTES // (sum(kept) + weights_and_gradient), 1)
 
 

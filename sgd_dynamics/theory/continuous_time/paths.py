@@ -33,8 +33,7 @@ def record(steps: Iterator[Tensor], total: int, every: int, dt: float) -> Paths:
     """Keep the start, every `every`-th and the last of `total` steps, each (paths, d), dt apart."""
     records = math.ceil(total / whole_number("record_every", every, minimum=1)) + 1
     start = next(steps)
-    size = records * start.numel() * start.element_size()
-    require_room(size, "Raise record_every, or take fewer paths.")
+    require_room(records * start.nbytes, "Raise record_every, or take fewer paths.")
     values = start.new_empty(len(start), records, start.shape[1])
     values[:, 0] = start
     for step, points in enumerate(steps, start=1):
