@@ -1,7 +1,7 @@
 """All that a solver knows of a matrix."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -44,3 +44,9 @@ def random_signs(shape: tuple[int, ...], like: Tensor, generator: torch.Generato
         octets = torch.randint(256, (math.ceil(count / 8),), generator=generator, device="cpu")
         return torch.embedding(_OCTETS.to(like), octets).view(-1)[:count].view(shape)
     return like.new_empty(shape).random_(2, generator=generator).mul_(2).sub_(1)
+
+
+def fixed_noise(like: Sequence[Tensor]) -> list[Tensor]:
+    """Independent standard normal tensors like these, the same at every call."""
+    generator = torch.Generator(like[0].device).manual_seed(0)
+    return [torch.empty_like(tensor).normal_(generator=generator) for tensor in like]

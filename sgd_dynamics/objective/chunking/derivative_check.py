@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sgd_dynamics.linalg import random_signs
+from sgd_dynamics.linalg import fixed_noise, random_signs
 from sgd_dynamics.objective.autograd import NoDerivative
 from sgd_dynamics.objective.chunking.graph import Graph
 from sgd_dynamics.objective.model.snapshot import Snapshot
@@ -107,8 +107,7 @@ def _line(snapshot: Snapshot) -> tuple[Tensor, Tensor]:
     """A point a little off the weights, which may sit exactly on a kink, and a direction."""
     weights = [weight.detach() for weight in revealing_weights(snapshot)]
     sizes = snapshot.flatten([w.square().mean().sqrt().expand_as(w) for w in weights])
-    generator = torch.Generator(snapshot.device).manual_seed(0)
-    shift, direction = (torch.empty_like(sizes).normal_(generator=generator) for _ in "ab")
+    shift, direction = fixed_noise([sizes, sizes])
     return snapshot.flatten(list(weights)).addcmul_(sizes, shift, value=0.01), direction.mul_(sizes)
 
 

@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping
 from functools import cached_property, partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from sgd_dynamics.linalg import fixed_noise
 from sgd_dynamics.objective.autograd import Gradients, or_zeros, pull, slopes_of
 from sgd_dynamics.objective.chunking.likelihood import Likelihood
 
@@ -69,8 +69,7 @@ class Heads:
         )
 
     def _is_flat(self, index: int) -> bool:
-        generator = torch.Generator(self._loss.device).manual_seed(0)
-        noise = [torch.empty_like(head).normal_(generator=generator) for head in self.tensors]
+        noise = fixed_noise(self.tensors)
         return bool(self._slopes[index].any() and not self._curvature(noise)[index].any())
 
     def _curvature(self, directions: list[Tensor]) -> list[Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from sgd_dynamics.linalg import fixed_noise
 from sgd_dynamics.objective.chunking.heads import Heads
 
 # Maps ε to pairs (sign, s), linear in ε, so that Σ sign·ssᵀ has mean Λ when εεᵀ has mean I.
@@ -14,8 +15,7 @@ Root = Callable[[list[Tensor]], list[tuple[float, list[Tensor]]]]
 def curvature_root(of: Heads) -> Root:
     """Tries the forms of squared errors and of cross-entropy, each checked on a random product."""
     heads = [head.detach() for head in of.tensors]
-    generator = torch.Generator(heads[0].device).manual_seed(0)
-    noise = [torch.empty_like(head).normal_(generator=generator) for head in heads]
+    noise = fixed_noise(heads)
     product = of.curvature(noise)
     if len(heads) == 1 and heads[0].dim() > 1:
         for axis in {heads[0].dim() - 1, 1}:

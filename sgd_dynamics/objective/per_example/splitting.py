@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from sgd_dynamics import torch_private
+from sgd_dynamics.linalg import fixed_noise
 from sgd_dynamics.objective.autograd import Gradients, pull
 from sgd_dynamics.objective.chunking.chunks import Chunks
 from sgd_dynamics.objective.chunking.graph import Graph
@@ -71,8 +72,7 @@ def checked_layouts(graph: Graph) -> dict[int, list[Layout]]:
     """
     taps = covering_taps(graph)
     edges = _edges(taps)
-    generator = torch.Generator(graph.loss.device).manual_seed(0)
-    noise = [torch.empty_like(out).normal_(generator=generator) for out in graph.outputs]
+    noise = fixed_noise(graph.outputs)
     # Powers of two scale without rounding.
     steps = torch.arange(graph.size, device=graph.loss.device)
     weights = (2.0 ** (steps % 7) * (-1) ** steps).to(noise[0])
