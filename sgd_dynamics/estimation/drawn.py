@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgd_dynamics.estimation.eigenvalues import between, contenders, with_readings
+from sgd_dynamics.estimation.eigenvalues import between, contenders, usual_shares, with_readings
 from sgd_dynamics.estimation.estimator import Spectrum, Subject, covariance_terms, floored_norm
 from sgd_dynamics.estimation.fixed import FixedSubset
 from sgd_dynamics.estimation.pairs import Pairs
@@ -31,6 +31,7 @@ SPECTRUM_TOL, VALUE_TOL = 0.4, 0.3
 FURTHER_PRODUCTS = 3
 # Such a start may hold little of the top vector, which then shows only as the second one settles.
 FURTHER_ANGLE = 0.05
+POORLY = 5  # times the accuracy. Lower eigenvalues that err by more get further samples too.
 CELLS = 24
 LONE_SHARE = 0.25  # of the first examples' loss. Beyond it, they may lack the rare hard ones.
 _MOMENTS = ("covariance", "empirical_fisher")
@@ -70,18 +71,17 @@ class DrawnSamples:
     def spectrum(
         self, subject: Subject, k: int, start: Tensor | None, angles: Sequence[float] = ()
     ) -> Spectrum:
-        """Only a Hessian's first eigenvalue gets more than the first pair of samples."""
+        """Only a Hessian's first eigenvalue asks for more than the first pair of samples."""
         found: list[Spectrum] = []
 
         def solve(objective: Objective, first: Tensor, fewest: int | None = None) -> Eigenpairs:
             self.report(f"{subject.name} on {objective.n:,} examples")
-            wanted = 1 if found else k
+            wanted = 1 if found and usual_shares(found[0])[-1] < POORLY * self.accuracy else k
             tol = self.accuracy * (VALUE_TOL if wanted == 1 else SPECTRUM_TOL)
             top = partial(subject.matrix(objective).top, tol=tol, min_products=fewest)
             # Without the search, two eigenvalues that lie close together would count as one.
-            return top(
-                wanted, first, search=wanted > 1, vector_tol=FURTHER_ANGLE if found else None
-            )
+            angle = FURTHER_ANGLE if found and wanted == 1 else None
+            return top(wanted, first, search=wanted > 1, vector_tol=angle)
 
         def measure(own: Sample, other: Sample) -> list[Reading]:
             if found:
@@ -96,13 +96,16 @@ class DrawnSamples:
 
         def on_all(whole: Objective) -> list[Reading]:
             pairs = solve(whole, contenders(found, math.inf))
-            value, design = float(pairs.values[0]), uniform_design(whole, self.population)
+            design = uniform_design(whole, self.population)
             # Where the grouping matters, other batches would give every example another term.
             if not design.factor and whole.examples.mixed and whole.separable:
                 design = replace(design, factor=whole.divisor_spread / whole.n)
             found.append(Spectrum(subject, pairs, Sample(whole, design)))
-            redrawn = found[-1].quotient(0).pooled if design.factor else 0.0
-            return [Reading(value, redrawn + (VALUE_TOL * self.accuracy * value) ** 2)]
+            readings = []
+            for index, value in enumerate(pairs.values.tolist()):
+                redrawn = found[-1].quotient(index).pooled if design.factor else 0.0
+                readings.append(Reading(value, redrawn + (VALUE_TOL * self.accuracy * value) ** 2))
+            return readings
 
         if subject.name.endswith("hessian"):
             return with_readings(found, self._pairs.refined(measure, on_all))

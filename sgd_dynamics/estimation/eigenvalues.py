@@ -12,8 +12,8 @@ import numpy as np
 from torch import Tensor
 
 from sgd_dynamics.estimation.estimator import Spectrum
-from sgd_dynamics.linalg import Eigenpairs
-from sgd_dynamics.statistics import Reading
+from sgd_dynamics.linalg import Eigenpairs, Estimate
+from sgd_dynamics.statistics import Reading, skewed
 
 GAP_SHARE = 0.25  # of the gap between two samples' eigenvalues, which counts as an error
 NEAR = 0.25  # A vector whose value is this share below the first has 1/e of its part in a start.
@@ -42,7 +42,8 @@ def contenders(found: list[Spectrum], near: float = NEAR) -> Tensor:
     values = first.new_tensor([each.value for one in found for each in between(one)])
     parts = ((values - values.max()) / values.abs().max() / near).nan_to_num(0).exp()
     start, dot = first @ parts[: found[0].k], found[0].sample.objective.shards.dot
-    for (vector,), part in zip((v.T for v in later), parts[found[0].k :].tolist(), strict=True):
+    vectors = (vector for block in later for vector in block.T)
+    for vector, part in zip(vectors, parts[found[0].k :].tolist(), strict=True):
         start.add_(vector, alpha=math.copysign(part, dot(start, vector)))  # so that none cancel
     return start
 
@@ -63,10 +64,31 @@ def with_readings(found: list[Spectrum], readings: list[Reading]) -> Spectrum:
     )
     spectrum = replace(first, pairs=pairs, finer=None if best is first else best)
     spectrum.terms = [first.terms[index] for index in order]
-    mixed = [(both := _mixing_error(first)) * (not settled), both, *[0.0] * len(order)]
+    widest = best if best.k == first.k else first  # that the lower values mostly come from
+    mixed = [(both := _mixing_error(widest)) * (not settled), both, *[0.0] * len(order)]
     stderrs = [math.hypot(readings[index].estimate.stderr, mixed[index]) for index in order]
-    spectrum.stderrs = stderrs[:settled] + by_rank(values[settled:], stderrs[settled:])
+    stderrs[settled:] = by_rank(values[settled:], stderrs[settled:])
+    spectrum.stderrs = stderrs[:1] + list(map(max, stderrs[1:], _if_one_is_missed(widest, values)))
     return spectrum
+
+
+def usual_shares(spectrum: Spectrum) -> np.ndarray:
+    """For each rank, the mean relative error that sampling leaves in it and in those above it."""
+    own, other = spectrum.pairs.values.tolist(), list(map(spectrum.quotient, range(spectrum.k)))
+    sizes = np.array([abs(a) + abs(b.value) for a, b in zip(own, other, strict=True)]) / 2
+    variances = np.array([each.drawn / 2 + each.pooled for each in other])
+    return np.sqrt(np.cumsum(variances / sizes.clip(1e-150) ** 2) / np.arange(1, spectrum.k + 1))
+
+
+def _if_one_is_missed(spectrum: Spectrum, values: list[float]) -> list[float]:
+    """The least error of each value after the first.
+
+    A sample that lacks a steep direction gives each lower value for the one above it, and its own
+    terms may vary little. How likely that is shows in how much those of the larger values vary.
+    """
+    pairs = zip(np.abs(values), usual_shares(spectrum), strict=True)
+    usual = np.array([skewed(Estimate(size, size * share)).stderr for size, share in pairs])[1:]
+    return np.clip(-np.diff(values) / 2, usual, 2 * usual).tolist()
 
 
 def _mixing_error(spectrum: Spectrum) -> float:

@@ -218,6 +218,23 @@ def test_a_rank_has_the_error_of_any_value_that_may_hold_it():
     assert by_rank([1.0, 0.9, 0.1], [0.01, 0.1, 0.02]) == pytest.approx([0.05, 0.1, 0.02])
 
 
+def test_a_lower_eigenvalue_allows_for_a_steep_direction_that_the_sample_lacks():
+    """Five features are large in one example in fifty, and three are small in all."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(N, 8, generator=generator).sign()
+    x[:, :5] *= 7 * (torch.rand(N, 5, generator=generator) < 0.02)
+    x[:, 5:] *= 0.6
+    truth = 2 * torch.linalg.eigvalsh(x.T @ x / N)[-5].item()
+
+    def loss_fn(f, y):  # It ties a batch together, so no example is drawn for its size.
+        return F.mse_loss(f, y) + 1e-4 * f.std()
+
+    model, callbacks = nn.Linear(8, 1, bias=False), [HessianEigenvalues(5)]
+    for record in records(model, loss_fn, (x, x[:, :1]), 6, callbacks=callbacks):
+        value, stderr = record["hessian/lambda_5"], record["hessian/lambda_5_stderr"]
+        assert abs(value - truth) < 3 * stderr < truth / 2
+
+
 def test_a_flat_spectrum_is_not_read_from_a_small_pool():
     x, model = torch.randn(12_000, 150), nn.Linear(150, 1, bias=False)
     found = records(model, F.mse_loss, (x, x[:, :1]), 2, callbacks=[HessianEigenvalues(1)])

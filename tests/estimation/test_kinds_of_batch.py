@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import sgd_dynamics as sgd
 from sgd_dynamics.callbacks import BottomEigenvalue, FisherTrace, HessianEigenvalues
-from sgd_dynamics.tracker import sampling
+from sgd_dynamics.tracker import subject
 from tests.curvature.models import Net
 from tests.estimation.test_drawn import assert_honest, closed_forms, problem, records
 
@@ -21,7 +21,7 @@ Y = X[:, 0, :1]
 
 @pytest.fixture(autouse=True)
 def as_for_a_large_model(monkeypatch):
-    monkeypatch.setattr(sampling, "SMALL_WORK", 0)
+    monkeypatch.setattr(subject, "SMALL_WORK", 0)
 
 
 def summing(outputs=1):
