@@ -1,7 +1,7 @@
 """The loss of given batches at other weights, by forward passes alone."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -53,6 +53,11 @@ class ForwardLoss:
         """The measured weights minus their values in `before`, (d,)."""
         theta, weights = self.snapshot.theta, self.snapshot.parameters.values()
         return theta - torch.cat([before.get(p, p).detach().reshape(-1) for p in weights]).to(theta)
+
+    def now(self, batch: Batch, draw: int) -> float:
+        """One batch's loss at θ, under that draw of the noise."""
+        redrawn = replace(self, snapshot=self.snapshot.replaced(first_draw=draw))
+        return float(redrawn.along(self.snapshot.theta, [0.0], [batch]))
 
     def along(
         self, direction: Tensor, lengths: Iterable[float], batches: Sequence[Batch]

@@ -133,6 +133,7 @@ class Follower(Measurer):
             self._settle(optimizer)
         else:
             self._check_again(optimizer)
+        self.check.pair(self.step + 1, self.watcher.present_loss, self._recorder.refresh)
         self.watcher.see_gradient(optimizer, self.check.verbatim)
 
     def _after(self) -> None:

@@ -500,10 +500,19 @@ def test_the_loss_panel_shows_the_climb_to_an_overflow():
 @pytest.mark.parametrize("alerts", [{}, {"order": "Badly mixed."}])
 def test_a_loss_far_above_what_well_mixed_steps_saw_is_a_setback(alerts):
     watched = [{"step": step, "steps/loss": 0.2} for step in range(8, 600, 8)]
-    lines = opening(run_of([2, 3, 4, 4], watched=watched, alerts=alerts))
+    run = run_of([2, 3, 4, 4], watched=watched, alerts=alerts)
+    lines = opening(with_losses(run, [2, 0.25, 0.25, 0.5]))
     reason = "the data is badly mixed" if alerts else "the loss ends well above its lowest level"
     assert f": {reason}. At step 600, sharpness" in lines
     assert ("(0.200, a mean over batches)" in lines) == (not alerts)
+
+
+@pytest.mark.parametrize("losses", [[2, 0.5, 0.5, 0.5], [2, 2, 2, 2]])
+def test_steps_that_lack_the_rare_hard_examples_show_no_setback_or_collapse(losses):
+    watched = [{"step": step, "steps/loss": 0.2} for step in range(8, 600, 8)]
+    watched[30] |= {"steps/loss": 10, "steps/loss_max": 80}
+    lines = opening(with_losses(run_of([2, 3, 4, 4], watched=watched), losses))
+    assert "setback" not in lines and "COLLAPSED" not in lines
 
 
 @pytest.mark.parametrize(

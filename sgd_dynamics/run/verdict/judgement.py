@@ -5,7 +5,13 @@ from dataclasses import replace
 from statistics import median
 
 from sgd_dynamics.run.history import LEAP, ORDER, History, Spike, legible
-from sgd_dynamics.run.verdict.losses import setback, settled, still_far_above, thrown_up
+from sgd_dynamics.run.verdict.losses import (
+    lies_in_rare_batches,
+    setback,
+    settled,
+    still_far_above,
+    thrown_up,
+)
 from sgd_dynamics.stability import EVENTS, find_event, find_plateau
 from sgd_dynamics.stability.events import CRITERIA, STREAK, counted
 from sgd_dynamics.stability.readings import Reading, reading, readings
@@ -80,6 +86,8 @@ class Judgement:
             return None
         level = CLIMBED * losses[0].value
         steps = [one.step for one in losses if one.value - 2 * one.stderr > level]
+        if not self.diverged and lies_in_rare_batches(self.run):
+            return min(steps, default=None)
         spikes = (one for one in self.run.spikes if one.quantity == "loss")
         steps += [one.step for one in spikes if one.before <= level < one.peak]
         for key in ("steps/loss", "steps/loss_max"):

@@ -1,9 +1,10 @@
 """The course of the loss: measured on the training set, and between that as the steps saw it."""
 
 import math
+from bisect import bisect
 from dataclasses import replace
 from itertools import groupby, pairwise
-from statistics import fmean, stdev
+from statistics import fmean, median, stdev
 
 from sgd_dynamics.run.history import ORDER, SCOPE, SETTLED, SMALLER_SUM, History, Spike
 from sgd_dynamics.stability.readings import Reading, readings
@@ -77,13 +78,13 @@ def is_stuck(run: History) -> bool:
 
 def thrown_up(run: History) -> Reading | None:
     """The loss before an epoch's short last batch, if the run ended on that at a far higher one."""
-    setting, losses, before = run.setting, run.readings(LOSS), _means(run)[-2:]
-    if not (losses and before) or setting.replacement or losses[-1].step % setting.steps_per_epoch:
+    losses, before = run.readings(LOSS), _means(run)[-2:]
+    if not (losses and before and _follows_a_short_batch(run, losses[-1])):
         return None
-    level = fmean(one.value for one in before)
-    rise = losses[-1].value - 2 * losses[-1].stderr - level
+    level, stderr = fmean(one.value for one in before), _scatter(_means(run)) / len(before) ** 0.5
+    rise = losses[-1].value - 2 * math.hypot(losses[-1].stderr, stderr) - level
     far = rise > max((SETBACK - 1) * abs(level), NOTICEABLE * abs(losses[0].value))
-    return Reading(before[-1].step, level, 0.0) if far and setting.short_batch else None
+    return Reading(before[-1].step, level, 0.0) if far else None
 
 
 def peak(run: History) -> Reading | None:
@@ -101,19 +102,41 @@ def of_batches(run: History, loss: Reading) -> bool:
     return not run.setting.full_batch and (loss.step, loss.value) not in measured
 
 
+def lies_in_rare_batches(run: History) -> bool:
+    """Whether most measured losses are far above those of the steps just before and after them."""
+    means, above = readings(run.watched, MEAN), []
+    for loss in run.readings(LOSS):
+        place = bisect(means, loss.step, key=lambda one: one.step)
+        if 0 < place < len(means) and not _follows_a_short_batch(run, loss):
+            near = median(one.value for one in means[max(place - 2, 0) : place + 2])
+            above.append(0 < SETBACK * near < loss.value - 2 * loss.stderr)
+    return 2 * sum(above) > len(above)
+
+
+def _follows_a_short_batch(run: History, loss: Reading) -> bool:
+    setting = run.setting
+    ends_epoch = not (setting.replacement or loss.step % setting.steps_per_epoch)
+    return ends_epoch and bool(setting.short_batch)
+
+
 def _means(run: History) -> list[Reading]:
     """The steps' mean losses, unless they may be of other examples or another loss."""
     scoped = any(note.startswith((SCOPE, SMALLER_SUM)) for note in run.notes)
     comparable = run.setting.uniform and not (run.doubts or ORDER in run.alerts or scoped)
-    return readings(run.watched, MEAN) if comparable else []
+    return readings(run.watched, MEAN) if comparable and not lies_in_rare_batches(run) else []
+
+
+def _scatter(means: list[Reading]) -> float:
+    """How far one of them may be off by chance, from the changes between neighbours."""
+    changes = sorted(abs(a.value - b.value) for a, b in pairwise(means))
+    return changes[3 * len(changes) // 4] if changes else 0.0
 
 
 def _levels(run: History) -> list[Reading]:
     """The mean loss in each part of the run, at its middle step."""
     means, levels = _means(run), []
     # A part's few values can agree by chance, so the scatter between all neighbours counts too.
-    changes = sorted(abs(a.value - b.value) for a, b in pairwise(means))
-    scatter = changes[3 * len(changes) // 4] if changes else 0.0
+    scatter = _scatter(means)
     for _, part in groupby(means, lambda one: (one.step - 1) * PARTS // means[-1].step):
         steps, values, _ = zip(*part, strict=True)
         if len(values) > 1:

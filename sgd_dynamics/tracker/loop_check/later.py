@@ -18,6 +18,7 @@ from sgd_dynamics.tracker.loop_check.first import COUNTED_STEPS, SAME_AS_TOLD, F
 from sgd_dynamics.tracker.loop_check.handmade import Favour, Grouping, matters
 from sgd_dynamics.tracker.loop_check.index import index_of
 from sgd_dynamics.tracker.loop_check.loaders import Loaders
+from sgd_dynamics.tracker.loop_check.pairing import Pairing
 from sgd_dynamics.tracker.loop_check.pattern import IN_A_ROW, Pattern
 from sgd_dynamics.tracker.loop_check.resemblance import BURST, Resemblance
 from sgd_dynamics.tracker.loop_check.rhythm import Kind, Rhythm
@@ -55,10 +56,10 @@ class LaterCheck(FirstCheck):
         self._agreeing = 0  # Steps in a row that were, since the latest doubt.
         self._pattern, self._resemblance, self._loaders = Pattern(), Resemblance(), Loaders(loss)
         self._favour, self._grouping, self._tail = Favour(), Grouping(), Tail()
-        self._tally = Tally()
+        self._tally, self._pairing = Tally(), Pairing()
         self._turns: list[changes.Turn] = []
         self._followed = self._drifts = False  # Whether steps have changed once, and again.
-        self._rhythm, self._counted = Rhythm(), loss.data
+        self._rhythm, self._counted, self._paired = Rhythm(), loss.data, loss.data
         self._kind: Kind | None = None
         self._waiting = False  # Whether this step is watched only in case it is of a rare kind.
 
@@ -77,6 +78,7 @@ class LaterCheck(FirstCheck):
             "tally": self._tally,
             "favour": self._favour,
             "grouping": self._grouping,
+            "pairing": self._pairing,
         }
         return state | {name: asdict(part) for name, part in parts.items()}
 
@@ -100,10 +102,11 @@ class LaterCheck(FirstCheck):
         self._tail = Tail(**state.get("tail", {}))
         self._favour = Favour(**state.get("favour", {}))
         self._grouping = Grouping(**state.get("grouping", {}))
+        self._pairing = Pairing(**state.get("pairing", {}))
         self._rhythm = Rhythm.restored(state.get("rhythm", {}))
         if (habits := Habits(**state["habits"])) != self._loss.habits:
             self._loss.follow(habits)
-        self._counted = self._loss.data
+        self._counted = self._paired = self._loss.data
         self._witness.rest()
 
     @property
@@ -154,6 +157,19 @@ class LaterCheck(FirstCheck):
         plain = plain and not (loss.setting().replacement or self._origin or self.doubt)
         if plain and run.comparable and words.OFFSET not in run.notes and level.is_too_low(run):
             self.doubt_all(words.LOWER)
+        drawn = loss.shuffled or (loss.setting().replacement and not loss.data.is_sorted)
+        known = self.verbatim or self.doubt or self._resemblance.unlike or words.OFFSET in run.notes
+        if self._first and drawn and loss.ranks == 1 and loss.options["dropout"] and not known:
+            self._pairing.consider(run)
+            self._paired = loss.data
+
+    def pair(self, step: int, theirs: Callable[[], float], refresh: Callable[[], bool]) -> None:
+        """Call it when a step has its gradient. Data that has moved on explains another loss."""
+        if self._paired is not self._loss.data:
+            self._pairing.differences = None
+        if self._pairing.differences is not None:
+            differs = self._pairing.differs(self._loss, step, theirs())
+            self._resemblance.unlike |= differs and not refresh()
 
     def doubt_all(self, doubt: str) -> None:
         """For what shows elsewhere than in a checked step."""

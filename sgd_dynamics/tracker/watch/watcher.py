@@ -55,6 +55,10 @@ class Watcher:
         known = [factor for factor in clips if factor > 0]
         return sum(known) / len(known) if known else 1.0
 
+    def present_loss(self) -> float:
+        """That of the step under way, on the scale of the measured one."""
+        return self._loss_in(self._present())
+
     def see_gradient(self, optimizer: Optimizer, verbatim: bool) -> None:
         """Call it once the first optimizer's gradient is read and step 0 is measured.
 

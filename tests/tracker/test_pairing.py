@@ -1,0 +1,42 @@
+"""A loop that draws its own batches, whose loss can be told from ours only over many steps."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import sgd_dynamics as sgd
+
+
+def draw(noise):
+    x = torch.randn(32, 4)
+    return x, x[:, :1] / 2 + noise * torch.randn(32, 1)
+
+
+def verdict(noise_at, passed, lr=0.05, seed=0):
+    """`noise_at` gives the loop's noise at each step. `passed` is given the loop's latest."""
+    torch.manual_seed(seed)
+    model, noise = nn.Linear(4, 1), noise_at(0)
+    optimizer = torch.optim.SGD(model.parameters(), lr)
+    options = {"callbacks": [], "every": 60}
+    with sgd.track(model, optimizer, F.mse_loss, lambda: draw(passed(noise)), **options) as tracker:
+        for step in range(240):
+            x, y = draw(noise := noise_at(step))
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+    return str(tracker.summary())
+
+
+@pytest.mark.parametrize("noise", [0.08, 0.125])
+def test_a_function_with_other_noise_than_the_loops_opens_the_verdict(noise):
+    assert verdict(lambda _: noise, lambda _: 0.1).startswith("The values are for the data as you")
+
+
+@pytest.mark.parametrize(
+    ("noise_at", "lr"),
+    [(lambda _: 0.1, 0.005), (lambda _: 0.1, 0.7), (lambda step: 0.1 + step / 400, 0.05)],
+    ids=["falling", "jumping", "curriculum"],
+)
+def test_a_loss_that_moves_between_steps_raises_no_alarm(noise_at, lr):
+    assert "as you passed it" not in verdict(noise_at, lambda noise: noise, lr)
