@@ -122,6 +122,9 @@ class History:
         """Add caveats to the verdict, each once."""
         self.notes += [note for note in dict.fromkeys(notes) if note not in self.notes]
 
+    def withdraw(self, note: str) -> None:
+        self.notes[:] = [one for one in self.notes if one != note]
+
     def doubt(self, *doubts: str) -> None:
         """Add reasons to distrust the numbers, each once."""
         self.doubts += [doubt for doubt in dict.fromkeys(doubts) if doubt not in self.doubts]

@@ -162,6 +162,10 @@ class LoopLoss:
             self._setting = self.data, dict(self.described), setting
         return self._setting[2]
 
+    def from_all(self, value: Any) -> list[Any]:
+        """This plain value on each of the ranks that measure together, which must all ask."""
+        return gather(value) if self.together else [value]
+
     def has_changed(self) -> bool:
         """Whether `adopt` has changed the measured function since the last time this was asked."""
         changed, self._changed = self._changed, False
@@ -187,7 +191,7 @@ class LoopLoss:
         device = next(self.model.parameters()).device
         with agreement(device) if self.together else nullcontext():
             current = self.data.is_current()
-        if all(gather(current)) if self.together else current:
+        if all(self.from_all(current)):
             return False
         with agreement(device) if self.together else nullcontext():
             data = self._read_again(self.habits)

@@ -9,19 +9,18 @@ import torch
 from torch import Tensor
 
 from sgd_dynamics.objective import Objective
-from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.run import Record, Run
 from sgd_dynamics.run.history import SCOPE
 from sgd_dynamics.stability.events import AFTER_SPIKE
+from sgd_dynamics.tracker import division
 from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.last_step import LastStep
 from sgd_dynamics.tracker.left_state import LeftState
-from sgd_dynamics.tracker.loop_check import LoopCheck, level, words
-from sgd_dynamics.tracker.loop_check.gradients import rounded
+from sgd_dynamics.tracker.loop_check import LoopCheck, words
 from sgd_dynamics.tracker.loop_check.memory import Memory
-from sgd_dynamics.tracker.loop_check.receipts import HARDER, Receipts
-from sgd_dynamics.tracker.loop_loss import LoopLoss, factor_note
+from sgd_dynamics.tracker.loop_check.receipts import Receipts
+from sgd_dynamics.tracker.loop_loss import LoopLoss
 from sgd_dynamics.tracker.measurement import Moment, distrust, distrust_criteria
 from sgd_dynamics.tracker.recorder import MARKED, Recorder
 from sgd_dynamics.tracker.schedule import Schedule
@@ -100,8 +99,9 @@ class Measurer:
         """Measure now. A `moment` is given from inside a step."""
         self._journal.claim()
         self.watcher.catch_up(self.run)
-        if self._check_loop:
-            self._follow_division()
+        parts = self._loss, self.check, self.watcher, self._journal
+        if self._check_loop and (warning := division.follow(*parts, self.step)):
+            self._recorder.warn(warning)
         with self._recorder.timed():
             self._recorder.refresh()
             carried = words.REMEMBERS if self._on_any_rank(self._memory.matters()) else None
@@ -115,9 +115,8 @@ class Measurer:
         )
         if known and surprise.found > found and self._journal.distrust_after(-1):
             self._recorder.warn(OUTLIERS.format(step=self.step))
-        differs = not moment and self._on_any_rank(self._differs_since_the_check())
-        if differs or self._has_left_augmentation_off(measurement.record):
-            self._recorder.warn(f"{words.LATELY if differs else words.LEFT_OFF} {MARKED}")
+        if objection := self._objection(measurement.record, in_a_step=bool(moment)):
+            self._recorder.warn(f"{objection} {MARKED}")
             distrust(measurement.record)
         if moment:
             self.watcher.mixing.measured(
@@ -133,39 +132,15 @@ class Measurer:
         self.check.spoil_count()
         return measurement.record
 
-    def _follow_division(self) -> None:
-        """While every step was clipped, a division before that could not be seen."""
-        loss, shrinking = self._loss, self.watcher.shrinking
-        self.run.notes[:] = [note for note in self.run.notes if note != words.ALL_CLIPPED]
-        before = factor_note(loss.factor * loss.rate_factor)
-        if shrinking.varies:
-            self.check.doubt_division()
-        elif shrinking.factor and self.check.follow_division(
-            factor := rounded(shrinking.factor, 1e-4)
+    def _objection(self, record: Record, in_a_step: bool) -> str | None:
+        """What a recent step has against a record. If `loss_fn` has lately changed, nothing."""
+        modes, receipts = self.hooks.present_modes(), self._receipts
+        usable = self.check.is_repeatable and self._loss.redefinition.steady
+        if not in_a_step and self._on_any_rank(
+            usable and receipts.differs(self.check.agreed_at, modes)
         ):
-            self.watcher.take_for_the_loss(self.run, factor)
-            self.run.notes[:] = [note for note in self.run.notes if note != before]
-            self.run.note(factor_note(loss.factor * loss.rate_factor))
-            if self._journal.distrust_after(shrinking.whole_at):
-                self._recorder.warn(words.DIVIDED.format(factor=factor, step=self.step))
-        elif shrinking.always and (loss.factor > loss.told_factor or loss.is_sum):
-            self.run.note(words.ALL_CLIPPED)
-
-    def _differs_since_the_check(self) -> bool:
-        """If `loss_fn` itself has lately changed, an earlier step proves nothing."""
-        if not (self.check.is_repeatable and self._loss.redefinition.steady):
-            return False
-        return self._receipts.differs(self.check.agreed_at, self.hooks.present_modes())
-
-    def _has_left_augmentation_off(self, record: Record) -> bool:
-        """Such steps can be repeated, and no row of theirs was ever among ours."""
-        loss = self._loss
-        drawn = loss.data.examples.augmented and loss.shuffled and loss.ranks == 1
-        if not (drawn and self.check.is_repeatable and loss.redefinition.steady):
-            return False
-        theirs = level.lately(self.run, self.step)
-        low = HARDER * theirs < record.get("probe/loss", 0) and not self.run.changed
-        return low and self._receipts.is_harder(theirs, self.hooks.present_modes())
+            return words.LATELY
+        return words.LEFT_OFF if usable and receipts.is_easier(self.run, record, modes) else None
 
     def _measure_if_adjusted(self) -> None:
         """A projection comes after the optimizer's step, and so after its measurement."""
@@ -191,7 +166,7 @@ class Measurer:
             self._journal.amend_after(-1, distrust_criteria)
 
     def _on_any_rank(self, found: bool) -> bool:
-        return any(gather(found)) if self._loss.together else found
+        return any(self._loss.from_all(found))
 
     def _at_rest(self) -> bool:
         """Whether the weights are as the step found them. SAM moves them before its closure."""

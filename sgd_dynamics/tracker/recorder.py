@@ -64,8 +64,8 @@ class Recorder:
         if measurement.failed:
             self._loss.forget()
         run.note(*self._loss.data.notes)
-        if self._loss.habits.rows and ENDS_SHORT in run.notes:
-            run.notes.remove(ENDS_SHORT)
+        if self._loss.habits.rows:
+            run.withdraw(ENDS_SHORT)
         if self._loss.redefinition.found:
             run.note(f"{REDEFINED}: it changed during the run, as under a schedule or a teacher.")
         self.look_for_untracked_weights()

@@ -62,8 +62,8 @@ class LoopCheck(LaterCheck):
         if not self.settled:
             return
         gap, census = step - self._checked_at, self._census
-        turning = self._tail.wants(step - self._origin)
-        young = step - self._origin <= FIRST_LOOKS or self._tallies
+        turning = self._drawing.tail.wants(step - self._origin)
+        young = step - self._origin <= FIRST_LOOKS or self._drawing.tallies(self._loss)
         changed = self._glanced[:1] != self._glanced[-1:] and gap >= step // 32
         wanted = (measured or gap >= min(LONGEST_GAP, step // 4)) and gap >= SHORTEST_GAP
         data = self._loss.data
@@ -76,7 +76,7 @@ class LoopCheck(LaterCheck):
         in_a_row |= self._drifts and gap >= max(2, step // 64)
         in_a_row |= bool(self.doubt and self._agreeing)
         # Either may only mean that the data has changed, which a check finds out.
-        lost = (census.lost and not self._pattern.inexact) or self._coverage.partial
+        lost = (census.lost and not self._pattern.inexact) or self._drawing.coverage.partial
         on_this_rank = self._switches.found or bool(self._loaders.changed)
         lost = lost or (on_this_rank and not self._loss.together)
         lost = lost and self._checked_at < step - 1 and not self.doubt
@@ -112,11 +112,11 @@ class LoopCheck(LaterCheck):
         """Whether `repeat` is to be called. A step that was watched in vain is let go."""
         if self._waiting and self._witness:
             new = bool(self._kind and not self._kind.examined)
-            self._due = any(self._from_all(new))
+            self._due = any(self._loss.from_all(new))
             self._rhythm.waited += 1
             self._rhythm.checks += self._due
             if not self._due:
-                if self._tallies and self._first and self._first.direct:
+                if self._drawing.tallies(self._loss) and self._first and self._first.direct:
                     self._take_looks(step, _looks_at(self._witness, self._loss))
                 self._witness.rest()
         return self._due
@@ -139,7 +139,7 @@ class LoopCheck(LaterCheck):
         watched, self._due, self._waiting = self._due or self._waiting, False, False
         if glance:
             looks = list(map(tuple, glance.end()))
-            seen = self._from_all((glance.passes, glance.sized, looks, glance.dropped_rows))
+            seen = self._loss.from_all((glance.passes, glance.sized, looks, glance.dropped_rows))
             if any(one[3] for one in seen) and self._takes_whole_batches:
                 self._pattern.always = self._pattern.always or words.SOME_ROWS
                 self._lasting_doubt()

@@ -1,7 +1,7 @@
 """What one step of a loop shows, and the counting of its batches."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from sgd_dynamics.tracker.loop_check.calls import Call
@@ -13,6 +13,11 @@ WHOLE_LOSS = f"Put every term into loss_fn, and into forward= what it needs to s
 
 class Mismatch(ValueError):
     """The loop descends another function than the tracker would measure."""
+
+
+def restored(kind: Any, state: Mapping[str, Any]) -> Any:
+    """A dataclass from a state that an earlier release may have stored with other fields."""
+    return kind(**{one.name: state[one.name] for one in fields(kind) if one.name in state})
 
 
 @dataclass

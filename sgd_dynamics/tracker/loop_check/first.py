@@ -14,10 +14,10 @@ from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.tracker.frames import loss_scale, stepping_scaler
 from sgd_dynamics.tracker.loop_check import afterwards, preparation, words
 from sgd_dynamics.tracker.loop_check.census import Census, Look
-from sgd_dynamics.tracker.loop_check.coverage import Coverage
+from sgd_dynamics.tracker.loop_check.drawing import Drawing
 from sgd_dynamics.tracker.loop_check.examination import Examination
 from sgd_dynamics.tracker.loop_check.findings import PREPARE, Findings, Mismatch
-from sgd_dynamics.tracker.loop_check.index import index_of
+from sgd_dynamics.tracker.loop_check.pattern import Pattern
 from sgd_dynamics.tracker.loop_check.switches import Switches
 from sgd_dynamics.tracker.loop_check.witness import Witness
 from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss, factor_note
@@ -46,7 +46,8 @@ class FirstCheck:
         self._first: Findings | None = None
         self._counts: list[int] = []
         self._turn = 0  # the step under examination
-        self._census, self._coverage = Census(), Coverage()
+        self._origin = 0  # The steps that were taken before the tracker came.
+        self._census, self._drawing, self._pattern = Census(), Drawing(), Pattern()
         self._switches = Switches(loss, bool(trained))
         # For the step's other optimizers: the gradients after backward, and their factor since.
         self._left: tuple[dict[Tensor, Tensor], float] | None = None
@@ -66,6 +67,11 @@ class FirstCheck:
         """Whether an earlier note still holds."""
         told = note == factor_note(self._loss.told_factor)
         return note not in self._withdrawn and not (told and self._loss.habits.factor)
+
+    def doubt_all(self, doubt: str) -> None:
+        """For what shows elsewhere than in a checked step."""
+        if self._first and not self._pattern.always:
+            self._pattern.always, self.doubt, self.doubted_since = doubt, doubt, -1
 
     def begin(self, optimizer: Optimizer) -> list[str]:
         """Call it when the first step has its gradient. It returns notes, or raises `Mismatch`."""
@@ -109,8 +115,7 @@ class FirstCheck:
             self._witness.watch(self._loss.trained, detailed=bool(suspected))
             return None
         self._witness.rest()
-        self.settled, counts = True, {*self._counts}
-        counts = set().union(*gather(counts)) if self._loss.together else counts
+        self.settled, counts = True, set().union(*self._loss.from_all(self._counts))
         if len(counts) > 1 or counts <= {0, self._loss.passes}:
             return None
         return self._adopt(self._first, counts.pop())
@@ -133,19 +138,10 @@ class FirstCheck:
             self.remove()
 
     def _take_looks(self, step: int, seen: Sequence[Sequence[Any]]) -> None:
-        looks, examples = list(map(Look._make, seen)), self._loss.data.examples
-        self._census.see(step, looks, self._loss.setting().full_batch, self._loss.data.accumulate)
-        whole_step = len(looks) >= min(self._loss.data.accumulate, self._loss.batches)
-        if whole_step and self._loss.ranks == 1:  # A rank of several may keep to its own shard.
-            turning = (step - 1) % self._loss.setting().steps_per_epoch == 0
-            index = index_of(examples)
-            self._coverage.see(step, looks, index, self._spare, turning, self._loss.shuffled)
-
-    @property
-    def _spare(self) -> float:
-        """The share of the examples that an epoch of whole steps leaves over."""
-        data = self._loss.data
-        return data.examples.population % data.rank_batch_size / data.examples.population
+        loss, looks = self._loss, list(map(Look._make, seen))
+        self._census.see(step, looks, loss.setting().full_batch, loss.data.accumulate)
+        if doubt := self._drawing.see(loss, step, step - self._origin, looks):
+            self.doubt_all(doubt)
 
     def _compare_afterwards(
         self, findings: Findings, left: dict[Tensor, Tensor], optimizer: Optimizer

@@ -1,30 +1,25 @@
 """Judges a step after the first ones: the loop is as before, has changed, or is in doubt."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
 
-from sgd_dynamics.objective.collectives import gather
 from sgd_dynamics.run import Run
 from sgd_dynamics.tracker.loop_check import changes, level, words
 from sgd_dynamics.tracker.loop_check.census import Census, Look
 from sgd_dynamics.tracker.loop_check.changes import Shape
-from sgd_dynamics.tracker.loop_check.coverage import Coverage
-from sgd_dynamics.tracker.loop_check.findings import Findings
+from sgd_dynamics.tracker.loop_check.drawing import Drawing
+from sgd_dynamics.tracker.loop_check.findings import Findings, restored
 from sgd_dynamics.tracker.loop_check.first import COUNTED_STEPS, SAME_AS_TOLD, FirstCheck
-from sgd_dynamics.tracker.loop_check.handmade import Favour, Grouping, matters
-from sgd_dynamics.tracker.loop_check.index import index_of
 from sgd_dynamics.tracker.loop_check.loaders import Loaders
 from sgd_dynamics.tracker.loop_check.pairing import Pairing
 from sgd_dynamics.tracker.loop_check.pattern import IN_A_ROW, Pattern
 from sgd_dynamics.tracker.loop_check.resemblance import BURST, Resemblance
 from sgd_dynamics.tracker.loop_check.rhythm import Kind, Rhythm
 from sgd_dynamics.tracker.loop_check.switches import Switches
-from sgd_dynamics.tracker.loop_check.tail import Tail
-from sgd_dynamics.tracker.loop_check.tally import Tally
 from sgd_dynamics.tracker.loop_loss import Habits, LoopLoss
 
 MOST_LOOKS = 3  # An odd step is followed by more looks, to see whether it lasts.
@@ -40,6 +35,7 @@ _PLAIN = (
     "_followed",
     "_drifts",
 )
+_PARTS = {"_census": Census, "_pattern": Pattern, "_resemblance": Resemblance, "_pairing": Pairing}
 
 
 class LaterCheck(FirstCheck):
@@ -51,12 +47,9 @@ class LaterCheck(FirstCheck):
     def __init__(self, loss: LoopLoss, enabled: bool) -> None:
         super().__init__(loss, enabled)
         self.agreed_at = self._checked_at = 0
-        self._origin = 0  # The steps that were taken before the tracker came.
         self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
         self._agreeing = 0  # Steps in a row that were, since the latest doubt.
-        self._pattern, self._resemblance, self._loaders = Pattern(), Resemblance(), Loaders(loss)
-        self._favour, self._grouping, self._tail = Favour(), Grouping(), Tail()
-        self._tally, self._pairing = Tally(), Pairing()
+        self._resemblance, self._pairing, self._loaders = Resemblance(), Pairing(), Loaders(loss)
         self._turns: list[changes.Turn] = []
         self._followed = self._drifts = False  # Whether steps have changed once, and again.
         self._rhythm, self._counted, self._paired = Rhythm(), loss.data, loss.data
@@ -67,42 +60,24 @@ class LaterCheck(FirstCheck):
         state = {name.lstrip("_"): getattr(self, name) for name in _PLAIN}
         state |= {"first": self._first and asdict(self._first), "odd": list(map(tuple, self._odd))}
         state |= {"switched": self._switches.found, "loaders": self._loaders.state_dict()}
-        parts: dict[str, Any] = {
-            "habits": self._loss.habits,
-            "census": self._census,
-            "coverage": self._coverage,
-            "pattern": self._pattern,
-            "resemblance": self._resemblance,
-            "rhythm": self._rhythm,
-            "tail": self._tail,
-            "tally": self._tally,
-            "favour": self._favour,
-            "grouping": self._grouping,
-            "pairing": self._pairing,
-        }
-        return state | {name: asdict(part) for name, part in parts.items()}
+        state |= {name.lstrip("_"): asdict(getattr(self, name)) for name in (*_PARTS, "_rhythm")}
+        return state | asdict(self._drawing) | {"habits": asdict(self._loss.habits)}
 
     def resume(self, state: Mapping[str, Any] | None) -> None:
         """Go on with a run whose first steps are past."""
         if not (state and state["first"] and state["first"]["passes"] and self._witness):
             self.remove()
             return
-        self._first, self.settled = _restored(Findings, state["first"]), True
+        self._first, self.settled = restored(Findings, state["first"]), True
         for name in _PLAIN:
             setattr(self, name, state.get(name.lstrip("_"), getattr(self, name)))
         self._odd = [Shape(*shape) for shape in state["odd"]]
-        self._census = Census(**state.get("census", {}))
-        self._coverage = _restored(Coverage, state.get("coverage", {}))
-        self._tally = Tally(**state.get("tally", {"done": True}))
+        for name, kind in _PARTS.items():
+            setattr(self, name, restored(kind, state.get(name.lstrip("_"), {})))
+        self._drawing = Drawing.from_state(state)
         self._switches = Switches(self._loss, enabled=False)
         self._switches.found = state.get("switched", False)
         self._loaders.load_state_dict(state.get("loaders", {}))
-        self._pattern = Pattern(**state.get("pattern", {}))
-        self._resemblance = Resemblance(**state.get("resemblance", {}))
-        self._tail = Tail(**state.get("tail", {}))
-        self._favour = Favour(**state.get("favour", {}))
-        self._grouping = Grouping(**state.get("grouping", {}))
-        self._pairing = Pairing(**state.get("pairing", {}))
         self._rhythm = Rhythm.restored(state.get("rhythm", {}))
         if (habits := Habits(**state["habits"])) != self._loss.habits:
             self._loss.follow(habits)
@@ -147,7 +122,9 @@ class LaterCheck(FirstCheck):
         if (first.dormant or self._pattern.dormant) and not self.doubt:
             notes.insert(0, words.DORMANT)
         if rows := self._loss.habits.rows:
-            notes.append(words.TAIL.format(rows=rows, step=self._origin + self._tail.starts[-1]))
+            notes.append(
+                words.TAIL.format(rows=rows, step=self._origin + self._drawing.tail.starts[-1])
+            )
         return notes
 
     def compare_levels(self, run: Run) -> None:
@@ -170,11 +147,6 @@ class LaterCheck(FirstCheck):
         if self._pairing.differences is not None:
             differs = self._pairing.differs(self._loss, step, theirs())
             self._resemblance.unlike |= differs and not refresh()
-
-    def doubt_all(self, doubt: str) -> None:
-        """For what shows elsewhere than in a checked step."""
-        if self._first and not self._pattern.always:
-            self._pattern.always, self.doubt, self.doubted_since = doubt, doubt, -1
 
     def doubt_division(self) -> None:
         """Clipping by the largest entry, or for each optimizer, also leaves lengths that vary."""
@@ -209,8 +181,8 @@ class LaterCheck(FirstCheck):
             and not (census.fickle or self._pattern.inexact or self._pattern.unrepeated)
         ):
             self._raise_doubt(step, words.OTHER_DATA, census.found_at)
-        elif self._coverage.partial:
-            self._raise_doubt(step, words.PART, self._coverage.since - 1)
+        elif self._drawing.coverage.partial:
+            self._raise_doubt(step, words.PART, self._drawing.coverage.since - 1)
         elif self._switches.found:
             self._raise_doubt(step, words.SWITCHED, None)
 
@@ -234,19 +206,19 @@ class LaterCheck(FirstCheck):
         examples = self._loss.data.examples
         self._pattern.see_targets(findings, Shape.measured(self._loss).size, examples)
         self._see_resemblance(step, findings, refresh)
-        if self._grouping.shows_in_the_loss(findings.regrouped):
+        if self._drawing.grouping.shows_in_the_loss(findings.regrouped):
             self.doubt_all(words.GROUPED)
         doubt = self._lasting_doubt() or doubt or self._resemblance.doubt
         if self._kind:
             self._kind.examined, self._kind.doubt = True, doubt
         if self._census.lost and findings.factor and not self._pattern.unrepeated:
             self._raise_doubt(step, words.OTHER_DATA, self._census.found_at)
-        elif self._coverage.partial and not doubt:
-            self._raise_doubt(step, words.PART, self._coverage.since - 1)
+        elif self._drawing.coverage.partial and not doubt:
+            self._raise_doubt(step, words.PART, self._drawing.coverage.since - 1)
         elif doubt:
             self._raise_doubt(step, doubt, self._since(step, doubt))
         elif other_loader:
-            since = min(self._from_all(self._loaders.agreed_at))
+            since = min(self._loss.from_all(self._loaders.agreed_at))
             self._raise_doubt(step, other_loader, self._origin + since)
         elif findings.examined:
             change = self._compare_shape(step, Shape.seen(findings, self._first, self._loss), odd)
@@ -257,8 +229,7 @@ class LaterCheck(FirstCheck):
         self._counted, self._loaders.changed = self._loss.data, None
         self._census = Census() if self._counted.examples.augmented else self._census
         self._census.restart()
-        self._tally = Tally(done=step - self._origin > OPENING)
-        self._coverage.restart(step)
+        self._drawing.restart(step, tally=step - self._origin <= OPENING)
         if not self._resemblance.burst:  # That began on fresh data, and is short.
             self._resemblance = Resemblance(unlike=self._resemblance.unlike)
 
@@ -273,34 +244,10 @@ class LaterCheck(FirstCheck):
             self._take_new_data(step)
             self._resemblance = Resemblance(burst=BURST, burst_at=step)
 
-    def _take_looks(self, step: int, seen: Sequence[Sequence[Any]]) -> None:
-        super()._take_looks(step, seen)
-        loss, looks = self._loss, list(map(Look._make, seen))
-        if looks and loss.ranks == 1 and not loss.shuffled:
-            index, k = index_of(loss.data.examples), loss.setting().steps_per_epoch
-            if self._favour.see(looks, index, first_epoch=step - self._origin < k):
-                self.doubt_all(words.FAVOURS)
-            elif matters(loss) and self._grouping.are_alike(looks, index):
-                self.doubt_all(words.GROUPED)
-            if rows := self._tail.see(step - self._origin, looks, loss):
-                loss.follow(replace(loss.habits, rows=rows))
-                self._coverage.restart(step)
-                self._tally.done = True
-        if self._tallies:
-            index, lump = index_of(loss.data.examples), self._coverage.lump
-            if doubt := self._tally.see(step - self._origin, looks, index, self._spare, lump):
-                self.doubt_all(doubt)
-
-    @property
-    def _tallies(self) -> bool:
-        loss = self._loss
-        own_order = loss.ranks == 1 and not loss.shuffled
-        return own_order and self._tally.wants(loss.setting().steps_per_epoch)
-
     def _is_usual(self, findings: Findings, first: Findings) -> bool:
         looks = map(Look._make, findings.looks)
         found = all(look.places or look.due < 1 for look in looks)
-        foreign = self._census.lost or self._coverage.partial or findings.fixed_change
+        foreign = self._census.lost or self._drawing.coverage.partial or findings.fixed_change
         foreign = foreign or findings.stands_out or findings.easier or findings.retargeted > 0
         alike = Shape.seen(findings, first, self._loss).is_like(Shape.measured(self._loss))
         return bool(findings.factor and found and alike and not (foreign or findings.doubt))
@@ -350,7 +297,9 @@ class LaterCheck(FirstCheck):
             return
         recurring = self._rhythm.doubted(step, self._loss.setting().steps_per_epoch)
         cleared = certain or self.doubt.endswith(words.UNFOLLOWED)
-        self._agreeing = self._agreeing + 1 if cleared and not any(self._from_all(recurring)) else 0
+        self._agreeing = (
+            self._agreeing + 1 if cleared and not any(self._loss.from_all(recurring)) else 0
+        )
         if self._agreeing >= IN_A_ROW:
             self.doubt, self._agreeing = None, 0
 
@@ -366,20 +315,12 @@ class LaterCheck(FirstCheck):
     def _since(self, step: int, doubt: str) -> int:
         """Back to the first such step. What comes now and then was there an epoch before that."""
         if doubt == words.GROWING:
-            return max(self._from_all(self._pattern.exact_at)) or -1
+            return max(self._loss.from_all(self._pattern.exact_at)) or -1
         kind = self._kind if self._waiting or doubt == words.SKIPS else None
         recurs = doubt == words.SKIPS or (kind and kind.comes_and_goes)
         step -= (IN_A_ROW - 1) * (doubt == words.LATER_CHANGE)
         first = (kind.first if kind else step) - bool(recurs) * self._loss.setting().steps_per_epoch
-        return min(self._from_all(first)) - 1
+        return min(self._loss.from_all(first)) - 1
 
     def _first_of_all(self, doubt: str | None) -> str | None:
-        return next(filter(None, self._from_all(doubt)), None)
-
-    def _from_all(self, value: Any) -> list[Any]:
-        return gather(value) if self._loss.together else [value]
-
-
-def _restored(kind: Any, state: Mapping[str, Any]) -> Any:
-    """A dataclass from a state that an earlier release may have stored with other fields."""
-    return kind(**{one.name: state[one.name] for one in fields(kind) if one.name in state})
+        return next(filter(None, self._loss.from_all(doubt)), None)

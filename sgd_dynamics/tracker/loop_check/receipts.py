@@ -19,9 +19,11 @@ from torch.utils.hooks import RemovableHandle
 from sgd_dynamics.objective import untouched
 from sgd_dynamics.objective.data.trees import tensors, with_tensors
 from sgd_dynamics.objective.random_streams import saved_streams
+from sgd_dynamics.run import Record, Run
 from sgd_dynamics.tracker.frames import running_loss, variables
 from sgd_dynamics.tracker.loop_check import candidates
 from sgd_dynamics.tracker.loop_check.calls import Call, Portion
+from sgd_dynamics.tracker.loop_check.level import lately
 from sgd_dynamics.tracker.loop_check.outputs import outputs_in
 from sgd_dynamics.tracker.loop_check.replay import Replay
 from sgd_dynamics.tracker.loop_check.tap import Tap
@@ -137,12 +139,15 @@ class Receipts:
             self.believed and latest and latest.step > since and self._holds(latest, modes) is False
         )
 
-    def is_harder(self, level: float, modes: tuple[bool, ...] | None) -> bool:
-        """Whether, at the weights of a recent step, our batches have a far higher loss than this.
+    def is_easier(self, run: Run, record: Record, modes: tuple[bool, ...] | None) -> bool:
+        """Whether the steps' loss is far lower than that of our batches, which are augmented.
 
-        The latest weights would not do, since the last step may have thrown them off.
+        That is taken at a recent step's weights, since the last step may have thrown them off.
         """
-        if not (self._latest and level > 0):
+        drawn = self._loss.data.examples.augmented and self._loss.shuffled and self._loss.ranks == 1
+        if not (self._latest and drawn) or run.changed:
+            return False
+        if not 0 < HARDER * (level := lately(run, record["step"])) < record.get("probe/loss", 0):
             return False
         loss = self._loss.forward_only(modes)
         back, batches = (
