@@ -33,6 +33,7 @@ from sgd_dynamics.objective.data.pool import Pool
 from sgd_dynamics.stability import Setting
 
 AUTO_EXAMPLES = 2048
+FEW = AUTO_EXAMPLES // 2  # An augmented set of fewer examples is read several times.
 # So many draws of an augmentation that serves a whole batch are measured, if they hold no more
 # than so many examples.
 DRAWS, MOST_IN_DRAWS = 48, 2**17
@@ -202,7 +203,8 @@ class TrainingData:
             )
         elif source.unread:
             notes.append("The stream goes on past the reading limit. What was read does not drift.")
-        if self.examples.augmented and not self._pool.shares_draws:
+        once = self.examples.augmented and len(self.measured()) <= self.examples.population
+        if once and not self._pool.shares_draws:
             notes.append("The errors allow for measuring one draw of the random augmentation.")
         outliers = self._outliers or self.surprise.found
         if outliers and len(self.measured()) < self.examples.population:
@@ -259,12 +261,14 @@ class TrainingData:
         return self._pool.sample(limit)
 
     def measured(self, limit: int | None = None, shares_noise: bool = False) -> Examples:
-        """`examples` or their `pool`, but with enough draws of what a whole batch shares.
+        """`examples` or their `pool`, but with enough draws of the augmentation.
 
         Samples draw the model's noise anew, so if it `shares_noise`, only fixed data is repeated.
         """
-        repeats = shares_noise and self._ranks == 1 and not (self.streams or self.setting("").fresh)
-        if self._fixed or not (repeats or self._pool.shares_draws):
+        alone, fresh = self._ranks == 1 and not self.streams, self.setting("").fresh
+        shared = self._pool.shares_draws or (shares_noise and alone and not fresh)
+        few = alone and fresh and self.examples.augmented and len(self.examples) < FEW
+        if self._fixed or not (shared or few):
             examples = self.pool(max(limit or 0, self.surprise.found))
             if self._auto:
                 self.surprise.see(examples)
@@ -273,8 +277,9 @@ class TrainingData:
                 return replace(examples, augmented=True, design_effect=effect)
             return replace(examples, shares_draws=True) if self._pool.shares_draws else examples
         size = self.examples.batch_size or len(self.examples)
-        wanted = min(max(DRAWS * size, limit or 0), MOST_IN_DRAWS, self._most)
-        return self._pool.draws(math.ceil(max(wanted, len(self.examples)) / size))
+        wanted = max(DRAWS * size if shared else AUTO_EXAMPLES, limit or 0)
+        wanted = max(min(wanted, MOST_IN_DRAWS, self._most), len(self.examples))
+        return self._pool.draws(math.ceil(wanted / size), shared)
 
     @property
     def _most(self) -> int:

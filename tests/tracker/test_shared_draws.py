@@ -114,3 +114,22 @@ def test_an_epoch_is_exact_only_if_the_next_has_the_same_examples(data, options,
     error = record.get("hessian/lambda_1_stderr", 0)
     assert (error > 0) == noise
     assert abs(record["hessian/lambda_1"] - right) < max(3 * error, 2e-3 * right)
+
+
+class Corrupted(Dataset):
+    """One reading in a hundred has a far larger target."""
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return X[index] + 1e-3 * torch.randn(D), Y[index] + 20 * (random.random() < 0.01)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_small_augmented_set_is_read_often_enough_to_show_a_rare_draw(seed):
+    model = nn.Linear(D, 1, bias=False)
+    nn.init.ones_(model.weight)
+    loader = DataLoader(Corrupted(), 16, shuffle=True)
+    record = sgd.track(model, None, F.mse_loss, loader, callbacks=[], seed=seed).measure()
+    assert abs(record["probe/loss"] - 0.01 * 20**2) < 3 * record["probe/loss_stderr"] < 6

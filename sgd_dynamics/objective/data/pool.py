@@ -79,8 +79,11 @@ class Pool:
             )
         return self._samples[limit]
 
-    def draws(self, count: int) -> Examples:
-        """About so many batches. Past the data's end, whole epochs are read under other draws."""
+    def draws(self, count: int, shared: bool) -> Examples:
+        """About so many batches. Past the data's end, whole epochs are read under other draws.
+
+        If one draw is `shared` by a whole batch, only the batches are independent.
+        """
         examples = self.sample(count * (self.batch_size or 1))
         groups = self._whole(examples.groups())
         ended = not self.source.choose(None)[len(examples.groups()) :]
@@ -97,10 +100,10 @@ class Pool:
             population = max(examples.population, sum(group.size for group in groups))
             self._several[len(groups)] = replace(
                 Examples.of(groups, population, self.batch_size),
-                design_effect=max(2.0, groups[0].size),
+                design_effect=max(2.0, groups[0].size) if shared else examples.design_effect,
                 mixed=self.source.mixed,
                 augmented=True,
-                shares_draws=True,
+                shares_draws=shared,
             )
         return self._several[len(groups)]
 
