@@ -1,5 +1,7 @@
 """Models and losses that break an assumption of the fast path: right, or refused by name."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -218,3 +220,12 @@ def test_batch_statistics_are_found_behind(cover):
     model = two_layers(forward, gate=torch.full((4,), 1e-5 if cover == "a small gate" else 1.0))
     data = torch.randn(12, 4), torch.randint(3, (12,))
     assert sgd.Objective(model, F.cross_entropy, data).interacting
+
+
+def test_a_trial_on_a_cut_batch_leaks_no_warning():
+    """A grid that all examples share happens to be as long as the batch."""
+    model = two_layers(lambda m, x: m.a(x[0]) @ m.a(x[1]).T)
+    u, grid, y = torch.randn(16, 4), torch.randn(16, 4), torch.randn(16, 16)
+    with warnings.catch_warnings(action="error"):
+        objective = sgd.Objective(model, F.mse_loss, [((u, grid), y)] * 2)
+        torch.testing.assert_close(objective.loss(), F.mse_loss(model((u, grid)), y).detach())

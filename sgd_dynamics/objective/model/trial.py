@@ -1,5 +1,6 @@
 """One pass over a few examples, watched operation by operation."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -127,7 +128,8 @@ class Trial:
 
         seed_noise(0, snapshot.device)
         hooks = torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor)
-        with snapshot.running(weights, rules, count) as (program, self.mode):
+        quiet = warnings.catch_warnings(action="ignore")  # The loss may warn about a batch we cut.
+        with quiet, snapshot.running(weights, rules, count) as (program, self.mode):
             streams = stream_states(snapshot.device)
             with hooks if counting else nullcontext():
                 result = program.predict(data)
