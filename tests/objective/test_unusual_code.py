@@ -227,5 +227,5 @@ def test_a_trial_on_a_cut_batch_leaks_no_warning():
     model = two_layers(lambda m, x: m.a(x[0]) @ m.a(x[1]).T)
     u, grid, y = torch.randn(16, 4), torch.randn(16, 4), torch.randn(16, 16)
     with warnings.catch_warnings(action="error"):
-        objective = sgd.Objective(model, F.mse_loss, [((u, grid), y)] * 2)
+        objective = sgd.Objective(model, F.mse_loss, [((u, grid), y)] * 2, batch_size=16)
         torch.testing.assert_close(objective.loss(), F.mse_loss(model((u, grid)), y).detach())
