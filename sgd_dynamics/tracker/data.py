@@ -84,6 +84,7 @@ class TrainingData:
         if time_first:
             self._read = partial(_time_first_reading, source, batch_size, sampler)
         reading = self._read()
+        self._listed = isinstance(source, list) and not any(map(torch.is_tensor, source[:1]))
         # On several ranks, epochs that differ are the shards of a sampler of the user's own.
         if ranks == 1 or reading.scheme == WEIGHTED:
             reading = reading.with_many_draws(seed)
@@ -162,6 +163,11 @@ class TrainingData:
         return self._reading.items in ("batches", "batch stream") or self.tensors is not None
 
     @property
+    def cuts_tensors(self) -> bool:
+        """Whether the batches are cut from tensors that were given whole."""
+        return not self._listed and self.tensors is not None and not self.setting("").full_batch
+
+    @property
     def streams(self) -> bool:
         return self._reading.streams
 
@@ -174,6 +180,8 @@ class TrainingData:
     def is_sorted(self) -> bool:
         """Whether the stored order puts like examples together, or drifts."""
         groups = self.examples.groups()
+        if not self.examples.given:  # A short last batch would pass for a drift.
+            groups = [group for group in groups if group.size == groups[0].size]
         return self._pool.regrouped or design_effect(groups) > 1 or drifts(groups)
 
     @property

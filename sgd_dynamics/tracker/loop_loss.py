@@ -18,6 +18,7 @@ from sgd_dynamics.objective.forward_only import ForwardLoss
 from sgd_dynamics.objective.model.parameters import Selection
 from sgd_dynamics.samplers import RandomReshuffle, SingleShuffle, WithReplacement
 from sgd_dynamics.stability import Setting
+from sgd_dynamics.tracker import axes
 from sgd_dynamics.tracker.data import TrainingData
 from sgd_dynamics.tracker.redefinition import Redefinition
 from sgd_dynamics.tracker.subject import Subject
@@ -53,6 +54,7 @@ class LoopLoss:
     `read(**changes)` reads the data. The objective is `factor` times the mean loss of a batch, and
     the steps descend `rate_factor` times the objective. `told_batch_size` says that no loader
     vouches for the batch size. `moved` says that the data or the habits are no longer the first.
+    Examples run along a batch's `axis`.
     If the optimizers maximize, `sign` is −1, and the `descended` loss is minus the `given` one.
     """
 
@@ -73,8 +75,11 @@ class LoopLoss:
         self.sign = -1 if ascending == {True} else 1
         self.given, self.descended = given, given.negated() if self.sign < 0 else given
         self.data, self.told_batch_size = read(), told_batch_size
-        guessed = self.data.is_counted_by_rows
-        if guessed and given.is_time_first(self.data.examples.groups()[0]):
+        self.axis = "first"
+        if self.data.is_counted_by_rows:
+            batch = self.data.examples.groups()[0]
+            self.axis = axes.of_examples(given.snapshot, batch, self.data.cuts_tensors)
+        if self.axis == "second":
             read = partial(read, time_first=True)
             self.data, self.told_batch_size = read(), False
         self.habits, self.told_factor, self.rate_factor = Habits(), 1.0, 1.0

@@ -106,15 +106,17 @@ class Measurer:
             self._recorder.refresh()
             carried = words.REMEMBERS if self._on_any_rank(self._memory.matters()) else None
         now = replace(moment or self._moment(), clip=self.watcher.clip)
-        surprise = self._loss.data.surprise
-        known, found = surprise.heft, surprise.found
-        measurement = self._recorder.measure(
+        measure = partial(
+            self._recorder.measure,
             partial(self._objective, self.hooks.present_modes()),
             now if criteria else replace(now, optimizers=(), groups=None),
             self.check.doubt or carried,
         )
-        if known and surprise.found > found and self._journal.distrust_after(-1):
-            self._recorder.warn(OUTLIERS.format(step=self.step))
+        measurement, surprise = measure(), self._loss.data.surprise
+        if surprise.is_new:  # It began on examples that lack the outliers.
+            measurement, surprise.is_new = measure(), False
+            if self._journal.distrust_after(-1):
+                self._recorder.warn(OUTLIERS.format(step=self.step))
         if objection := self._objection(measurement.record, in_a_step=bool(moment)):
             self._recorder.warn(f"{objection} {MARKED}")
             distrust(measurement.record)

@@ -11,6 +11,7 @@ from sgd_dynamics.callbacks import Callback
 from sgd_dynamics.callbacks.values import report_failure
 from sgd_dynamics.objective import Objective
 from sgd_dynamics.run.history import CHANGED, REDEFINED
+from sgd_dynamics.tracker.axes import EITHER
 from sgd_dynamics.tracker.caveats import ENDS_SHORT
 from sgd_dynamics.tracker.journal import Journal
 from sgd_dynamics.tracker.loop_loss import LoopLoss
@@ -63,7 +64,7 @@ class Recorder:
         self.refreshed = False
         if measurement.failed:
             self._loss.forget()
-        run.note(*self._loss.data.notes)
+        run.note(*self._loss.data.notes, *[EITHER] * (self._loss.axis == "either"))
         if self._loss.habits.rows:
             run.withdraw(ENDS_SHORT)
         if self._loss.redefinition.found:

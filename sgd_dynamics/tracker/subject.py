@@ -1,9 +1,7 @@
 """The model and loss that a run tracks, and what they say about how its data may be sampled."""
 
 import copy
-import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,17 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from sgd_dynamics.estimation.pairs import SMALL_WORK
-from sgd_dynamics.objective import Examples, Objective, untouched
-from sgd_dynamics.objective.autograd import pull
-from sgd_dynamics.objective.chunking.steps import pass_loss
-from sgd_dynamics.objective.data.batch import Batch
+from sgd_dynamics.objective import Examples, Objective
 from sgd_dynamics.objective.data.outliers import is_concentrated
-from sgd_dynamics.objective.data.trees import map_tensors, tensors
 from sgd_dynamics.objective.model.calling import Forward, LossFn, Program
 from sgd_dynamics.objective.model.kept_copy import KeptCopy
 from sgd_dynamics.objective.model.snapshot import Snapshot
 
-COLUMNS = 4
 ODD_BATCH = 3  # times the usual batch's squared gradients
 
 
@@ -57,21 +50,6 @@ class Subject:
         except Exception:  # The check or the first measurement says why, and knows more.
             return False
 
-    def is_time_first(self, batch: Batch) -> bool:
-        """Whether the order along the first dimension changes the gradient, and the second's not.
-
-        The order of examples never does. A model that treats each position alone shows nothing.
-        """
-        shapes = {tensor.shape[:2] for tensor in tensors(batch.data)}
-        if len(shapes) != 1 or len(shape := shapes.pop()) < 2 or min(shape) < 2:
-            return False
-        with suppress(Exception), untouched(), warnings.catch_warnings(action="ignore"):
-            gradient = partial(_gradient_after_rolling, self.snapshot(), batch)
-            plain = gradient()
-            along = (gradient(0) - plain).norm()
-            return bool(along > 1e-4 * plain.norm() and along > 100 * (gradient(1) - plain).norm())
-        return False
-
     def has_steep_examples(self, sample: Examples, read_all: Callable[[], Examples]) -> bool:
         """Whether a few examples hold much of the gradients, if the model is so small as to see."""
         try:
@@ -89,15 +67,6 @@ class Subject:
             return bool(odd and objective.regroupable) or is_concentrated(terms, len(sample))
         except Exception:  # The check or the first measurement says why, and knows more.
             return False
-
-
-def _gradient_after_rolling(snapshot: Snapshot, batch: Batch, *axes: int) -> Tensor:
-    data = map_tensors(lambda t: t[:, :COLUMNS].clone(), batch.data)
-    for axis in axes:
-        data = map_tensors(partial(torch.roll, shifts=1, dims=axis), data)
-    with untouched(snapshot.device):
-        loss = pass_loss(snapshot, weights := snapshot.weights(), data, 0)
-        return snapshot.flatten(pull([loss], [torch.ones_like(loss)], weights))
 
 
 def _negated(loss_fn: Callable[[Any, Any], Tensor], output: Any, target: Any) -> Tensor:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler, TensorDataset, Weight
 import sgd_dynamics as sgd
 from sgd_dynamics.objective.data import streams
 from tests.tracker.dense import EIGENVALUE, top_eigenvalue
-from tests.tracker.training import dataset, network
+from tests.tracker.training import dataset, loader, network, train
 
 X, Y = dataset(64).tensors
 SUM = nn.CrossEntropyLoss(reduction="sum")
@@ -412,3 +412,15 @@ def test_the_step_probe_avoids_an_epochs_short_last_step():
             tracker.observe(batch=batch)
             step(plain(model, batch))
     assert set(sizes) == {9}
+
+
+def test_a_loader_with_another_batch_size_from_the_start_marks_the_first_record():
+    model, data = network(), dataset(96)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with (
+        pytest.warns(RuntimeWarning, match="16 examples"),
+        sgd.track(model, optimizer, SUM, loader(data), every=12, callbacks=[]) as tracker,
+    ):
+        train(model, optimizer, loader(data, 16), 4, SUM)
+    assert [bool(record.get("loop/differs")) for record in tracker.records] == [True, False, False]
+    assert not tracker.run.changed

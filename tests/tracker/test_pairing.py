@@ -25,12 +25,32 @@ def verdict(noise_at, passed, lr=0.05, seed=0):
             optimizer.zero_grad()
             F.mse_loss(model(x), y).backward()
             optimizer.step()
-    return str(tracker.summary())
+    return " ".join(str(tracker.summary()).split())
 
 
-@pytest.mark.parametrize("noise", [0.08, 0.125])
-def test_a_function_with_other_noise_than_the_loops_opens_the_verdict(noise):
-    assert verdict(lambda _: noise, lambda _: 0.1).startswith("The values are for the data as you")
+@pytest.mark.parametrize(("noise", "way"), [(0.08, "lower"), (0.125, "higher")])
+def test_a_function_with_other_noise_than_the_loops_opens_the_verdict(noise, way):
+    assert f"loss is clearly {way}" in verdict(lambda _: noise, lambda _: 0.1).split(".")[0]
+
+
+def test_rows_that_an_augmented_loop_never_takes_open_the_verdict():
+    def jittered(batch):
+        return batch[0] + 0.05 * torch.randn_like(batch[0]), batch[1]
+
+    torch.manual_seed(0)
+    x, model = torch.randn(400, 4), nn.Linear(4, 1)
+    y, kept = x[:, :1] + 0.2 * torch.randn(400, 1), torch.randperm(400)[:360]
+    y[~torch.isin(torch.arange(400), kept)] *= -1
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    options = {"callbacks": [], "every": 60, "batch_size": 60, "prepare": jittered}
+    with sgd.track(model, optimizer, F.mse_loss, (x, y), **options) as tracker:
+        for _ in range(24):
+            for rows in kept[torch.randperm(360)].split(60):
+                inputs, targets = jittered((x[rows], y[rows]))
+                optimizer.zero_grad()
+                F.mse_loss(model(inputs), targets).backward()
+                optimizer.step()
+    assert "as you passed it" in str(tracker.summary()).split(".")[0]
 
 
 @pytest.mark.parametrize(

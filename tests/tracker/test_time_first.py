@@ -20,6 +20,12 @@ def recurrent():
     return Net(lambda m, x: m.head(m.cell(x)[0]), cell=nn.RNN(2, 3), head=nn.Linear(3, 1))
 
 
+def attending():
+    torch.manual_seed(0)
+    layers = {"mix": nn.MultiheadAttention(2, 1), "head": nn.Linear(2, 1)}
+    return Net(lambda m, x: m.head(m.mix(x, x, x)[0]), **layers)
+
+
 def covariance_trace(model):
     losses = (model(X) - Y).square().mean((0, 2))
     rows = [torch.autograd.grad(one, list(model.parameters()), retain_graph=True) for one in losses]
@@ -32,8 +38,9 @@ def covariance_trace(model):
     [(BATCHES, None), (BATCHES, 16), (lambda: iter(BATCHES), None), ((X, Y), None)],
     ids=["list", "list with its size", "stream", "full batch"],
 )
-def test_sequences_and_not_time_steps_are_the_examples(data, size):
-    model, steps = recurrent(), [data] if isinstance(data, tuple) else BATCHES
+@pytest.mark.parametrize("build", [recurrent, attending])
+def test_sequences_and_not_time_steps_are_the_examples(build, data, size):
+    model, steps = build(), [data] if isinstance(data, tuple) else BATCHES
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with sgd.track(model, optimizer, F.mse_loss, data, batch_size=size) as tracker:
         for x, y in itertools.islice(itertools.cycle(steps), 12):
@@ -50,3 +57,9 @@ def test_sequences_and_not_time_steps_are_the_examples(data, size):
 def test_tensors_that_would_be_cut_along_time_are_refused():
     with pytest.raises(ValueError, match="time along the first"):
         sgd.track(recurrent(), None, F.mse_loss, (X, Y), batch_size=16)
+
+
+def test_a_model_that_treats_each_position_alone_says_which_dimension_was_counted():
+    tracker = sgd.track(nn.Linear(2, 1), None, F.mse_loss, BATCHES, callbacks=[])
+    tracker.close()
+    assert "If time comes first, n, b" in " ".join(str(tracker.summary()).split())

@@ -70,14 +70,18 @@ def stored_columns(dataset: Any) -> Sequence[Tensor]:
 
 @dataclass
 class Surprise:
-    """Of the largest pool so far: its `size` and `heft`. One of `found` examples had far more."""
+    """Of the largest pool so far: its `size` and `heft`. One of `found` examples had far more.
+
+    Whoever acts on that resets `is_new`.
+    """
 
     size: int = 0
     heft: list[float] = field(default_factory=list)
     found: int = 0
+    is_new: bool = False
 
     def see(self, pool: Examples) -> None:
         if len(pool) > self.size:
             before, self.size, self.heft = self.heft, len(pool), heft(pool)
             if any(new > HEAVIER * old for new, old in zip(self.heft, before, strict=False)):
-                self.found = self.size
+                self.found, self.is_new = self.size, True

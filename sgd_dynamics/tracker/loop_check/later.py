@@ -34,6 +34,7 @@ _PLAIN = (
     "_turns",
     "_followed",
     "_drifts",
+    "_ended",
 )
 _PARTS = {"_census": Census, "_pattern": Pattern, "_resemblance": Resemblance, "_pairing": Pairing}
 
@@ -50,6 +51,7 @@ class LaterCheck(FirstCheck):
         self._odd: list[Shape] = []  # of the latest steps, if they were not as measured
         self._agreeing = 0  # Steps in a row that were, since the latest doubt.
         self._resemblance, self._pairing, self._loaders = Resemblance(), Pairing(), Loaders(loss)
+        self._ended = ""  # The latest doubt that those have ended.
         self._turns: list[changes.Turn] = []
         self._followed = self._drifts = False  # Whether steps have changed once, and again.
         self._rhythm, self._counted, self._paired = Rhythm(), loss.data, loss.data
@@ -117,6 +119,8 @@ class LaterCheck(FirstCheck):
         notes = [words.AS_PASSED] * changed + [words.ON_AVERAGE] * (
             first.unrepeated and not changed
         )
+        if self._pairing.found and not (changed or self.doubt):
+            notes.insert(0, words.HIGHER if self._pairing.found > 0 else words.MILDER)
         if self._loaders.reads_other_inputs and not self.doubt:
             notes.insert(0, words.OTHER_SET)
         if (first.dormant or self._pattern.dormant) and not self.doubt:
@@ -134,10 +138,12 @@ class LaterCheck(FirstCheck):
         plain = plain and not (loss.setting().replacement or self._origin or self.doubt)
         if plain and run.comparable and words.OFFSET not in run.notes and level.is_too_low(run):
             self.doubt_all(words.LOWER)
-        drawn = loss.shuffled or (loss.setting().replacement and not loss.data.is_sorted)
-        known = self.verbatim or self.doubt or self._resemblance.unlike or words.OFFSET in run.notes
-        if self._first and drawn and loss.ranks == 1 and loss.options["dropout"] and not known:
-            self._pairing.consider(run)
+        even = loss.setting().uniform or loss.setting().replacement
+        drawn = loss.ranks == 1 and (loss.shuffled or (even and not loss.data.is_sorted))
+        known = self.doubt or self._resemblance.unlike or self._pairing.found
+        alike = loss.options["dropout"] and words.OFFSET not in run.notes
+        if self._first and drawn and alike and not (known or self.verbatim):
+            self._pairing.consider(run, loss.measured)
             self._paired = loss.data
 
     def pair(self, step: int, theirs: Callable[[], float], refresh: Callable[[], bool]) -> None:
@@ -145,8 +151,9 @@ class LaterCheck(FirstCheck):
         if self._paired is not self._loss.data:
             self._pairing.differences = None
         if self._pairing.differences is not None:
-            differs = self._pairing.differs(self._loss, step, theirs())
-            self._resemblance.unlike |= differs and not refresh()
+            self._pairing.see(self._loss, step, theirs())
+            if self._pairing.found and refresh():
+                self._pairing.found = 0.0
 
     def doubt_division(self) -> None:
         """Clipping by the largest entry, or for each optimizer, also leaves lengths that vary."""
@@ -275,6 +282,8 @@ class LaterCheck(FirstCheck):
         elif changes.lasting([*odd, seen]):
             change = f"By step {step:,} a step {seen}."
             if changes.follow(loss, seen):
+                if not self.agreed_at and self._first and seen.size == self._first.batch_size:
+                    self.agreed_at, loss.redefinition.scale = -1, 1.0  # It was so from the start.
                 self._drifts, self._followed = self._followed, True
                 self.doubt = None
                 return change
@@ -301,12 +310,14 @@ class LaterCheck(FirstCheck):
             self._agreeing + 1 if cleared and not any(self._loss.from_all(recurring)) else 0
         )
         if self._agreeing >= IN_A_ROW:
-            self.doubt, self._agreeing = None, 0
+            self._ended, self.doubt, self._agreeing = self.doubt, None, 0
 
     def _raise_doubt(self, step: int, doubt: str, since: int | None) -> None:
         """One that comes among the first steps has been true from the start."""
         early = step - self._origin <= OPENING + 1 or doubt in words.FROM_THE_START
-        if not self.doubt:
+        if not self.doubt and self._ended.endswith(doubt):  # It only comes and goes.
+            self.doubt_all(doubt)
+        elif not self.doubt:
             changed = f"By step {step:,} the loop has changed. {doubt}"
             self.doubt = doubt if early or doubt in (words.SKIPS, words.PART) else changed
             self.doubted_since = -1 if early else since

@@ -66,6 +66,12 @@ AS_PASSED = (
     "augmentation does, or to take some from other data. That is left out. To include it, pass the "
     "change as prepare=, or as the data a function that draws a batch as the loop does."
 )
+HIGHER, MILDER = (
+    f"{SCOPE}the data as you passed it, but at the same weights the loop's loss is clearly {way}. "
+    "So the loop takes other examples, changes them otherwise, or has another loss. Pass just the "
+    "data, prepare= and loss_fn that it uses."
+    for way in ("higher", "lower")
+)
 OTHER_SET = (
     f"{SCOPE}the data as you passed it, but the loop reads a data set with other examples or "
     "another augmentation. Pass the loop's own loader."
