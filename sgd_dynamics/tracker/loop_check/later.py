@@ -143,17 +143,21 @@ class LaterCheck(FirstCheck):
         known = self.doubt or self._resemblance.unlike or self._pairing.found
         alike = loss.options["dropout"] and words.OFFSET not in run.notes
         if self._first and drawn and alike and not (known or self.verbatim):
+            self._forget_other_data()
             self._pairing.consider(run, loss.measured)
-            self._paired = loss.data
 
     def pair(self, step: int, theirs: Callable[[], float], refresh: Callable[[], bool]) -> None:
         """Call it when a step has its gradient. Data that has moved on explains another loss."""
-        if self._paired is not self._loss.data:
-            self._pairing.differences = None
+        self._forget_other_data()
         if self._pairing.differences is not None:
             self._pairing.see(self._loss, step, theirs())
             if self._pairing.found and refresh():
                 self._pairing.found = 0.0
+
+    def _forget_other_data(self) -> None:
+        if self._paired is not self._loss.data:
+            self._paired = self._loss.data
+            self._pairing.end()
 
     def doubt_division(self) -> None:
         """Clipping by the largest entry, or for each optimizer, also leaves lengths that vary."""

@@ -4,6 +4,7 @@ A shuffled epoch takes every example once, so its mean loss is about the measure
 """
 
 import math
+from itertools import takewhile
 from statistics import fmean
 
 from sgd_dynamics.run import Run
@@ -36,12 +37,14 @@ def is_too_low(run: Run) -> bool:
     return True
 
 
-def lately(run: Run, step: int) -> float:
-    """The mean loss of the loop's latest steps. It is NaN if too few were seen."""
-    rows = [row for row in run.watched[-LATEST:] if row["step"] > step - step // 16 - 2 * LATEST]
-    rows = [row for row in rows if "steps/loss" in row]
-    for first in reversed(range(len(rows))):
-        counts = [row["steps/count"] for row in rows[first:]]
-        if sum(counts) >= LATEST:
-            return fmean([row["steps/loss"] for row in rows[first:]], counts)
+def lately(run: Run, step: int, steps: int = LATEST) -> float:
+    """The mean loss of so many of the loop's latest steps. It is NaN if too few were seen."""
+    losses, counts = [], []
+    since = step - step // 16 - 2 * steps
+    for row in takewhile(lambda row: row["step"] > since, reversed(run.watched)):
+        if "steps/loss" in row:
+            losses.append(row["steps/loss"])
+            counts.append(row["steps/count"])
+        if sum(counts) >= steps:
+            return fmean(losses, counts)
     return math.nan
