@@ -132,6 +132,12 @@ class LoopLoss:
         return self.setting().scheme in _SHUFFLED
 
     @property
+    def draws_fairly(self) -> bool:
+        """Whether a stretch of steps should have the data's loss, unlike one in sorted data."""
+        even = self.setting().uniform or self.setting().replacement
+        return self.ranks == 1 and (self.shuffled or (even and not self.data.is_sorted))
+
+    @property
     def is_told(self) -> bool:
         return self.told_factor != 1 or self.rate_factor != 1
 

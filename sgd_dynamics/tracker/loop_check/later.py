@@ -138,11 +138,9 @@ class LaterCheck(FirstCheck):
         plain = plain and not (loss.setting().replacement or self._origin or self.doubt)
         if plain and run.comparable and words.OFFSET not in run.notes and level.is_too_low(run):
             self.doubt_all(words.LOWER)
-        even = loss.setting().uniform or loss.setting().replacement
-        drawn = loss.ranks == 1 and (loss.shuffled or (even and not loss.data.is_sorted))
         known = self.doubt or self._resemblance.unlike or self._pairing.found
         alike = loss.options["dropout"] and words.OFFSET not in run.notes
-        if self._first and drawn and alike and not (known or self.verbatim):
+        if self._first and alike and not (known or self.verbatim) and loss.draws_fairly:
             self._forget_other_data()
             self._pairing.consider(run, loss.measured)
 

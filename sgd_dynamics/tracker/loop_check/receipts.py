@@ -144,7 +144,7 @@ class Receipts:
 
         That is taken at a recent step's weights, since the last step may have thrown them off.
         """
-        drawn = self._loss.data.examples.augmented and self._loss.shuffled and self._loss.ranks == 1
+        drawn = self._loss.data.examples.augmented and self._loss.draws_fairly
         if not (self._latest and drawn) or run.changed:
             return False
         if not 0 < HARDER * (level := lately(run, record["step"])) < record.get("probe/loss", 0):

@@ -148,7 +148,8 @@ LATELY = (
 )
 LEFT_OFF = (
     "The loop's loss is far lower than that of the augmented data that is measured. If the loop "
-    "turns the augmentation off, as for its last epochs, turn it off inside prepare=."
+    "turns the augmentation off, as for its last epochs, turn it off inside prepare=. If it "
+    "takes only some of the rows, pass only those."
 )
 LATER_CHANGE = "It now changes its inputs, and nothing random explains that. Pass that as prepare=."
 ADVERSARIAL = (
