@@ -424,3 +424,24 @@ def test_a_loader_with_another_batch_size_from_the_start_marks_the_first_record(
         train(model, optimizer, loader(data, 16), 4, SUM)
     assert [bool(record.get("loop/differs")) for record in tracker.records] == [True, False, False]
     assert not tracker.run.changed
+
+
+@pytest.mark.parametrize("kind", [torch.clone, torch.Tensor.tolist, lambda y: y.numpy().copy()])
+def test_one_label_that_is_edited_in_a_data_set_of_ones_own_is_measured(kind):
+    class Own(Dataset):
+        def __init__(self):
+            self.x, self.y = x, kind(y)
+
+        def __len__(self):
+            return len(self.x)
+
+        def __getitem__(self, index):
+            return self.x[index], int(self.y[index])
+
+    (x, y), model = dataset(1024).tensors, network()
+    batches = DataLoader(torch.utils.data.Subset(data := Own(), range(1024)), 32, shuffle=True)
+    tracker = sgd.track(model, None, F.cross_entropy, batches, callbacks=[])
+    for row in (5, 500, 1000):
+        data.y[row] = y[row] = (int(y[row]) + 1) % 3
+        expected = F.cross_entropy(model(x), y).item()
+        assert tracker.measure()["probe/loss"] == pytest.approx(expected, rel=2e-6)

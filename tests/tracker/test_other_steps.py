@@ -493,3 +493,11 @@ def test_an_evaluation_that_sets_the_seed_makes_the_loop_repeat_its_noise(forked
     with nullcontext() if forked else pytest.warns(RuntimeWarning, match="sets the seed"):
         tracker = run(body, steps=40, data=Jittered(X, Y))
     assert set(marked(tracker)) == {not forked}
+
+
+@pytest.mark.parametrize("size", [8, 1])
+def test_a_loop_with_several_calls_for_one_backward_is_told_that_little_was_checked(size):
+    def body(model, x, y, _):
+        F.cross_entropy(torch.cat([model(rows) for rows in x.split(size)]) / 1.5, y).backward()
+
+    assert "several times for one backward()" in run(body, 4).run.notes[0]

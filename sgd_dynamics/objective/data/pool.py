@@ -20,6 +20,7 @@ from sgd_dynamics.objective.data.examples import NO_EXAMPLES, Examples, source_o
 from sgd_dynamics.objective.data.loader import WEIGHTED, Reading
 from sgd_dynamics.objective.data.seeded_reads import Seeder, on_copy
 from sgd_dynamics.objective.data.sources import Indexed, fitting
+from sgd_dynamics.objective.data.stamps import stamp
 from sgd_dynamics.objective.data.streams import MOST_BYTES, SPARE_EXAMPLES, Streamed
 from sgd_dynamics.objective.data.trees import equal, map_tensors, tensors
 from sgd_dynamics.samplers import Incremental
@@ -27,7 +28,7 @@ from sgd_dynamics.seeds import derive_seed
 
 TRIAL_BATCHES, REREADS, SMALL_READS = 4, 3, 64
 SHARING_ROWS, SHARING_READS = 64, 16
-COMPARED_EXAMPLES = 128  # of data that code has to read. Tensors are compared whole.
+COMPARED_EXAMPLES = 128  # of data that code has to read, unless its stamp has changed
 
 
 class Pool:
@@ -64,6 +65,7 @@ class Pool:
         self._samples: dict[int | None, Examples] = {}
         self._epochs: list[list[Batch]] = []  # after the first, under other draws
         self._several: dict[int, Examples] = {}
+        self._stamp = self._stamp_of(reading)
 
     def sample(self, limit: int | None) -> Examples:
         """Whole batches of up to `limit` examples, or all. It is never less than the first one."""
@@ -202,7 +204,8 @@ class Pool:
             return False
         numbers, data = list(self._groups), reading.dataset
         stored = isinstance(data, Batch) or type(data) is TensorDataset or reading.collate is None
-        if reading.streams or self._prepare or not stored:
+        latest = self._stamp_of(reading)
+        if (reading.streams or self._prepare or not stored) and latest == self._stamp:
             enough = fitting([group.size for group in self._groups.values()], COMPARED_EXAMPLES)
             numbers = numbers[: max(enough, TRIAL_BATCHES)]
         if reading.streams:  # The stream is as it was, but `prepare` may not be.
@@ -210,7 +213,12 @@ class Pool:
         else:
             raw = source.read(numbers)
         now = zip(numbers, self._prepared(raw, numbers[: len(raw)]), strict=False)
-        return all(equal(batch.data, self._groups[number].data) for number, batch in now)
+        same = all(equal(batch.data, self._groups[number].data) for number, batch in now)
+        self._stamp = latest if same else self._stamp
+        return same
+
+    def _stamp_of(self, reading: Reading) -> int:
+        return 0 if reading.streams else stamp(reading.dataset, reading.collate, self._prepare)
 
     def difference_from(self, dataset: Any) -> Literal["inputs", "targets"] | None:
         """What another data set of our length gives otherwise, with the same random draws."""

@@ -333,7 +333,8 @@ class LaterCheck(FirstCheck):
         recurs = doubt == words.SKIPS or (kind and kind.comes_and_goes)
         step -= (IN_A_ROW - 1) * (doubt == words.LATER_CHANGE)
         first = (kind.first if kind else step) - bool(recurs) * self._loss.setting().steps_per_epoch
-        return min(self._loss.from_all(first)) - 1
+        # The steps since the last one that agreed were not checked.
+        return min(*self._loss.from_all(first - 1), self.agreed_at)
 
     def _first_of_all(self, doubt: str | None) -> str | None:
         return next(filter(None, self._loss.from_all(doubt)), None)

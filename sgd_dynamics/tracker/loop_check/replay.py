@@ -191,7 +191,7 @@ class Replay:
             if any(isinstance(module, nn.SyncBatchNorm) for module in program.model.modules()):
                 return False
             before = own_states()
-            for call in [*self.calls[:1]] * 2:
+            for call in [*self.calls[-1:]] * 2:  # The first of many is no longer kept.
                 call.rewind()
                 args, kwargs = self._placed(call.inputs)
                 results.append(list(map(as_bytes, outputs_in(program.model(*args, **kwargs)))))

@@ -10,7 +10,7 @@ from sgd_dynamics.objective.data.batch import Batch
 from sgd_dynamics.objective.data.trees import tensors, with_tensors
 from sgd_dynamics.objective.random_streams import seed_noise
 from sgd_dynamics.tracker.frames import holds_a_generator, tensors_in
-from sgd_dynamics.tracker.loop_check import inputs, sizes
+from sgd_dynamics.tracker.loop_check import inputs, sizes, words
 from sgd_dynamics.tracker.loop_check.calls import Call, as_bytes
 from sgd_dynamics.tracker.loop_check.census import DUE_ROWS, Look
 from sgd_dynamics.tracker.loop_check.evidence import TOLERANCE, Evidence
@@ -36,6 +36,8 @@ def examine(step: Evidence, our_calls: int, batches: int) -> None:
     step.findings.altered = not step.findings.unchanged and bool(step.trials or due >= DUE_ROWS)
     if step.first:
         _compare_sizes(step, batches)
+        if len(step.calls) > our_calls > 0 or not (step.calls or step.last.told):
+            step.findings.notes.append(words.IN_PIECES if step.calls else words.UNSEEN)
 
 
 def doubt_shapes(step: Evidence, ours: Call, matched: Any) -> None:

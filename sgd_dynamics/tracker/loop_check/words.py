@@ -10,6 +10,14 @@ UNCHECKED = (
     f"{SCOPE}loss_fn as you passed it, so make sure that your loop descends just that. It could "
     "not be checked against the loop's loss ({cause})."
 )
+IN_PIECES, UNSEEN = (
+    f"{SCOPE}loss_fn as you passed it, so make sure that your loop descends just that. Only large "
+    f"differences could be found, since the loop {cause}."
+    for cause in (
+        "runs the model several times for one backward()",
+        "is not seen to call the model. Call model(x), or first tracker.observe(batch=batch)",
+    )
+)
 CARRIED = (
     "The gradients are not cleared between steps, so a step uses earlier ones again. Call "
     "optimizer.zero_grad() before backward()."
