@@ -43,14 +43,18 @@ def test_rows_that_an_augmented_loop_never_takes_open_the_verdict():
     y[~torch.isin(torch.arange(400), kept)] *= -1
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     options = {"callbacks": [], "every": 60, "batch_size": 60, "prepare": jittered}
-    with sgd.track(model, optimizer, F.mse_loss, (x, y), **options) as tracker:
+    with (
+        pytest.warns(RuntimeWarning, match="only some of the rows"),
+        sgd.track(model, optimizer, F.mse_loss, (x, y), **options) as tracker,
+    ):
         for _ in range(24):
             for rows in kept[torch.randperm(360)].split(60):
                 inputs, targets = jittered((x[rows], y[rows]))
                 optimizer.zero_grad()
                 F.mse_loss(model(inputs), targets).backward()
                 optimizer.step()
-    assert "as you passed it" in str(tracker.summary()).split(".")[0]
+    assert tracker.records[-1]["loop/differs"]
+    assert any("loss is clearly lower" in note for note in tracker.run.notes)
 
 
 @pytest.mark.parametrize(
