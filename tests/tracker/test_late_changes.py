@@ -158,3 +158,22 @@ def test_an_augmentation_that_the_loop_leaves_off_at_its_end_marks_the_closing_r
     with pytest.warns(RuntimeWarning, match="far lower") if off < STEPS else nullcontext():
         tracker = run(body, STEPS, every=[], **options)
     assert marked(tracker)[-1] == (off < STEPS)
+
+
+def test_records_between_the_last_check_that_agreed_and_a_change_are_marked():
+    def body(model, x, y, index):
+        F.cross_entropy(model(x) / (2 if index >= 100 else 1), y).backward()
+
+    with pytest.warns(RuntimeWarning, match="the loop has changed"):
+        tracker = run(body, 116, every=list(range(100, 116, 2)))
+    assert marked(tracker) == [record["step"] > 100 for record in tracker.records]
+
+
+def test_a_difference_that_ends_and_comes_back_marks_the_records_between():
+    def body(model, x, y, index):
+        F.cross_entropy(model(x), y).backward()
+        if index < 12 or index >= 90:
+            model[0].weight.grad.zero_()
+
+    with pytest.warns(RuntimeWarning, match="one common factor"):
+        assert all(marked(run(body, 112, every=16)))
