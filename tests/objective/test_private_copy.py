@@ -296,3 +296,21 @@ def test_an_objective_with_a_cache_can_be_pickled(data):
     expected = F.cross_entropy(model(data[0]), data[1]).detach()
     objective = pickle.loads(pickle.dumps(sgd.Objective(model, F.cross_entropy, data)))
     torch.testing.assert_close(objective.loss(), expected)
+
+
+def test_a_data_set_that_caches_its_draws_is_measured_on_those():
+    class Cached(torch.utils.data.Dataset):
+        def __len__(self):
+            return 32
+
+        @functools.cache  # noqa: B019
+        def __getitem__(self, index):
+            return torch.randn(4), index % 3
+
+    model, batches = nn.Linear(4, 3), torch.utils.data.DataLoader(Cached(), 8, shuffle=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with sgd.track(model, optimizer, F.cross_entropy, batches, callbacks=[], every=4) as tracker:
+        train(model, optimizer, batches, 4)
+    x, y = torch.utils.data.default_collate([batches.dataset[index] for index in range(32)])
+    expected = F.cross_entropy(model(x), y).item()
+    assert tracker.records[-1]["probe/loss"] == pytest.approx(expected, rel=1e-5)

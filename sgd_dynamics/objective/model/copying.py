@@ -78,6 +78,7 @@ class Copier:
         self.kinds: set[type | ModuleType] = set()
         self.attributes = {"forward"}  # that the functions copied may use
         self._globals: dict[int, dict[str, Any]] = {}
+        self._originals: dict[int, Any] = {}  # of the objects, by their copies' ids
         self._alive: list[Any] = []  # so that no id is used twice
 
     def __call__(self, item: Any) -> Any:
@@ -122,7 +123,7 @@ class Copier:
             return partial(self(item.func), *self(item.args), **self(item.keywords))
         if isinstance(item, CACHED) and not is_library(item.__module__ or ""):
             self.memo[id(item)] = item  # for a function that calls itself
-            return ReadOnlyCache(item, self(item.__wrapped__))
+            return ReadOnlyCache(item, self(item.__wrapped__), self._originals)
         if isinstance(item, staticmethod | classmethod):
             return type(item)(self(item.__func__))
         if isinstance(item, Stream) and not isinstance(item, random.SystemRandom):
@@ -165,6 +166,7 @@ class Copier:
             self.memo[id(item)] = result = base.__new__(type(item))
         except TypeError:  # its state lies in compiled code
             return item
+        self._originals[id(result)] = item
         if hasattr(result, "__dict__") and not hasattr(item, "__slots__"):
             vars(result).update({name: self(value) for name, value in state.items()})
         else:
